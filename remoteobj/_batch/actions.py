@@ -1,0 +1,45 @@
+"""Actions, however they are batched, as something with one item per env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from remoteobj._batch.arguments import check_count, one_per_env
+from remoteobj._batch.spaces import is_a, part
+
+
+def per_env(actions: Any, count: int, space: Any) -> Any:
+    """Return an array or a list of length `count`."""
+    kind = type(actions)
+    if kind is list or (kind is np.ndarray and actions.ndim and actions.dtype.kind != "U"):
+        check_count(len(actions), count, "actions")
+        return actions
+    if isinstance(actions, Mapping):
+        columns = [per_env(value, count, part(space, key)) for key, value in actions.items()]
+        return [
+            {key: column[env] for key, column in zip(actions, columns, strict=True)}
+            for env in range(count)
+        ]
+    if kind is tuple and _is_tuple_of_columns(actions, count, space):
+        columns = [per_env(value, count, part(space, i)) for i, value in enumerate(actions)]
+        return list(zip(*columns, strict=True))
+    if kind is np.ndarray:
+        actions = actions.tolist()  # Text commands as `str`.
+    elif hasattr(kind, "__array__"):  # A tensor, say.
+        return per_env(np.asarray(actions), count, space)
+    return one_per_env(actions, count, "actions")
+
+
+def _is_tuple_of_columns(actions: tuple[Any, ...], count: int, space: Any) -> bool:
+    """Tell a batched Tuple action from a tuple that holds an action for each env."""
+    if not is_a(space, "Tuple") or len(actions) != len(space.spaces):
+        return False
+    if len(actions) != count:
+        return True
+    # As many envs as parts: columns come as arrays or dicts, and each env's action as a tuple.
+    if not all(isinstance(action, tuple) for action in actions):
+        return True
+    return not all(space.contains(action) for action in actions) and all(
+        is_a(each, "Tuple", "Text") for each in space.spaces
+    )

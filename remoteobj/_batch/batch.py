@@ -1,0 +1,180 @@
+"""`Batch`: the methods that whole batches and views of them share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from remoteobj._batch import arguments
+from remoteobj._batch.fleet import Fleet
+from remoteobj._batch.handles import EnvHandle, EnvHandles
+from remoteobj._batch.plan import Plan
+from remoteobj._batch.results import Reset, Step
+from remoteobj._batch.seeds import seeds_for
+from remoteobj._proxy import aio
+from remoteobj._proxy.crew import Lease, Unique
+from remoteobj._proxy.host import Command
+from remoteobj._proxy.paths import check_path
+from remoteobj._proxy.proxies import apply_command
+from remoteobj._proxy.waiting import Operation, deadline_after, drive
+
+
+class Batch(Unique):
+    """Some envs, stepped together. Ids are always those of the whole batch."""
+
+    def __init__(
+        self, fleet: Fleet, lease: Lease, handles: Sequence[EnvHandle], plan: Plan
+    ) -> None:
+        self._fleet, self._lease, self._handles, self._plan = fleet, lease, handles, plan
+
+    def seed(self, seed: Any = None) -> list[int]:
+        """Give each env a seed for its next reset, and return the seeds.
+
+        An integer or `None` derives a different seed for each env. A list is used as given.
+        """
+        seeds = seeds_for(seed, self._plan.ids)
+        drive(self._fleet.seed(self._plan, seeds))
+        return seeds
+
+    def load(self, game_files: Any) -> None:
+        """Load one game in each env. A `reset` must follow before a `step`."""
+        self.call_each("load", arguments.game_paths(game_files, len(self)))
+
+    def reset(self, *, seed: Any = None, options: Any = None, keep_options: bool = False) -> Reset:
+        """Start a new episode in each env, discarding any step in flight.
+
+        `options` is one dict, or one for each env; `keep_options` passes it to automatic resets.
+        """
+        return drive(self._reset(seed, options, keep_options))
+
+    def step(self, actions: Any) -> Step:
+        """Take one action in each env."""
+        return drive(self._fleet.step(self._plan, actions))
+
+    def send(self, actions: Any, ids: Any = None) -> None:
+        """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
+        drive(self._fleet.send(self._plan if ids is None else self._select(ids), actions))
+
+    def recv(self, count: int | None = None, timeout: float | None = None) -> Step:
+        """Return the first `count` steps to finish (by default all), in the order sent.
+
+        After `timeout` seconds raise `TimeoutError`, and consume nothing.
+        """
+        return drive(self._recv(count, timeout))
+
+    async def areset(
+        self, *, seed: Any = None, options: Any = None, keep_options: bool = False
+    ) -> Reset:
+        """`reset`, without blocking the event loop."""
+        return await aio.drive(self._reset(seed, options, keep_options))
+
+    async def astep(self, actions: Any) -> Step:
+        """`step`, without blocking the event loop. If cancelled, the step still happens."""
+        return await aio.drive(self._fleet.step(self._plan, actions))
+
+    async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
+        """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
+        return await aio.drive(self._recv(count, timeout))
+
+    async def acall(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """`call`, without blocking the event loop."""
+        return await aio.drive(self._run(("call", path, args, kwargs)))
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each env."""
+        return drive(self._run(("call", path, args, kwargs)))
+
+    def call_each(self, path: str, values: Any) -> list[Any]:
+        """Call a method of each env with its own item of `values`. Repeated after a restart."""
+        each = arguments.one_per_env(values, len(self), "values")
+        return self._run_each([("call", path, (value,), {}) for value in each])
+
+    def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Like `call`, and repeated after a restart: for settings such as a curriculum."""
+        return drive(self._run(("call", path, args, kwargs), remember=True))
+
+    def get(self, path: str) -> list[Any]:
+        """Read an attribute of each env."""
+        return drive(self._run(("get", path, (), {})))
+
+    def set(self, path: str, value: Any, *, create: bool = False) -> list[None]:
+        """Write an attribute of each env. Repeated after a restart."""
+        return drive(self._run(("set", path, (value, create), {})))
+
+    def hasattr(self, path: str) -> list[bool]:
+        """Ask each env whether it has an attribute."""
+        return drive(self._run(("hasattr", path, (), {})))
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Run `fn(env, *args, **kwargs)` beside each env."""
+        return drive(self._run(apply_command(fn, args, kwargs)))
+
+    def render(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call each env's `render`."""
+        return self.call("render", *args, **kwargs)
+
+    @property
+    def envs(self) -> EnvHandles:
+        """`envs[i]` is env `i` alone, with the proxy interface."""
+        return EnvHandles(self._handles, self._plan.ids)
+
+    @property
+    def last(self) -> Step:
+        """Each env's latest result, also after an error or `close`."""
+        return self._fleet.last(self._plan)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self)
+
+    @property
+    def single_observation_space(self) -> Any:
+        """Env 0's observation space, or `None`. For PettingZoo, a dict by agent."""
+        return self._fleet.records.observation_space
+
+    @property
+    def single_action_space(self) -> Any:
+        """Env 0's action space, or `None`. For PettingZoo, a dict by agent."""
+        return self._fleet.records.action_space
+
+    def __len__(self) -> int:
+        return len(self._plan.ids)
+
+    def __getitem__(self, ids: Any) -> "View":
+        """A view of some envs, chosen by id, ids, slice or mask."""
+        return View(self._fleet, self._lease, self._handles, self._select(ids))
+
+    def __iter__(self) -> Iterator["View"]:
+        return (self[env] for env in self._plan.ids)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {arguments.name_envs(self._plan.ids)}>"
+
+    def _select(self, ids: Any) -> Plan:
+        return self._fleet.plan(arguments.select(ids, self._plan.ids, len(self._handles)))
+
+    def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
+        seeds = [None] * len(self) if seed is None else seeds_for(seed, self._plan.ids)
+        each = arguments.options_for(options, len(self))
+        return self._fleet.reset(self._plan, seeds, each, keep_options)
+
+    def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
+        if count is not None and (not arguments.is_integer(count) or count < 1):
+            raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
+        return self._fleet.recv(self._plan, count, deadline_after(timeout))
+
+    def _run(self, command: Command, remember: bool = False) -> Operation[list[Any]]:
+        check_path(command[1])
+        commands = [self._fleet.freeze_command(command)] * len(self)
+        return self._fleet.run(self._plan, commands, remember)
+
+    def _run_each(self, commands: Sequence[Command]) -> list[Any]:
+        for command in commands:
+            check_path(command[1])
+        frozen = [self._fleet.freeze_command(command) for command in commands]
+        return drive(self._fleet.run(self._plan, frozen, remember=True))
+
+
+class View(Batch):
+    """Part of a batch. Views of different envs can be used from different threads or tasks."""
+
+    def close(self) -> NoReturn:
+        raise TypeError("a view cannot close its workers; close the whole batch instead")

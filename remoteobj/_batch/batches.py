@@ -1,0 +1,87 @@
+"""`SyncBatch` and `AsyncBatch`, which differ only in where their envs live."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from remoteobj._batch import arguments
+from remoteobj._batch.batch import Batch
+from remoteobj._batch.detection import check_api
+from remoteobj._batch.dialects import Dialect
+from remoteobj._batch.episode import Rules
+from remoteobj._batch.fleet import Fleet
+from remoteobj._batch.handles import EnvHandle
+from remoteobj._batch.records import Records
+from remoteobj._proxy.backend import Backend, Factory, check_limit
+from remoteobj._proxy.crew import Lease
+from remoteobj._proxy.proxies import Closing, choose_backend
+
+
+class _WholeBatch(Batch, Closing):
+    def __init__(self, fleet: Fleet) -> None:
+        self._crew, lease = fleet.crew, Lease(fleet.crew)
+        handles = [EnvHandle(fleet, lease, env) for env in fleet.whole.ids]
+        super().__init__(fleet, lease, handles, fleet.whole)
+
+
+class SyncBatch(_WholeBatch):
+    """Envs stepped one after another in this process. See `AsyncBatch` for the arguments."""
+
+    def __init__(
+        self,
+        env_fns: Iterable[Factory],
+        auto_reset: arguments.AutoReset = False,
+        *,
+        api: str | type[Dialect] | None = None,
+        stack: bool = True,
+        replay_rewards: bool = True,
+    ) -> None:
+        factories = arguments.check_factories(env_fns)
+        rules = Rules(arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=True)
+        records = Records(len(factories), local=True, stack=stack, copy=True)
+        super().__init__(Fleet(factories, [range(len(factories))], rules, records))
+
+
+class AsyncBatch(_WholeBatch):
+    """Envs stepped in parallel, in worker processes.
+
+    Args:
+        env_fns: A function for each env that builds it.
+        auto_reset: What follows an episode's end. `False` replays its last result; `True` or
+            `"next_step"` resets at the next step; `"same_step"` resets at once.
+        api: The envs' API by name, or a `Dialect` subclass. By default it is detected.
+        stack: Whether to stack observations, or leave them a tuple with one item for each env.
+        replay_rewards: Whether a replayed row repeats the last reward, or has 0.
+        workers: How many processes share the envs. `None` is one each, `"auto"` one per core.
+        backend: Where the workers run. By default, `ProcessBackend()`.
+        timeout: Seconds that a worker may spend on one command before it is killed.
+        on_crash: Whether a lost worker raises, or is rebuilt with its games and settings.
+        max_restarts: How often in a row, without a good step, a worker may be rebuilt.
+        copy: `False` returns observations as read-only views, valid until that env next steps.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Factory],
+        auto_reset: arguments.AutoReset = False,
+        *,
+        api: str | type[Dialect] | None = None,
+        stack: bool = True,
+        replay_rewards: bool = True,
+        workers: int | Literal["auto"] | None = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: Literal["raise", "restart"] = "raise",
+        max_restarts: int = 5,
+        copy: bool = True,
+    ) -> None:
+        factories = arguments.check_factories(env_fns)
+        fleet = Fleet(
+            factories,
+            arguments.spread(len(factories), workers),
+            Rules(arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=False),
+            Records(len(factories), local=False, stack=stack, copy=copy),
+            choose_backend(backend),
+            check_limit("timeout", timeout),
+            arguments.restart_limit(on_crash, max_restarts),
+        )
+        super().__init__(fleet)

@@ -1,0 +1,133 @@
+"""The board: memory in which every worker writes its envs' observations, already stacked.
+
+Its layout is learnt from a real observation. Whatever is no array, and any observation that does
+not fit the layout, travels in the row instead.
+
+Each env has several slots. A command never writes the slot that holds an env's latest result, so
+that result survives a worker that is killed in the middle of a write.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from remoteobj._batch.collate import DICTS, stack
+from remoteobj._batch.spaces import can_vary, part
+from remoteobj._wire.frozen import thaw
+from remoteobj._wire.shared import Memory
+
+SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.
+
+
+@dataclass(frozen=True)
+class _Array:
+    shape: tuple[int, ...]
+    dtype: Any
+    index: int
+
+
+def learn_layout(obs: Any, space: Any) -> Any:
+    """`obs` with an `_Array` for each array and `None` for all else; `None` if it has no array."""
+    arrays: list[_Array] = []
+
+    def learn(value: Any, space: Any) -> Any:
+        kind = type(value)
+        if can_vary(space):
+            return None
+        if kind is np.ndarray and value.nbytes and not value.dtype.hasobject:
+            arrays.append(_Array(value.shape, value.dtype, len(arrays)))
+            return arrays[-1]
+        if kind in DICTS:
+            return kind((key, learn(item, part(space, key))) for key, item in value.items())
+        if kind is tuple and value:
+            return tuple(learn(item, part(space, i)) for i, item in enumerate(value))
+        return None
+
+    layout = learn(obs, space)
+    return layout if arrays else None
+
+
+def _arrays_in(node: Any) -> Iterator[_Array]:
+    if type(node) is _Array:
+        yield node
+    elif node is not None:
+        for child in node if type(node) is tuple else node.values():
+            yield from _arrays_in(child)
+
+
+class Board:
+    def __init__(self, memory: Memory, layout: Any, envs: int) -> None:
+        self.layout = layout
+        places, size = [], 0
+        for array in _arrays_in(layout):
+            shape = SLOTS, envs, *array.shape
+            places.append((shape, array.dtype, size))
+            size += math.prod(shape) * array.dtype.itemsize
+            size += -size % 64
+        buffer = memory.map(size)
+        self._arrays = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in places]
+
+    def write(self, slot: int, env: int, obs: Any, rest: list[Any], node: Any) -> bool:
+        """Store the arrays of `obs` and add its other parts to `rest`; return whether it fits."""
+        kind = type(node)
+        if kind is _Array:
+            if type(obs) is not np.ndarray or obs.shape != node.shape or obs.dtype != node.dtype:
+                return False
+            self._arrays[node.index][slot, env] = obs
+            return True
+        if node is None:
+            rest.append(obs)
+            return True
+        if type(obs) is not kind or len(obs) != len(node):
+            return False
+        if kind is not tuple:
+            if list(obs) != list(node):
+                return False
+            obs, node = obs.values(), node.values()
+        return all(self.write(slot, env, o, rest, n) for o, n in zip(obs, node, strict=True))
+
+    def read_one(self, slot: int, env: int, rest: Any) -> Any:
+        """One env's observation, as a copy."""
+        others = iter(thaw(rest) or ())
+
+        def join(node: Any) -> Any:
+            if type(node) is _Array:
+                return self._arrays[node.index][slot, env, ...].copy()
+            if node is None:
+                return next(others)
+            if type(node) is tuple:
+                return tuple(map(join, node))
+            return type(node)((key, join(child)) for key, child in node.items())
+
+        return join(self.layout)
+
+    def read_stacked(
+        self,
+        slots: Sequence[int],
+        envs: Sequence[int],
+        rests: Sequence[Any],
+        space: Any,
+        copy: bool,
+    ) -> Any:
+        """What `stack` would make of these envs' observations, in one copy or none."""
+        index: Any
+        first, count = envs[0], len(envs)
+        if slots.count(slots[0]) == count and envs == tuple(range(first, first + count)):
+            index = slots[0], slice(first, first + count)
+        else:
+            index, copy = (list(slots), list(envs)), False  # This kind of indexing copies.
+        others = zip(*map(thaw, rests), strict=True) if rests[0] else iter(())
+        return self._join(self.layout, index, copy, others, space)
+
+    def _join(self, node: Any, index: Any, copy: bool, others: Iterator[Any], space: Any) -> Any:
+        if type(node) is _Array:
+            array = self._arrays[node.index][index]
+            return array.copy() if copy else array
+        if node is None:
+            return stack(next(others), space)
+        items = enumerate(node) if type(node) is tuple else node.items()
+        joined = [(k, self._join(child, index, copy, others, part(space, k))) for k, child in items]
+        return tuple(value for _, value in joined) if type(node) is tuple else type(node)(joined)

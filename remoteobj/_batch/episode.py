@@ -1,0 +1,251 @@
+"""One env and the state of its episode. Replay and auto-reset live here and nowhere else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from remoteobj._batch.board import Board
+from remoteobj._batch.detection import Undecided, detect
+from remoteobj._batch.dialects import Dialect, Transition
+from remoteobj._batch.rows import (
+    CRASHED,
+    DONE,
+    INFO,
+    MARKS,
+    NO_SLOT,
+    OBS,
+    REPLAYED,
+    REWARD,
+    TERMINATED,
+    WAS_RESET,
+    Api,
+    Row,
+)
+from remoteobj._batch.seeds import seed_global_streams
+from remoteobj._proxy.host import Command, run
+from remoteobj._proxy.paths import get_path, has_path, layers
+from remoteobj._wire.frozen import freeze, thaw
+
+
+@dataclass(frozen=True)
+class Rules:
+    auto_reset: str | None
+    replay_rewards: bool
+    dialect: type[Dialect] | None
+    local: bool  # The envs live in the caller's process.
+
+
+class State(Enum):
+    NEEDS_RESET = auto()
+    RUNNING = auto()
+    ENDED = auto()
+    LOST = auto()  # Rebuilt after a crash that no step has reported yet.
+
+
+_RUNNING = State.RUNNING
+
+
+class Episode:
+    def __init__(self, env: Any, env_id: int, rules: Rules, leads_worker: bool) -> None:
+        self.env, self.id = env, env_id
+        self.dialect = rules.dialect() if rules.dialect else detect(env)
+        self.state = State.NEEDS_RESET
+        self.board: Board | None = None
+        self.unseedable = False
+        self.kept_options: Any = None
+        self.restore_error: Exception | None = None
+        self._rules, self._local = rules, rules.local
+        self._seeds_globals = leads_worker and not rules.local
+        self._seed: int | None = None
+        self._pending_seed: int | None = None
+        self._pending_global_seed: int | None = None
+        self._last: Any = None  # If ENDED, the row to replay; if LOST, the one before the crash.
+
+    def api(self) -> Api:
+        if isinstance(self.dialect, Undecided) and self.dialect.found:
+            self.dialect = self.dialect.found
+        return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
+
+    def seed(self, seed: int | None) -> None:
+        """Keep `seed` for the next reset."""
+        if seed is not None:
+            self._seed = self._pending_seed = self._pending_global_seed = seed
+            self.unseedable = self.dialect.seeded_by(self.env) is None
+
+    def reset(self, seed: int | None, options: Any, keep_options: bool, slot: int) -> Row:
+        self.state = State.NEEDS_RESET
+        self.seed(seed)
+        self.kept_options = options if keep_options else None
+        return self._begin(options, slot)
+
+    def step(self, action: Any, slot: int) -> Row:
+        if self.state is not _RUNNING:
+            return self._step_between_episodes(slot)
+        env, dialect = self.env, self.dialect
+        return self._record(dialect.read_step(env, dialect.step(env, action)), slot)
+
+    def lose(self, last: Row) -> None:
+        """Make the next step report that the episode which had reached `last` is over."""
+        self.state, self._last = State.LOST, last
+
+    def run(self, command: Command) -> tuple[Any, Row | None]:
+        """Run a generic command, and follow it if it loads, seeds, resets or steps the env."""
+        verb, path, args, kwargs = command
+        parent, _, name = path.rpartition(".")
+        if (
+            verb != "call"
+            or name not in ("load", "seed", "reset", "step")
+            or not self._owns(parent)
+        ):
+            return run(self.env, command), None
+        if name == "reset" and not parent:
+            self.state = State.NEEDS_RESET
+            own_seed = args or kwargs.get("seed") is not None
+            result = self.env.reset(*args, **kwargs | ({} if own_seed else self._apply_seed()))
+            return result, self._start(result, NO_SLOT)
+        if name == "load":
+            get_path(self.env, path)  # An env that has no `load` keeps its episode.
+            self.state = State.NEEDS_RESET
+        result = run(self.env, command)
+        if name == "load" and self.dialect.forgets_seed_on_load:
+            self._pending_seed = self._seed
+        elif name == "seed" and (args or kwargs):
+            self._seed, self._pending_seed = [*args, *kwargs.values()][0], None
+        elif name == "reset":  # An inner layer's result need not be the env's, so it has no row.
+            self.state = _RUNNING
+        elif name == "step" and not parent:
+            self.state = _RUNNING
+            transition = self.dialect.read_step(self.env, result)
+            return result, self._record(transition, NO_SLOT, may_reset=False)
+        return result, None
+
+    def _owns(self, path: str) -> bool:
+        """Whether `path` names the env or one of its layers."""
+        if not path:
+            return True
+        target = get_path(self.env, path) if has_path(self.env, path) else None
+        return any(target is layer for layer in layers(self.env))
+
+    def _begin(self, options: Any, slot: int) -> Row:
+        self._raise_restore_error()
+        kwargs = self._apply_seed()
+        if options is not None:
+            kwargs["options"] = thaw(options)
+        return self._start(self.dialect.reset(self.env, **kwargs), slot)
+
+    def _apply_seed(self) -> dict[str, Any]:
+        """Seed the env, or return the argument with which its `reset` will."""
+        if self._seeds_globals and self._pending_global_seed is not None:
+            seed_global_streams(self._pending_global_seed, self.id)
+        if self._pending_seed is not None:
+            route = self.dialect.seeded_by(self.env)
+            if route == "reset":
+                return {"seed": self._pending_seed}
+            if route == "seed":
+                try:
+                    get_path(self.env, "seed")(self._pending_seed)
+                except NotImplementedError:
+                    self.unseedable = True
+        return {}
+
+    def _start(self, result: Any, slot: int) -> Row:
+        obs, info = self.dialect.read_reset(self.env, result)
+        self._pending_seed = self._pending_global_seed = None
+        slot, obs = self._store(obs, slot)
+        row = self.id, slot, obs, 0.0, False, False, self._freeze_info(info), WAS_RESET, None
+        self.state, self._last = _RUNNING, None
+        return row
+
+    def _record(self, transition: Transition, slot: int, may_reset: bool = True) -> Row:
+        obs, reward, terminated, truncated, info = transition
+        if type(reward) is not float:
+            reward = float(reward) if type(reward) is np.float64 else freeze(reward, self._local)
+        if terminated is not False or truncated is not False:
+            terminated, truncated, done = self._read_flags(terminated, truncated)
+            if done:
+                self.state, self._last = State.ENDED, None
+                # Copy first: some envs reuse these objects in reset().
+                obs, info = freeze(obs, self._local), self._freeze_info(info)
+                row = self.id, NO_SLOT, obs, reward, terminated, truncated, info, DONE, None
+                return self._end(row, slot, may_reset)
+        slot, obs = self._store(obs, slot)
+        info = {} if type(info) is dict and not info else self._freeze_info(info)
+        return self.id, slot, obs, reward, terminated, truncated, info, 0, None
+
+    def _read_flags(self, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
+        if self.dialect._by_agent:
+            flags = [
+                {a: bool(flag) for a, flag in each.items()} for each in (terminated, truncated)
+            ]
+            return flags[0], flags[1], not self.env.agents
+        if isinstance(terminated, list | tuple | np.ndarray):  # One for each agent.
+            done = bool(np.logical_or(terminated, truncated).all())
+            return bool(np.all(terminated)), done and bool(np.any(truncated)), done
+        return bool(terminated), bool(truncated), bool(terminated or truncated)
+
+    def _end(self, row: Row, slot: int, may_reset: bool = True) -> Row:
+        self.state, self._last = State.ENDED, row
+        if self._rules.auto_reset != "same_step" or not may_reset:
+            return self._on_board(row, slot)
+        new = self._begin(self.kept_options, slot)
+        marks, final = row[MARKS] | WAS_RESET, (row[OBS], row[INFO])
+        return *new[:REWARD], *row[REWARD:INFO], new[INFO], marks, final
+
+    def _step_between_episodes(self, slot: int) -> Row:
+        self._raise_restore_error()
+        last = self._last
+        if self.state is State.LOST:
+            truncated = dict.fromkeys(last[OBS], True) if self.dialect._by_agent else True
+            info = last[INFO] | (
+                {} if self.dialect.tells_truncation else {"TimeLimit.truncated": True}
+            )
+            row = *last[:REWARD], _zero(last[REWARD]), False, truncated, info, DONE | CRASHED, None
+            return self._end(row, slot)
+        if self.state is State.ENDED and self._rules.auto_reset:
+            return self._begin(self.kept_options, slot)
+        if self.state is State.NEEDS_RESET or last is None:
+            raise RuntimeError(f"env {self.id} needs a reset() before step()")
+        reward = last[REWARD] if self._rules.replay_rewards else _zero(last[REWARD])
+        row = *last[:REWARD], reward, *last[TERMINATED:MARKS], last[MARKS] | REPLAYED, None
+        return self._on_board(row, slot)
+
+    def _raise_restore_error(self) -> None:
+        if error := self.restore_error:
+            self.restore_error, self.state = None, State.NEEDS_RESET
+            raise error
+
+    def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
+        """Copy `obs` to where the caller will find it; return a row's SLOT and OBS."""
+        board = self.board
+        if board is not None and slot != NO_SLOT:
+            rest: list[Any] = []
+            if board.write(slot, self.id, obs, rest, board.layout):
+                return slot, freeze(rest, self._local) if rest else None
+        return NO_SLOT, freeze(obs, self._local)
+
+    def _on_board(self, row: Row, slot: int) -> Row:
+        if self.board is None:
+            return row
+        return self.id, *self._store(thaw(row[OBS]), slot), *row[REWARD:]
+
+    def _freeze_info(self, info: Any) -> Any:
+        if type(info) is not dict:
+            # Old multi-agent envs give a list of infos, one for each agent.
+            info = (
+                dict(info)
+                if isinstance(info, Mapping)
+                else {}
+                if info is None
+                else {"agents": info}
+            )
+        return freeze(info, self._local)
+
+
+def _zero(reward: Any) -> Any:
+    """No reward, for as many agents as the frozen `reward` has."""
+    if type(reward) in (list, tuple):
+        return np.zeros(np.shape(thaw(reward))).tolist()
+    return 0.0

@@ -1,0 +1,86 @@
+"""A job is one message to one worker. Its reply updates the records as it arrives.
+
+So the records stay true whether or not anybody is still waiting: after Ctrl-C, a cancelled task,
+or a future that was never collected.
+"""
+
+from collections.abc import Sequence
+
+from remoteobj._batch.arguments import name_envs
+from remoteobj._batch.group import FrozenCommand
+from remoteobj._batch.records import Records
+from remoteobj._batch.recovery import Recovery
+from remoteobj._batch.rows import ENV, Answer, News, Row, was_stepped
+from remoteobj._errors import SerializationError
+from remoteobj._proxy.link import Reply
+from remoteobj._wire.failure import add_note
+from remoteobj._wire.frozen import thaw
+
+
+class Job(Reply):
+    rows: Sequence[Row] = ()
+    errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
+    to_remember: Sequence[FrozenCommand] = ()  # One for each env, if they succeed.
+    single = False  # The value is one env's, not a list.
+
+    def __init__(
+        self,
+        verb: str,
+        path: str,
+        worker: int,
+        ids: Sequence[int],
+        records: Records,
+        recovery: Recovery | None,
+    ) -> None:
+        self.verb, self.path, self.worker, self.ids = verb, path, worker, ids
+        self._records, self._recovery = records, recovery
+
+    def accept(self, value: Answer) -> None:
+        self.rows, news = value
+        latest, recovery = self._records.latest, self._recovery
+        for row in self.rows:
+            latest[row[ENV]] = row
+        if recovery and recovery.streaks[self.worker] and any(map(was_stepped, self.rows)):
+            recovery.streaks[self.worker] = 0
+        if news is not None:
+            self._read(news)
+
+    def _read(self, news: News) -> None:
+        self._records.note(news)
+        errors = {env: failure.error for env, failure in news.failures.items()}
+        if self._recovery:
+            for env, command in zip(self.ids, self.to_remember, strict=False):
+                if env not in errors:
+                    self._recovery.remember(env, command)
+        values = dict(news.values)
+        for env in () if self._records.local else news.values:
+            try:
+                values[env] = thaw(values[env])
+            except SerializationError as unreadable:
+                errors[env] = unreadable
+        for env, error in errors.items():
+            if type(error) is SerializationError and str(self) not in str(error):
+                error.args = (f"{error} (for {self})",)
+            add_note(error, f"Raised by {name_envs([env])} during {self}.")
+        self.errors, self.error = errors, next(iter(errors.values()), None)
+        self.value = values.get(self.ids[0]) if self.single else values
+
+
+def raise_errors(jobs: Sequence[Job]) -> None:
+    """Raise the first error, a lost worker's before any other, and mention the rest on it."""
+    failed = sorted((job for job in jobs if job.done and job.error), key=lambda job: not job.lost)
+    if not failed:
+        return
+    first = failed[0].error
+    assert first is not None
+    others = []
+    for job in failed:
+        job.link.unread_errors.pop(job, None)
+        errors: list[tuple[Sequence[int], Exception | None]]
+        errors = [([env], error) for env, error in job.errors.items()] or [(job.ids, job.error)]
+        others += [
+            f"{name_envs(ids)}: {error!r:.200}" for ids, error in errors if error is not first
+        ]
+    if others:
+        add_note(first, f"{len(others)} more failed, such as " + "; ".join(others[:3]))
+    raise first

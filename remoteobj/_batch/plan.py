@@ -1,0 +1,34 @@
+"""Which worker gets which part of a command."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from remoteobj._batch.jobs import Job
+from remoteobj._batch.rows import ENV, Row
+
+
+class Plan:
+    """Some envs in a given order, split by worker."""
+
+    def __init__(self, ids: tuple[int, ...], worker_of: Sequence[int]) -> None:
+        self.ids = ids
+        places: dict[int, list[int]] = {}
+        for place, env in enumerate(ids):
+            places.setdefault(worker_of[env], []).append(place)
+        self.shares = [(w, tuple(ids[place] for place in each)) for w, each in places.items()]
+        self.in_order = ids == tuple(env for _, share in self.shares for env in share)
+        self._places = list(places.values())
+        self._slices = [slice(each[0], each[-1] + 1) for each in self._places]
+
+    def split(self, items: Any) -> list[Any]:
+        """From a list or array with an item for each env, those of each worker."""
+        if self.in_order:
+            return [items[each] for each in self._slices]
+        return [[items[place] for place in each] for each in self._places]
+
+    def rows(self, jobs: Sequence[Job]) -> Sequence[Row]:
+        rows = [row for job in jobs for row in job.rows]
+        if self.in_order:
+            return rows
+        by_env = {row[ENV]: row for row in rows}
+        return [by_env[env] for env in self.ids]

@@ -1,0 +1,142 @@
+"""What the caller knows about each env, and the results that are made from it."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from remoteobj._batch.agents import Agents
+from remoteobj._batch.arguments import name_envs
+from remoteobj._batch.board import SLOTS, Board, learn_layout
+from remoteobj._batch.collate import read_only, stack
+from remoteobj._batch.results import AgentMask, Columns, Reset, Step
+from remoteobj._batch.rows import (
+    ENV,
+    FINAL,
+    NO_SLOT,
+    OBS,
+    SLOT,
+    Api,
+    News,
+    Row,
+    blank_row,
+    with_own_obs,
+)
+from remoteobj._wire.frozen import freeze, thaw
+from remoteobj._wire.shared import Memory
+
+_NO_COLUMNS: Columns = [()] * (FINAL + 1)
+
+
+class Records:
+    def __init__(self, envs: int, local: bool, stack: bool, copy: bool) -> None:
+        self.latest = [blank_row(env) for env in range(envs)]
+        self.needs_reset = set(range(envs))
+        self.unseedable: set[int] = set()
+        self.api = Api(None, True, False)
+        self.observation_space: Any = None
+        self.action_space: Any = None
+        self.board: Board | None = None
+        self.has_seen_obs = False
+        self.local, self.stack, self._copy = local, stack, copy
+        self._api_examples: dict[str, int] = {}
+        self._agents = Agents({})
+        self._lock = threading.Lock()
+
+    def note(self, news: News) -> None:
+        for env, ready in news.ready.items():
+            (self.needs_reset.discard if ready else self.needs_reset.add)(env)
+        self.unseedable.update(news.unseedable)
+        for env, api in news.apis.items():
+            if api.name is not None:
+                self._api_examples.setdefault(api.name, env)
+            if api.name is not None or self.api.name is None:
+                self.api = api
+
+    def note_spaces(self, descriptions: Sequence[Any]) -> None:
+        spaces = [[thaw(space) for space in pair] for pair in descriptions if pair]
+        self.observation_space, self.action_space = spaces[0]
+        if self.api.by_agent:
+            self._agents = Agents({a: s for obs, _ in spaces for a, s in (obs or {}).items()})
+
+    def check_one_api(self) -> None:
+        if len(self._api_examples) > 1:
+            found = ", ".join(f"env {e} is {name!r}" for name, e in self._api_examples.items())
+            raise TypeError(f"a batch takes envs of one API, but {found}; wrap them to agree")
+
+    def check_ready(self, ids: Sequence[int]) -> None:
+        if waiting := [env for env in ids if env in self.needs_reset]:
+            raise RuntimeError(
+                f"call reset() before step(): {name_envs(waiting)} had no successful reset "
+                "since the start or the last load()"
+            )
+
+    def free_slot(self, ids: Sequence[int]) -> int:
+        """A slot of the board that holds the latest result of none of these envs."""
+        if self.board is not None:
+            latest = self.latest
+            held = {latest[env][SLOT] for env in ids}
+            for slot in range(SLOTS):
+                if slot not in held:
+                    return slot
+        return NO_SLOT
+
+    def open_board(self, row: Row, memory: Memory | None) -> bool:
+        """Lay out the board after the first observation; return whether there now is one."""
+        with self._lock:
+            if self.has_seen_obs:
+                return False
+            self.has_seen_obs = True
+            layout = learn_layout(thaw(row[OBS]), self.observation_space)
+            if layout is not None and memory is not None:
+                with suppress(OSError):  # No room to map it: rows carry observations as well.
+                    self.board = Board(memory, layout, len(self.latest))
+            return self.board is not None
+
+    def close_board(self) -> None:
+        if self.board is not None:
+            self.latest[:] = map(self.detached, range(len(self.latest)))
+            self.board = None
+
+    def detached(self, env: int) -> Row:
+        """The env's latest row, with no part on the board."""
+        while True:
+            board, row = self.board, self.latest[env]
+            if row[SLOT] == NO_SLOT:
+                return row
+            assert board is not None
+            obs = board.read_one(row[SLOT], env, row[OBS])
+            if self.latest[env] is row:  # Or another thread stepped on, and the slot was free.
+                return with_own_obs(row, freeze(obs, self.local))
+
+    def make_reset(self, rows: Sequence[Row]) -> Reset:
+        columns = list(zip(*rows, strict=True)) or _NO_COLUMNS
+        obs, mask = self._observations(columns)
+        return Reset(obs, columns, mask)
+
+    def make_step(self, rows: Sequence[Row]) -> Step:
+        columns = list(zip(*rows, strict=True)) or _NO_COLUMNS
+        obs, mask = self._observations(columns)
+        return Step(obs, columns, mask, self.api.tells_truncation)
+
+    def _observations(self, columns: Columns) -> tuple[Any, AgentMask | None]:
+        if len(self._api_examples) > 1:
+            self.check_one_api()
+        envs, slots, frozen = columns[ENV], columns[SLOT], columns[OBS]
+        board, space, mask = self.board, self.observation_space, None
+        if board and envs and self.stack and not self.api.by_agent and NO_SLOT not in slots:
+            obs = board.read_stacked(slots, envs, frozen, space, self._copy)
+        else:
+            obs = tuple(map(self._observation, envs, slots, frozen))
+            if self.api.by_agent:
+                mask = self._agents.mask(obs)
+            if self.stack and envs:
+                obs = stack(obs, space) if mask is None else self._agents.stack(obs, mask)
+        return obs if self._copy else read_only(obs), mask
+
+    def _observation(self, env: int, slot: int, frozen: Any) -> Any:
+        if slot == NO_SLOT:
+            return thaw(frozen)
+        if (board := self.board) is None:  # Another thread has just closed the batch.
+            return thaw(self.latest[env][OBS])
+        return board.read_one(slot, env, frozen)

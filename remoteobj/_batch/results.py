@@ -1,0 +1,149 @@
+"""`Reset` and `Step`: rows as users want them. Each is the caller's own copy."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from remoteobj._batch.collate import dict_of_lists, float_array
+from remoteobj._batch.rows import (
+    CRASHED,
+    DONE,
+    ENV,
+    FINAL,
+    INFO,
+    MARKS,
+    REPLAYED,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    WAS_RESET,
+)
+from remoteobj._wire.frozen import thaw
+
+Columns = Sequence[tuple[Any, ...]]  # Rows, transposed.
+AgentMask = dict[Any, NDArray[np.bool_]]
+
+_PLAIN_NUMBERS = {float, int}
+
+
+class _Result:
+    obs: Any
+    """Arrays and numbers stacked, also inside dicts and tuples; all else a tuple by env."""
+
+    infos: dict[Any, list[Any]]
+    """A list for each key, with `None` where an env lacks it."""
+
+    agent_mask: AgentMask | None
+    """For PettingZoo, which envs have an observation for each agent."""
+
+    _unpacks_as: tuple[str, ...] = ("obs", "infos")
+
+    def __init__(self, obs: Any, columns: Columns, agent_mask: AgentMask | None) -> None:
+        self.obs, self.agent_mask, self._columns = obs, agent_mask, columns
+        self.infos = dict_of_lists(self.env_infos) if any(columns[INFO]) else {}
+
+    @cached_property
+    def ids(self) -> NDArray[np.intp]:
+        """Which env each row is from."""
+        return np.array(self._columns[ENV], np.intp)
+
+    @cached_property
+    def env_infos(self) -> list[dict[Any, Any]]:
+        """Each env's own info."""
+        return list(map(thaw, self._columns[INFO]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getattribute__, self._unpacks_as)
+
+    def __len__(self) -> int:
+        return len(self._unpacks_as)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in ("ids", *self._unpacks_as))
+        return f"{type(self).__name__}({fields})"
+
+
+class Reset(_Result):
+    """What `reset` returns. Unpacks as `obs, infos`."""
+
+
+class Step(_Result):
+    """What `step` returns. Every name is there for every API.
+
+    Unpacks as `obs, rewards, terminated, truncated, infos` if the envs tell termination from
+    truncation, and otherwise as `obs, rewards, dones, infos`.
+    """
+
+    rewards: Any
+    terminated: Any
+    truncated: Any
+
+    _unpacks_as: tuple[str, ...] = ("obs", "rewards", "terminated", "truncated", "infos")
+
+    def __init__(
+        self, obs: Any, columns: Columns, agent_mask: AgentMask | None, tells_truncation: bool
+    ) -> None:
+        super().__init__(obs, columns, agent_mask)
+        if not tells_truncation:
+            self._unpacks_as = ("obs", "rewards", "dones", "infos")
+        rewards, terminated, truncated = columns[REWARD], columns[TERMINATED], columns[TRUNCATED]
+        if agent_mask is not None:
+            self.rewards = _by_agent(self._env_rewards, agent_mask, np.float64)
+            self.terminated = _by_agent(terminated, agent_mask, np.bool_)
+            self.truncated = _by_agent(truncated, agent_mask, np.bool_)
+            return
+        plain = _PLAIN_NUMBERS.issuperset(map(type, rewards))
+        self.rewards = np.array(rewards, np.float64) if plain else float_array(self._env_rewards)
+        self.terminated = np.array(terminated, np.bool_)
+        self.truncated = np.array(truncated, np.bool_)
+
+    @cached_property
+    def dones(self) -> NDArray[np.bool_]:
+        """Whether the env's episode is over: one flag for each env, however many agents."""
+        return self._marked(DONE)
+
+    @cached_property
+    def replayed(self) -> NDArray[np.bool_]:
+        """Whether the row repeats the last one of a finished env, which was not called."""
+        return self._marked(REPLAYED)
+
+    @cached_property
+    def was_reset(self) -> NDArray[np.bool_]:
+        """Whether the observation is the first of a new episode."""
+        return self._marked(WAS_RESET)
+
+    @cached_property
+    def crashed(self) -> NDArray[np.bool_]:
+        """Whether the episode ended because its worker was lost."""
+        return self._marked(CRASHED)
+
+    @cached_property
+    def final_obs(self) -> tuple[Any, ...]:
+        """The last observation of an episode that was ended and reset in this step, or `None`."""
+        return tuple(final and thaw(final[0]) for final in self._columns[FINAL])
+
+    @cached_property
+    def final_infos(self) -> tuple[dict[Any, Any] | None, ...]:
+        """The info that goes with `final_obs`."""
+        return tuple(final and thaw(final[1]) for final in self._columns[FINAL])
+
+    @property
+    def _env_rewards(self) -> list[Any]:
+        """The rewards in the envs' own types."""
+        return list(map(thaw, self._columns[REWARD]))
+
+    def _marked(self, mark: int) -> NDArray[np.bool_]:
+        return np.array([marks & mark for marks in self._columns[MARKS]], np.bool_)
+
+
+def _by_agent(values: Sequence[Any], mask: AgentMask, dtype: Any) -> dict[Any, Any]:
+    # A reset has no dicts of rewards and flags, only the zero that stands for them.
+    dicts = [value or {} for value in values]
+    agents = dict.fromkeys([*mask, *(agent for each in dicts for agent in each)])
+    return {a: float_array([each.get(a, 0) for each in dicts]).astype(dtype) for a in agents}

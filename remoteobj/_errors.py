@@ -1,0 +1,42 @@
+"""The errors that remoteobj itself raises."""
+
+from collections.abc import Iterable
+
+
+class RemoteObjError(Exception):
+    """Base class of remoteobj's own errors."""
+
+
+class WorkerDied(RemoteObjError):
+    """A worker ended while it was still needed.
+
+    `exitcode` is negative for a signal and `None` when unknown. `ids` lists the worker's envs.
+    """
+
+    def __init__(self, message: str, exitcode: int | None = None, ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.exitcode = exitcode
+        self.ids = list(ids)
+
+
+class CallTimeout(RemoteObjError):
+    """A command or a start-up passed its time limit, so its worker was killed.
+
+    Not a `TimeoutError`: that one means "not yet", and this one "never".
+    """
+
+
+class SerializationError(RemoteObjError):
+    """A value could not be pickled or unpickled. Only that command failed."""
+
+
+class RemoteError(RemoteObjError):
+    """Stands in for an exception that cannot be raised in the caller as its own type."""
+
+
+class ClosedError(RemoteObjError):
+    """The proxy or batch is closed, or belongs to another process."""
+
+
+for _error in RemoteObjError, *RemoteObjError.__subclasses__():
+    _error.__module__ = "remoteobj"  # Tracebacks then show the name to import.

@@ -1,0 +1,1 @@
+"""Runs commands on an object, here or in a worker. Knows nothing of episodes or rewards."""

@@ -1,0 +1,119 @@
+"""Waiting for replies on an asyncio loop, which watches the workers' sockets itself."""
+
+import asyncio
+import math
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from time import monotonic
+from typing import TypeVar
+
+from remoteobj._proxy.link import RemoteLink, Reply
+from remoteobj._proxy.waiting import Operation, is_over, links_of, waking
+
+T = TypeVar("T")
+
+
+async def drive(operation: Operation[T]) -> T:
+    try:
+        while True:
+            try:
+                wait = next(operation)
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            await block(*wait)
+    finally:
+        operation.close()
+
+
+async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
+    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+    stirred = asyncio.Event()
+
+    def wake() -> None:
+        if threading.get_ident() == thread:
+            stirred.set()
+        else:
+            with suppress(RuntimeError):  # The loop was closed with this task still waiting.
+                loop.call_soon_threadsafe(stirred.set)
+
+    with ExitStack() as stack:
+        stack.enter_context(waking(replies, wake))
+        watches = [stack.enter_context(_watching(link, loop)) for link in links_of(replies)]
+        if deadline < math.inf:
+            stack.callback(loop.call_later(deadline - monotonic(), stirred.set).cancel)
+        while True:
+            stirred.clear()
+            for watch in watches:
+                watch.arm()
+            if is_over(replies, count):
+                return
+            await stirred.wait()
+            if monotonic() >= deadline:
+                return
+
+
+class _Watch:
+    """Pumps one link from one loop, for all the tasks there that wait on it."""
+
+    def __init__(self, link: RemoteLink, loop: asyncio.AbstractEventLoop) -> None:
+        self.users = 0
+        self._link, self._loop = link, loop
+        self._timer: asyncio.TimerHandle | None = None
+        self._writing = False
+        with link.lock:
+            # Our own descriptor: any thread may close the link's, and a loop that still has
+            # the number registered would mistake the next socket for it.
+            self._fd = None if link.fate else os.dup(link.transport.fd)
+        if self._fd is not None:
+            loop.add_reader(self._fd, self._pump)
+
+    def arm(self) -> None:
+        link, loop = self._link, self._loop
+        if link.needs_pump:
+            link.pump()
+        if link.fate or self._fd is None:
+            self.stop()
+            return
+        if self._writing != bool(link.transport.backlog):
+            self._writing = not self._writing
+            if self._writing:
+                loop.add_writer(self._fd, self._pump)
+            else:
+                loop.remove_writer(self._fd)
+        if self._timer is None and (seconds := link.patience()) < math.inf:
+            self._timer = loop.call_later(seconds, self._on_timer)
+
+    def _pump(self) -> None:
+        self._link.pump()
+        self.arm()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._pump()
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            self._loop.remove_reader(fd)
+            self._loop.remove_writer(fd)
+            os.close(fd)
+
+
+_watches: dict[tuple[RemoteLink, asyncio.AbstractEventLoop], _Watch] = {}
+
+
+@contextmanager
+def _watching(link: RemoteLink, loop: asyncio.AbstractEventLoop) -> Iterator[_Watch]:
+    watch = _watches[link, loop] = _watches.get((link, loop)) or _Watch(link, loop)
+    watch.users += 1
+    try:
+        yield watch
+    finally:
+        watch.users -= 1
+        if not watch.users:
+            del _watches[link, loop]
+            watch.stop()

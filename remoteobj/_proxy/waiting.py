@@ -1,0 +1,176 @@
+"""Waiting for replies by blocking the calling thread.
+
+Work that waits is written once, as an `Operation`: a generator that yields what it waits for.
+`drive` runs one here, and `aio.drive` runs the same one on an event loop. A wait ends when enough
+replies are done, at its deadline, or as soon as one of them is lost with its worker.
+"""
+
+import math
+import select
+import socket
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from numbers import Real
+from time import monotonic
+from typing import Any, Generic, TypeVar, cast
+
+from remoteobj._proxy.link import RemoteLink, Reply
+
+T = TypeVar("T")
+Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline.
+Operation = Generator[Wait, None, T]
+
+_ONE_BY_ONE_SECONDS = 0.02
+_LONGEST_SLEEP = 1.0  # Threads that `threading` does not know of cannot wake us.
+
+
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    return monotonic() + timeout
+
+
+def drive(operation: Operation[T]) -> T:
+    try:
+        while True:
+            block(*next(operation))
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        # A generator disguises a StopIteration that passes through it, such as an env's.
+        if not isinstance(error.__cause__, StopIteration) or "generator" not in str(error):
+            raise
+        original = error.__cause__
+    finally:
+        operation.close()
+    raise original
+
+
+class Started(Generic[T]):
+    """An operation run up to its first wait, to be finished later."""
+
+    def __init__(self, operation: Operation[T]) -> None:
+        self._operation = operation
+        self._wait: Wait | None = None
+        self._advance()
+
+    def _advance(self) -> None:
+        try:
+            self._wait = next(self._operation)
+        except StopIteration as stop:
+            self._wait, self.value = None, cast(T, stop.value)
+
+    def finish(self, timeout: float | None = None) -> bool:
+        """Return whether the operation has ended, leaving its result in `value`."""
+        give_up = deadline_after(timeout)
+        while self._wait is not None:
+            replies, count, deadline = self._wait
+            block(replies, count, min(deadline, give_up))
+            if give_up < deadline and not is_over(replies, count):
+                return False
+            self._advance()
+        return True
+
+
+def until_done(replies: Sequence[Reply], deadline: float = math.inf) -> Operation[None]:
+    """Wait for all of `replies`, whether or not some are lost."""
+    while (waiting := [reply for reply in replies if not reply.done]) and monotonic() < deadline:
+        yield waiting, len(waiting), deadline
+
+
+def is_over(replies: Sequence[Reply], count: int) -> bool:
+    for reply in replies:
+        if reply.done:
+            count -= 1
+            if reply.lost:
+                return True
+    return count <= 0
+
+
+def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
+    if count == len(replies) > 1:
+        # Watching one worker at a time saves wake-ups. If that takes long, watch them all,
+        # so that no worker's death or deadline goes unseen.
+        soon = min(deadline, monotonic() + _ONE_BY_ONE_SECONDS)
+        for reply in replies:
+            block_for(reply, soon)
+            if reply.lost or not reply.done:
+                break
+        else:
+            return
+    _watch(replies, count, deadline, spin=True)
+
+
+def block_for(reply: Reply, deadline: float = math.inf) -> None:
+    """`block` for a single reply, with a short cut for one that comes quickly."""
+    if not reply.done:
+        link: RemoteLink = reply.link  # type: ignore[assignment]  # Local replies are born done.
+        poller = select.poll()
+        poller.register(link.transport.fd, select.POLLIN)
+        if link.spinner.spin(poller.poll):
+            link.pump()
+        if not reply.done:
+            _watch((reply,), 1, deadline, spin=False)
+
+
+def links_of(replies: Sequence[Reply]) -> list[RemoteLink]:
+    """The links that still owe some of `replies`."""
+    return list({cast(RemoteLink, reply.link): None for reply in replies if not reply.done})
+
+
+def _watch(replies: Sequence[Reply], count: int, deadline: float, spin: bool) -> None:
+    while (links := links_of(replies)) and not is_over(replies, count):
+        poller = select.poll()
+        for link in links:
+            writing = select.POLLOUT if link.transport.backlog else 0
+            poller.register(link.transport.fd, select.POLLIN | writing)
+        events = links[0].spinner.spin(poller.poll) if spin else []
+        patience = [0.0 if link.needs_pump else link.patience() for link in links]
+        if not events:
+            seconds = min(deadline - monotonic(), _LONGEST_SLEEP, *patience)
+            events = _sleep(poller, replies, links, count, seconds)
+        ready = dict(events)
+        for link, seconds in zip(links, patience, strict=True):
+            if seconds <= 0 or link.transport.fd in ready:
+                link.pump()
+        if monotonic() >= deadline:
+            return
+
+
+def _sleep(
+    poller: Any, replies: Sequence[Reply], links: list[RemoteLink], count: int, seconds: float
+) -> Any:
+    if seconds <= 0 or threading.active_count() == 1:
+        return poller.poll(max(seconds, 0) * 1000)
+    # Another thread may read our reply from the socket, and must then wake us.
+    try:
+        bell, rope = socket.socketpair()
+    except OSError:  # Out of descriptors: look again soon instead.
+        return poller.poll(min(seconds, 0.005) * 1000)
+
+    def ring() -> None:
+        with suppress(OSError):
+            rope.shutdown(socket.SHUT_WR)
+
+    with bell, rope, waking(replies, ring):
+        poller.register(bell, select.POLLIN)
+        missed = is_over(replies, count) or any(link.needs_pump for link in links)
+        return poller.poll(0 if missed else seconds * 1000)
+
+
+@contextmanager
+def waking(replies: Sequence[Reply], wake: Callable[[], None]) -> Iterator[None]:
+    """Have `wake` called, from any thread, whenever one of `replies` needs another look."""
+    waiting = [reply for reply in replies if not reply.done]
+    try:
+        for reply in waiting:
+            with reply.link.lock:
+                reply.wakers += (wake,)
+        yield
+    finally:
+        for reply in waiting:
+            with reply.link.lock:
+                reply.wakers = tuple(other for other in reply.wakers if other is not wake)

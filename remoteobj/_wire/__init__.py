@@ -1,0 +1,1 @@
+"""Moves values between processes. Knows nothing of objects or commands."""

@@ -1,0 +1,120 @@
+"""Numbered packets over a socket. Never blocks, and loses nothing to Ctrl-C.
+
+CPython raises KeyboardInterrupt only on entering a function, on looping, and after a call has
+returned. So `n = sock.send(data)` can send and lose `n`, but `log.extend(map(sock.send, [data]))`
+cannot: it is one call. Every read and write here records its effect in that way, and every other
+step can be repeated.
+"""
+
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from remoteobj._wire import framing
+from remoteobj._wire.framing import BUNDLE, HEADER, PLACE, PLAIN, SHARED, frame_size
+from remoteobj._wire.pickling import Packet
+from remoteobj._wire.shared import Lane
+
+Deliver = Callable[[int, Packet], None]
+
+_LARGE = 32 * 1024  # From this size on, shared memory beats the socket.
+_LONGEST_READ = 1024 * 1024  # Short enough not to hold up an event loop.
+NO_SIGPIPE = (getattr(socket, "MSG_NOSIGNAL", 0),)
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, outgoing: Lane, incoming: Lane) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.fd = sock.fileno()
+        self.last_sent = 0
+        self.last_read = 0
+        # Each entry is a frame, followed by the counts of its bytes that have been written.
+        self.backlog: deque[list[Any]] = deque()
+        self._inbox = bytearray()
+        self._outgoing, self._incoming = outgoing, incoming
+        self._peer_has_read = 0
+
+    def send(self, number: int, packet: Packet) -> None:
+        """Queue a copy of `packet`, and start writing it if nothing is ahead."""
+        data, buffers = packet
+        if not buffers and len(data) < _LARGE:
+            frame = HEADER.pack(number, self.last_read, PLAIN, len(data)) + data
+        else:
+            frame = self._frame_bundle(number, framing.bundle(packet))
+        first = not self.backlog
+        self.last_sent = number
+        self.backlog.append([frame, 0])
+        if first:
+            self.flush()
+
+    def _frame_bundle(self, number: int, pieces: list[Any]) -> bytes:
+        kind, size = BUNDLE, sum(map(len, pieces))
+        if size >= _LARGE:
+            offset = self._outgoing.write(pieces, size, number, self._peer_has_read)
+            if offset is not None:
+                pieces, kind, size = [PLACE.pack(offset, size)], SHARED, PLACE.size
+        return b"".join([HEADER.pack(number, self.last_read, kind, size), *pieces])
+
+    def flush(self) -> bool:
+        """Write what the socket takes now. Return whether it took anything."""
+        backlog = self.backlog
+        moved = False
+        while backlog:
+            entry = backlog[0]
+            if len(entry) > 2:
+                entry[1:] = [entry[1] + entry[2]]
+            frame, written = entry
+            rest = memoryview(frame)[written:] if written else frame
+            try:
+                entry.extend(map(self.socket.send, (rest,), NO_SIGPIPE))
+            except BlockingIOError:
+                break
+            except ConnectionError:  # Reading reports the end, after the peer's last messages.
+                backlog.clear()
+                break
+            moved = True
+            if entry[2] < len(rest):
+                break
+            backlog.popleft()
+        return moved
+
+    def exchange(self, deliver: Deliver) -> bool:
+        """Write and read once, and `deliver` each whole message: again, if that is interrupted.
+
+        Return whether any bytes moved. Raise EOFError once the peer is gone.
+        """
+        moved = self.flush() if self.backlog else False
+        inbox = self._inbox
+        had = len(inbox)
+        # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
+        wanted = min(frame_size(inbox) - had, _LONGEST_READ) if had else _LARGE
+        if wanted > 0:
+            try:
+                any(map(inbox.extend, map(self.socket.recv, (wanted,))))
+            except BlockingIOError:
+                return moved
+            except ConnectionError:
+                raise EOFError from None
+            if len(inbox) == had:
+                raise EOFError
+        while len(inbox) >= HEADER.size:
+            number, peer_has_read, kind, size = HEADER.unpack_from(inbox)
+            end = HEADER.size + size
+            if len(inbox) < end:
+                break
+            self._peer_has_read = peer_has_read
+            if kind == PLAIN:
+                deliver(number, (inbox[HEADER.size : end], ()))
+            else:
+                deliver(number, self._open_bundle(kind, inbox[:end] if inbox[end:] else inbox))
+            self.last_read = number
+            self._inbox = inbox = inbox[end:]
+        return True
+
+    def _open_bundle(self, kind: int, frame: bytearray) -> Packet:
+        body = memoryview(frame)[HEADER.size :]
+        if kind == SHARED:
+            body = self._incoming.read(*PLACE.unpack(body))
+        return framing.unbundle(body)

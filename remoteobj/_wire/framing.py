@@ -1,0 +1,47 @@
+"""The bytes of a message, with no I/O.
+
+A frame is a header and a body. The header holds the message's number, so a body that cannot be
+unpickled still reaches the right command. The body is one of:
+
+- `PLAIN`: a pickle;
+- `BUNDLE`: a count, the parts' sizes, then the pickle and its buffers, each aligned;
+- `SHARED`: the place in shared memory of such a bundle.
+"""
+
+import struct
+from typing import Any
+
+from remoteobj._wire.pickling import Packet
+
+PLAIN, BUNDLE, SHARED = range(3)
+# Number, the last number that the sender has finished reading, kind of body, size of body.
+HEADER = struct.Struct("<QQQQ")
+PLACE = struct.Struct("<QQ")  # Offset, size.
+_ALIGNMENT = 16
+
+
+def frame_size(data: bytes | bytearray) -> int:
+    """How long the first frame is, as far as `data` tells."""
+    if len(data) < HEADER.size:
+        return HEADER.size
+    size: int = HEADER.unpack_from(data)[3]
+    return HEADER.size + size
+
+
+def bundle(packet: Packet) -> list[Any]:
+    """The pieces that, end to end, make the packet's bundle."""
+    parts = [packet[0], *packet[1]]
+    table = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
+    return [piece for part in (table, *parts) for piece in (part, bytes(-len(part) % _ALIGNMENT))]
+
+
+def unbundle(body: memoryview) -> Packet:
+    """Split a bundle into views of `body`."""
+    (count,) = struct.unpack_from("<Q", body)
+    end = 8 * (count + 1)
+    parts = []
+    for size in struct.unpack_from(f"<{count}Q", body, 8):
+        start = end + -end % _ALIGNMENT
+        end = start + size
+        parts.append(body[start:end])
+    return parts[0], parts[1:]

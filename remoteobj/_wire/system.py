@@ -1,0 +1,36 @@
+"""What this operating system offers. Every Linux-only call is guarded by `on_linux`."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+
+
+def on_linux() -> bool:
+    # The variable lets the tests run the portable fallbacks, in the workers too.
+    return sys.platform == "linux" and "_REMOTEOBJ_PORTABLE" not in os.environ
+
+
+def require_posix() -> None:
+    if not hasattr(os, "fork"):
+        raise NotImplementedError(
+            f"remoteobj's workers need a POSIX system, and this is {sys.platform}. "
+            "On Windows use WSL; LocalProxy and SyncBatch need no workers."
+        )
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if on_linux() else os.cpu_count() or 1
+
+
+def nameless_file() -> int:
+    """Open a file that vanishes with its last descriptor, so that it cannot leak."""
+    if on_linux() and hasattr(os, "memfd_create"):
+        return os.memfd_create("remoteobj")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
