@@ -13,7 +13,8 @@ def per_env(actions: Any, count: int, space: Any) -> Any:
     """Return an array or a list of length `count`."""
     kind = type(actions)
     if kind is list or (kind is np.ndarray and actions.ndim and actions.dtype.kind != "U"):
-        check_count(len(actions), count, "actions")
+        if len(actions) != count:
+            check_count(len(actions), count, "actions")
         return actions
     if isinstance(actions, Mapping):
         columns = [per_env(value, count, part(space, key)) for key, value in actions.items()]

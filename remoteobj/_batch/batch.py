@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from remoteobj._batch import arguments
+from remoteobj._batch import arguments, first_ready
 from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.plan import Plan
@@ -51,7 +51,8 @@ class Batch(Unique):
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
-        drive(self._fleet.send(self._plan if ids is None else self._select(ids), actions))
+        plan = self._plan if ids is None else self._select(ids)
+        drive(first_ready.send(self._fleet, plan, actions))
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """Return the first `count` steps to finish (by default all), in the order sent.
@@ -159,7 +160,7 @@ class Batch(Unique):
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):
             raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
-        return self._fleet.recv(self._plan, count, deadline_after(timeout))
+        return first_ready.recv(self._fleet, self._plan, count, deadline_after(timeout))
 
     def _run(self, command: Command, remember: bool = False) -> Operation[list[Any]]:
         check_path(command[1])

@@ -8,18 +8,20 @@ that result survives a worker that is killed in the middle of a write.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from remoteobj._batch.collate import DICTS, stack
+from remoteobj._batch.rows import NO_SLOT
 from remoteobj._batch.spaces import can_vary, part
-from remoteobj._wire.frozen import thaw
+from remoteobj._wire.frozen import freeze, thaw
 from remoteobj._wire.shared import Memory
 
 SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.
+_NOTHING: Iterator[Any] = iter(())
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def _arrays_in(node: Any) -> Iterator[_Array]:
 class Board:
     def __init__(self, memory: Memory, layout: Any, envs: int) -> None:
         self.layout = layout
+        self._ids = tuple(range(envs))
         places, size = [], 0
         for array in _arrays_in(layout):
             shape = SLOTS, envs, *array.shape
@@ -68,7 +71,7 @@ class Board:
             size += math.prod(shape) * array.dtype.itemsize
             size += -size % 64
         buffer = memory.map(size)
-        self._arrays = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in places]
+        self.arrays = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in places]
 
     def write(self, slot: int, env: int, obs: Any, rest: list[Any], node: Any) -> bool:
         """Store the arrays of `obs` and add its other parts to `rest`; return whether it fits."""
@@ -76,7 +79,7 @@ class Board:
         if kind is _Array:
             if type(obs) is not np.ndarray or obs.shape != node.shape or obs.dtype != node.dtype:
                 return False
-            self._arrays[node.index][slot, env] = obs
+            self.arrays[node.index][slot, env] = obs
             return True
         if node is None:
             rest.append(obs)
@@ -95,7 +98,7 @@ class Board:
 
         def join(node: Any) -> Any:
             if type(node) is _Array:
-                return self._arrays[node.index][slot, env, ...].copy()
+                return self.arrays[node.index][slot, env, ...].copy()
             if node is None:
                 return next(others)
             if type(node) is tuple:
@@ -115,19 +118,46 @@ class Board:
         """What `stack` would make of these envs' observations, in one copy or none."""
         index: Any
         first, count = envs[0], len(envs)
-        if slots.count(slots[0]) == count and envs == tuple(range(first, first + count)):
+        if slots.count(slots[0]) == count and envs == self._ids[first : first + count]:
             index = slots[0], slice(first, first + count)
         else:
             index, copy = (list(slots), list(envs)), False  # This kind of indexing copies.
-        others = zip(*map(thaw, rests), strict=True) if rests[0] else iter(())
+        others = zip(*map(thaw, rests), strict=True) if rests[0] else _NOTHING
         return self._join(self.layout, index, copy, others, space)
 
     def _join(self, node: Any, index: Any, copy: bool, others: Iterator[Any], space: Any) -> Any:
         if type(node) is _Array:
-            array = self._arrays[node.index][index]
+            array = self.arrays[node.index][index]
             return array.copy() if copy else array
         if node is None:
             return stack(next(others), space)
         items = enumerate(node) if type(node) is tuple else node.items()
         joined = [(k, self._join(child, index, copy, others, part(space, k))) for k, child in items]
         return tuple(value for _, value in joined) if type(node) is tuple else type(node)(joined)
+
+
+def obs_writer(board: Board | None, env: int, local: bool) -> Callable[[Any, int], tuple[int, Any]]:
+    """A function that copies an observation to a slot, if it can, and returns SLOT and OBS."""
+
+    def write(obs: Any, slot: int) -> tuple[int, Any]:
+        rest: list[Any] = []
+        if (
+            board is not None
+            and slot != NO_SLOT
+            and board.write(slot, env, obs, rest, board.layout)
+        ):
+            return slot, freeze(rest, local) if rest else None
+        return NO_SLOT, freeze(obs, local)
+
+    if board is None or type(board.layout) is not _Array:
+        return write
+    cells = [board.arrays[0][slot, env, ...] for slot in range(SLOTS)]
+    ndarray, shape, dtype = np.ndarray, board.layout.shape, board.layout.dtype
+
+    def write_one_array(obs: Any, slot: int) -> tuple[int, Any]:
+        if type(obs) is ndarray and obs.shape == shape and obs.dtype == dtype and slot != NO_SLOT:
+            cells[slot][...] = obs
+            return slot, None
+        return NO_SLOT, freeze(obs, local)
+
+    return write_one_array

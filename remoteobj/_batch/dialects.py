@@ -9,6 +9,7 @@ import numpy as np
 from remoteobj._proxy.paths import get_path, has_path
 
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
+_SEQUENCES = (tuple, list)
 
 
 class Dialect:
@@ -50,8 +51,6 @@ class Dialect:
 
     def read_step(self, env: Any, result: Any) -> Transition:
         """Return `obs, reward, terminated, truncated, info` from what `step` returned."""
-        if type(result) is tuple and len(result) == 5:
-            return result
         return expect(result, 5, "step")  # type: ignore[no-any-return]
 
     def _name(self) -> str | None:
@@ -133,7 +132,7 @@ DIALECTS: dict[str, type[Dialect]] = {
 
 
 def expect(result: Any, count: int, method: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != count:
+    if not isinstance(result, _SEQUENCES) or len(result) != count:
         raise wrong_api(f"{method}() returned {shape_of(result)}, where its API has {count} values")
     return result
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._batch.board import Board
+from remoteobj._batch.board import Board, obs_writer
 from remoteobj._batch.detection import Undecided, detect
-from remoteobj._batch.dialects import Dialect, Transition
+from remoteobj._batch.dialects import Dialect
 from remoteobj._batch.rows import (
     CRASHED,
     DONE,
@@ -45,7 +45,8 @@ class State(Enum):
     LOST = auto()  # Rebuilt after a crash that no step has reported yet.
 
 
-_RUNNING = State.RUNNING
+_RUNNING, _ENDED = State.RUNNING, State.ENDED  # Looking a member up is slow.
+_NO_INFO: dict[Any, Any] = {}
 
 
 class Episode:
@@ -53,11 +54,12 @@ class Episode:
         self.env, self.id = env, env_id
         self.dialect = rules.dialect() if rules.dialect else detect(env)
         self.state = State.NEEDS_RESET
-        self.board: Board | None = None
         self.unseedable = False
         self.kept_options: Any = None
         self.restore_error: Exception | None = None
         self._rules, self._local = rules, rules.local
+        self._native = False  # The dialect has nothing to translate.
+        self._store = obs_writer(None, env_id, rules.local)
         self._seeds_globals = leads_worker and not rules.local
         self._seed: int | None = None
         self._pending_seed: int | None = None
@@ -67,7 +69,11 @@ class Episode:
     def api(self) -> Api:
         if isinstance(self.dialect, Undecided) and self.dialect.found:
             self.dialect = self.dialect.found
+        self._native = type(self.dialect) is Dialect
         return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
+
+    def use_board(self, board: Board) -> None:
+        self._store = obs_writer(board, self.id, self._local)
 
     def seed(self, seed: int | None) -> None:
         """Keep `seed` for the next reset."""
@@ -84,8 +90,9 @@ class Episode:
     def step(self, action: Any, slot: int) -> Row:
         if self.state is not _RUNNING:
             return self._step_between_episodes(slot)
-        env, dialect = self.env, self.dialect
-        return self._record(dialect.read_step(env, dialect.step(env, action)), slot)
+        if self._native:
+            return self._record(self.env.step(action), slot)
+        return self._record(self.dialect.step(self.env, action), slot)
 
     def lose(self, last: Row) -> None:
         """Make the next step report that the episode which had reached `last` is over."""
@@ -113,13 +120,13 @@ class Episode:
         if name == "load" and self.dialect.forgets_seed_on_load:
             self._pending_seed = self._seed
         elif name == "seed" and (args or kwargs):
-            self._seed, self._pending_seed = [*args, *kwargs.values()][0], None
+            self._seed = [*args, *kwargs.values()][0]
+            self._pending_seed = self._pending_global_seed = None
         elif name == "reset":  # An inner layer's result need not be the env's, so it has no row.
             self.state = _RUNNING
         elif name == "step" and not parent:
             self.state = _RUNNING
-            transition = self.dialect.read_step(self.env, result)
-            return result, self._record(transition, NO_SLOT, may_reset=False)
+            return result, self._record(result, NO_SLOT, may_reset=False)
         return result, None
 
     def _owns(self, path: str) -> bool:
@@ -131,7 +138,7 @@ class Episode:
 
     def _begin(self, options: Any, slot: int) -> Row:
         self._raise_restore_error()
-        kwargs = self._apply_seed()
+        kwargs = {} if self._pending_seed is None else self._apply_seed()
         if options is not None:
             kwargs["options"] = thaw(options)
         return self._start(self.dialect.reset(self.env, **kwargs), slot)
@@ -159,23 +166,30 @@ class Episode:
         self.state, self._last = _RUNNING, None
         return row
 
-    def _record(self, transition: Transition, slot: int, may_reset: bool = True) -> Row:
-        obs, reward, terminated, truncated, info = transition
+    def _record(self, result: Any, slot: int, may_reset: bool = True) -> Row:
+        """Turn what the env's `step` returned into a row. This runs for every env and step."""
+        if not (self._native and type(result) is tuple and len(result) == 5):
+            result = self.dialect.read_step(self.env, result)
+        obs, reward, terminated, truncated, info = result
         if type(reward) is not float:
             reward = float(reward) if type(reward) is np.float64 else freeze(reward, self._local)
+        marks = 0
         if terminated is not False or truncated is not False:
             terminated, truncated, done = self._read_flags(terminated, truncated)
             if done:
-                self.state, self._last = State.ENDED, None
-                # Copy first: some envs reuse these objects in reset().
-                obs, info = freeze(obs, self._local), self._freeze_info(info)
-                row = self.id, NO_SLOT, obs, reward, terminated, truncated, info, DONE, None
-                return self._end(row, slot, may_reset)
+                self.state, self._last, marks = _ENDED, None, DONE
+        info = _NO_INFO if type(info) is dict and not info else self._freeze_info(info)
+        if marks and self._rules.auto_reset != "next_step":
+            # Copy first: it will be replayed, or the env may reuse this array in reset().
+            obs = freeze(obs, self._local)
+            row = self.id, NO_SLOT, obs, reward, terminated, truncated, info, marks, None
+            return self._end(row, slot, may_reset)
         slot, obs = self._store(obs, slot)
-        info = {} if type(info) is dict and not info else self._freeze_info(info)
-        return self.id, slot, obs, reward, terminated, truncated, info, 0, None
+        return self.id, slot, obs, reward, terminated, truncated, info, marks, None
 
     def _read_flags(self, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
+        if type(terminated) is type(truncated) is bool:
+            return terminated, truncated, terminated or truncated
         if self.dialect._by_agent:
             flags = [
                 {a: bool(flag) for a, flag in each.items()} for each in (terminated, truncated)
@@ -187,7 +201,7 @@ class Episode:
         return bool(terminated), bool(truncated), bool(terminated or truncated)
 
     def _end(self, row: Row, slot: int, may_reset: bool = True) -> Row:
-        self.state, self._last = State.ENDED, row
+        self.state, self._last = _ENDED, row
         if self._rules.auto_reset != "same_step" or not may_reset:
             return self._on_board(row, slot)
         new = self._begin(self.kept_options, slot)
@@ -195,6 +209,8 @@ class Episode:
         return *new[:REWARD], *row[REWARD:INFO], new[INFO], marks, final
 
     def _step_between_episodes(self, slot: int) -> Row:
+        if self.state is _ENDED and self._rules.auto_reset:
+            return self._begin(self.kept_options, slot)
         self._raise_restore_error()
         last = self._last
         if self.state is State.LOST:
@@ -204,8 +220,6 @@ class Episode:
             )
             row = *last[:REWARD], _zero(last[REWARD]), False, truncated, info, DONE | CRASHED, None
             return self._end(row, slot)
-        if self.state is State.ENDED and self._rules.auto_reset:
-            return self._begin(self.kept_options, slot)
         if self.state is State.NEEDS_RESET or last is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
         reward = last[REWARD] if self._rules.replay_rewards else _zero(last[REWARD])
@@ -217,18 +231,8 @@ class Episode:
             self.restore_error, self.state = None, State.NEEDS_RESET
             raise error
 
-    def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
-        """Copy `obs` to where the caller will find it; return a row's SLOT and OBS."""
-        board = self.board
-        if board is not None and slot != NO_SLOT:
-            rest: list[Any] = []
-            if board.write(slot, self.id, obs, rest, board.layout):
-                return slot, freeze(rest, self._local) if rest else None
-        return NO_SLOT, freeze(obs, self._local)
-
     def _on_board(self, row: Row, slot: int) -> Row:
-        if self.board is None:
-            return row
+        """`row` as new rows are stored, so that the caller can still read them all at once."""
         return self.id, *self._store(thaw(row[OBS]), slot), *row[REWARD:]
 
     def _freeze_info(self, info: Any) -> Any:
@@ -241,7 +245,7 @@ class Episode:
                 if info is None
                 else {"agents": info}
             )
-        return freeze(info, self._local)
+        return freeze(info, self._local) if info else _NO_INFO
 
 
 def _zero(reward: Any) -> Any:

@@ -20,7 +20,7 @@ from remoteobj._batch.plan import Plan
 from remoteobj._batch.records import Records
 from remoteobj._batch.recovery import Recovery, share_board
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.rows import ENV, Row
+from remoteobj._batch.rows import Row
 from remoteobj._errors import SerializationError
 from remoteobj._proxy.backend import Backend, Factory
 from remoteobj._proxy.crew import Crew
@@ -55,8 +55,8 @@ class Fleet:
         self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
         self.whole = self.plan(tuple(range(len(factories))))
         self._recovery = Recovery(self.crew, records, max_restarts) if max_restarts else None
-        self._in_flight: dict[int, Job] = {}  # Sent by `send` and not yet received, oldest first.
-        self._lock = threading.RLock()
+        self.in_flight: dict[int, Job] = {}  # Sent by `send` and not yet received, oldest first.
+        self.receiving = threading.RLock()
         self._warned_of_seeds = False
         self.crew.on_close = records.close_board
         try:
@@ -84,7 +84,7 @@ class Fleet:
         self.crew.check_open()
         options = [self._freeze(each, "reset()") for each in options]
         for env in plan.ids:
-            self._in_flight.pop(env, None)
+            self.in_flight.pop(env, None)
         yield from self._let_earlier_jobs_finish(plan)
         self._remember_seeds(plan, seeds)
         if self._recovery:
@@ -98,50 +98,46 @@ class Fleet:
         ]
         yield from self._gather(jobs)
         self._warn_of_seeds()
-        return self.records.make_reset(self._learn_from(plan.rows(jobs)))
+        rows = plan.rows(jobs)
+        self._open_board(rows)
+        return self.records.make_reset(rows)
 
     def step(self, plan: Plan, actions: Any) -> Operation[Step]:
-        jobs = yield from self._start_step(plan, actions)
+        jobs = yield from self.start_step(plan, actions)
         yield jobs, len(jobs), math.inf
         for job in jobs:
             if job.error is not None:
                 yield from self._gather(jobs, is_step=True)
                 break
-        return self.records.make_step(self._learn_from(plan.rows(jobs)))
+        return self.make_step(plan.rows(jobs))
 
-    def send(self, plan: Plan, actions: Any) -> Operation[None]:
-        jobs = yield from self._start_step(plan, actions)
-        job_of = {env: job for job in jobs for env in job.ids}
-        self._in_flight.update([(env, job_of[env]) for env in plan.ids])
+    def start_step(self, plan: Plan, actions: Any) -> Operation[list[Job]]:
+        records, links, recovery = self.records, self.crew.links, self._recovery
+        self.crew.check_open()
+        shares = []
+        for share in plan.split(per_env(actions, len(plan.ids), records.action_space)):
+            shares.append(self._freeze(share, "step()"))
+        if self.in_flight and (busy := [env for env in plan.ids if env in self.in_flight]):
+            raise RuntimeError(
+                f"a step is already in flight for {name_envs(busy)}: recv() it, or reset()"
+            )
+        for worker, _ in plan.shares:
+            if links[worker].pending:
+                yield from self._let_earlier_jobs_finish(plan)
+                break
+        if records.needs_reset:
+            records.check_ready(plan.ids)
+        slot, jobs = records.free_slot(plan.ids), []
+        for worker, ids in plan.shares:  # `_submit`, without its calls.
+            jobs.append(job := Job("call", "step", worker, ids, records, recovery))
+            link = recovery.working_link(worker) if recovery else links[worker]
+            link.submit(job, ("call", "step", (ids, shares[len(jobs) - 1], slot), {}))
+        return jobs
 
-    def recv(self, plan: Plan, count: int | None, deadline: float) -> Operation[Step]:
-        members = set(plan.ids)
-        for job in {job for env, job in list(self._in_flight.items()) if env in members}:
-            if not job.done:
-                job.link.pump()  # Or a slow env's reply could wait behind fast ones for ever.
-        while True:
-            self.crew.check_open()
-            with self._lock:
-                jobs = self._jobs_in_flight(members)
-                wanted = len(jobs) if count is None else count
-                if not jobs or wanted > len(jobs):
-                    raise RuntimeError(
-                        f"recv() would wait for ever: {len(jobs)} envs are in flight"
-                        f"{f' and {count} were asked for' if count else ''}; send() comes first"
-                    )
-                ready = [env for env, job in jobs.items() if job.done][:wanted]
-                self._raise_failed(ready, jobs)
-                if len(ready) == wanted:
-                    rows = {row[ENV]: row for job in {jobs[e] for e in ready} for row in job.rows}
-                    step = self.records.make_step(self._learn_from([rows[env] for env in ready]))
-                    for env in ready:
-                        self._in_flight.pop(env, None)
-                    return step
-            if monotonic() >= deadline:
-                raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
-            waiting = list(dict.fromkeys(job for e, job in jobs.items() if e not in set(ready)))
-            largest = max(len(job.ids) for job in waiting)
-            yield waiting, math.ceil((wanted - len(ready)) / largest), deadline
+    def make_step(self, rows: Sequence[Row]) -> Step:
+        if not self.records.has_seen_obs:
+            self._open_board(rows)
+        return self.records.make_step(rows)
 
     def run(
         self, plan: Plan, commands: Sequence[FrozenCommand], remember: bool
@@ -180,28 +176,6 @@ class Fleet:
             self.crew.links[worker].pump()
         return self.records.make_step([self.records.detached(env) for env in plan.ids])
 
-    def _start_step(self, plan: Plan, actions: Any) -> Operation[list[Job]]:
-        records = self.records
-        self.crew.check_open()
-        shares = plan.split(per_env(actions, len(plan.ids), records.action_space))
-        frozen = [self._freeze(share, "step()") for share in shares]
-        if self._in_flight and (busy := [env for env in plan.ids if env in self._in_flight]):
-            raise RuntimeError(
-                f"a step is already in flight for {name_envs(busy)}: recv() it, or reset()"
-            )
-        links = self.crew.links
-        for worker, _ in plan.shares:
-            if links[worker].pending:
-                yield from self._let_earlier_jobs_finish(plan)
-                break
-        if records.needs_reset:
-            records.check_ready(plan.ids)
-        slot = records.free_slot(plan.ids)
-        return [
-            self._submit("call", "step", "step", worker, ids, share, slot)
-            for (worker, ids), share in zip(plan.shares, frozen, strict=True)
-        ]
-
     def _let_earlier_jobs_finish(self, plan: Plan) -> Operation[None]:
         """Their replies decide which slot is free, and whether a reset is due."""
         members = set(plan.ids)
@@ -229,7 +203,7 @@ class Fleet:
         while True:
             for index, job in enumerate(jobs):
                 if job.done and job.lost:
-                    jobs[index] = self._recover(job, is_step)
+                    jobs[index] = self.recover(job, job.ids if is_step else ())
             waiting = [job for job in jobs if not job.done]
             if any(job.done and job.lost for job in jobs):
                 yield from until_done(waiting, monotonic() + _STRAGGLER_SECONDS)
@@ -238,45 +212,24 @@ class Fleet:
                 continue
             return raise_errors(jobs)
 
-    def _recover(self, job: Job, is_step: bool) -> Job:
-        """Replace the job's worker if allowed. For a step, return a job that reports the crash."""
+    def recover(self, job: Job, stepping: Sequence[int]) -> Job:
+        """Replace the job's worker if allowed. Return a job that tells `stepping` of the crash."""
         while self._recovery and job.done and job.lost and not self.crew.closed:
             if self._link(job.worker) is job.link:
                 assert job.error is not None
                 add_note(job.error, f"Gave up after max_restarts={self._recovery.max_restarts}.")
-            elif is_step:
+            elif stepping:
                 job.link.unread_errors.pop(job, None)
                 # A rebuilt env answers its next step with the crash, and ignores the action.
-                slot, actions = self.records.free_slot(job.ids), [None] * len(job.ids)
-                job = self._submit("call", "step", "step", job.worker, job.ids, actions, slot)
+                slot, actions = self.records.free_slot(stepping), [None] * len(stepping)
+                job = self._submit("call", "step", "step", job.worker, stepping, actions, slot)
                 continue
             break
         return job
 
-    def _jobs_in_flight(self, members: set[int]) -> dict[int, Job]:
-        for env, job in list(self._in_flight.items()):
-            if env in members and job.done and job.lost and self._in_flight[env] is job:
-                replacement = self._recover(job, is_step=True)
-                self._in_flight.update(
-                    {e: replacement for e in job.ids if self._in_flight.get(e) is job}
-                )
-        return {env: job for env, job in list(self._in_flight.items()) if env in members}
-
-    def _raise_failed(self, ready: list[int], jobs: dict[int, Job]) -> None:
-        """Raise the first error among `ready`, consuming only the envs that it is about."""
-        for env in ready:
-            job = jobs[env]
-            if job.error is not None and (env in job.errors or not job.errors):
-                for failed in [env] if job.errors else job.ids:
-                    self._in_flight.pop(failed, None)
-                job.link.unread_errors.pop(job, None)
-                raise job.errors.get(env, job.error)
-
-    def _learn_from(self, rows: Sequence[Row]) -> Sequence[Row]:
-        records = self.records
-        if not records.has_seen_obs and rows and records.open_board(rows[0], self.crew.memory):
-            share_board(self.crew, records, self.crew.links)
-        return rows
+    def _open_board(self, rows: Sequence[Row]) -> None:
+        if rows and self.records.open_board(rows[0], self.crew.memory):
+            share_board(self.crew, self.records, self.crew.links)
 
     def _freeze(self, value: Any, what: str) -> Any:
         try:

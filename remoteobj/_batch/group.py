@@ -80,14 +80,14 @@ class EnvGroup:
     def share(self, memory: Memory, layout: Any, envs: int) -> None:
         board = Board(memory, layout, envs)
         for episode in self._episodes.values():
-            episode.board = board
+            episode.use_board(board)
 
     def step(self, ids: Sequence[int], actions: Any, slot: int) -> Answer:
-        episodes = self._episodes
+        episodes, actions = self._episodes, thaw(actions)
         rows, failures = [], {}
-        for env, action in zip(ids, thaw(actions), strict=True):
+        for index, env in enumerate(ids):  # Iterating over an array ends in a slow IndexError.
             try:
-                rows.append(episodes[env].step(action, slot))
+                rows.append(episodes[env].step(actions[index], slot))
             except self._escapes:
                 raise
             except BaseException as error:

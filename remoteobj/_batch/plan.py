@@ -1,6 +1,6 @@
 """Which worker gets which part of a command."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from remoteobj._batch.jobs import Job
@@ -20,14 +20,16 @@ class Plan:
         self._places = list(places.values())
         self._slices = [slice(each[0], each[-1] + 1) for each in self._places]
 
-    def split(self, items: Any) -> list[Any]:
+    def split(self, items: Any) -> Iterable[Any]:
         """From a list or array with an item for each env, those of each worker."""
         if self.in_order:
-            return [items[each] for each in self._slices]
+            return map(items.__getitem__, self._slices)
         return [[items[place] for place in each] for each in self._places]
 
     def rows(self, jobs: Sequence[Job]) -> Sequence[Row]:
-        rows = [row for job in jobs for row in job.rows]
+        rows: list[Row] = []
+        for job in jobs:
+            rows += job.rows
         if self.in_order:
             return rows
         by_env = {row[ENV]: row for row in rows}

@@ -110,16 +110,15 @@ class Records:
                 return with_own_obs(row, freeze(obs, self.local))
 
     def make_reset(self, rows: Sequence[Row]) -> Reset:
-        columns = list(zip(*rows, strict=True)) or _NO_COLUMNS
-        obs, mask = self._observations(columns)
+        columns, obs, mask = self._read(rows)
         return Reset(obs, columns, mask)
 
     def make_step(self, rows: Sequence[Row]) -> Step:
-        columns = list(zip(*rows, strict=True)) or _NO_COLUMNS
-        obs, mask = self._observations(columns)
+        columns, obs, mask = self._read(rows)
         return Step(obs, columns, mask, self.api.tells_truncation)
 
-    def _observations(self, columns: Columns) -> tuple[Any, AgentMask | None]:
+    def _read(self, rows: Sequence[Row]) -> tuple[Columns, Any, AgentMask | None]:
+        columns = list(zip(*rows, strict=False)) or _NO_COLUMNS
         if len(self._api_examples) > 1:
             self.check_one_api()
         envs, slots, frozen = columns[ENV], columns[SLOT], columns[OBS]
@@ -132,7 +131,7 @@ class Records:
                 mask = self._agents.mask(obs)
             if self.stack and envs:
                 obs = stack(obs, space) if mask is None else self._agents.stack(obs, mask)
-        return obs if self._copy else read_only(obs), mask
+        return columns, obs if self._copy else read_only(obs), mask
 
     def _observation(self, env: int, slot: int, frozen: Any) -> Any:
         if slot == NO_SLOT:

@@ -27,6 +27,7 @@ Columns = Sequence[tuple[Any, ...]]  # Rows, transposed.
 AgentMask = dict[Any, NDArray[np.bool_]]
 
 _PLAIN_NUMBERS = {float, int}
+_BOOL, _FLOAT = np.dtype(np.bool_), np.dtype(np.float64)
 
 
 class _Result:
@@ -89,7 +90,7 @@ class Step(_Result):
     def __init__(
         self, obs: Any, columns: Columns, agent_mask: AgentMask | None, tells_truncation: bool
     ) -> None:
-        super().__init__(obs, columns, agent_mask)
+        _Result.__init__(self, obs, columns, agent_mask)
         if not tells_truncation:
             self._unpacks_as = ("obs", "rewards", "dones", "infos")
         rewards, terminated, truncated = columns[REWARD], columns[TERMINATED], columns[TRUNCATED]
@@ -99,9 +100,9 @@ class Step(_Result):
             self.truncated = _by_agent(truncated, agent_mask, np.bool_)
             return
         plain = _PLAIN_NUMBERS.issuperset(map(type, rewards))
-        self.rewards = np.array(rewards, np.float64) if plain else float_array(self._env_rewards)
-        self.terminated = np.array(terminated, np.bool_)
-        self.truncated = np.array(truncated, np.bool_)
+        self.rewards = np.array(rewards, _FLOAT) if plain else float_array(self._env_rewards)
+        self.terminated = np.frombuffer(bytearray(terminated), _BOOL)
+        self.truncated = np.frombuffer(bytearray(truncated), _BOOL)
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ from typing import Any
 from remoteobj._proxy import aio
 from remoteobj._proxy.crew import Lease, Unique
 from remoteobj._proxy.link import Reply
-from remoteobj._proxy.waiting import block, block_for, deadline_after
+from remoteobj._proxy.waiting import block, block_for, deadline_after, settle_ready
 
 Uncollected = OrderedDict[Reply, None]
 
@@ -69,11 +69,12 @@ def wait(
         count = len(futures)
     elif not 0 <= count <= len(futures):
         raise ValueError(f"cannot wait for {count} of {len(futures)} futures")
-    deadline = deadline_after(timeout)
+    deadline, replies = deadline_after(timeout), [future._reply for future in futures]
     while True:
-        finished = [future.done() for future in futures]
+        settle_ready(replies)
+        finished = [reply.done for reply in replies]
         pending = [future for future, done in zip(futures, finished, strict=True) if not done]
         missing = count - sum(finished)
         if missing <= 0 or monotonic() >= deadline:
             return [future for future, done in zip(futures, finished, strict=True) if done], pending
-        block([future._reply for future in pending], math.ceil(missing), deadline)
+        block([future._reply for future in pending], missing, deadline)

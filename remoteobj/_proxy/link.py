@@ -160,6 +160,7 @@ class RemoteLink(Link):
         self.transport = transport
         self.spinner = Spinner(transport.rewards_spinning)
         self.needs_pump = False  # An interrupted pump left work that `fd` will not announce.
+        self.contended = False  # Threads have been seen to read each other's replies.
         self._timeout = timeout
         self._slow_start_advice = slow_start_advice
         # The oldest command has been running since then at the latest. The clock restarts

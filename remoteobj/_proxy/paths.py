@@ -25,8 +25,10 @@ def layers(obj: Any) -> list[Any]:
 
 def get_path(obj: Any, path: str) -> Any:
     for name in path.split("."):
-        owner = obj if _inner(obj) is None else _owners(obj, name)[0]
-        obj = getattr(owner, name)
+        own = getattr(obj, "__dict__", None)
+        if own and ("env" in own or "_wrapped_env" in own or "aec_env" in own):
+            obj = _owners(obj, name)[0]
+        obj = getattr(obj, name)
     return obj
 
 

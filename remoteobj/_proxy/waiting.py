@@ -21,7 +21,7 @@ T = TypeVar("T")
 Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline.
 Operation = Generator[Wait, None, T]
 
-_ONE_BY_ONE_SECONDS = 0.02
+_NAP = 0.02
 _LONGEST_SLEEP = 1.0  # Threads that `threading` does not know of cannot wake us.
 
 
@@ -91,29 +91,39 @@ def is_over(replies: Sequence[Reply], count: int) -> bool:
 
 
 def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
-    if count == len(replies) > 1:
-        # Watching one worker at a time saves wake-ups. If that takes long, watch them all,
-        # so that no worker's death or deadline goes unseen.
-        soon = min(deadline, monotonic() + _ONE_BY_ONE_SECONDS)
+    if count == len(replies):
         for reply in replies:
-            block_for(reply, soon)
-            if reply.lost or not reply.done:
+            if not (reply.done or _arrives_quickly(reply, deadline)) or reply.lost:
                 break
         else:
             return
-    _watch(replies, count, deadline, spin=True)
+    _watch(replies, count, deadline)
 
 
 def block_for(reply: Reply, deadline: float = math.inf) -> None:
-    """`block` for a single reply, with a short cut for one that comes quickly."""
-    if not reply.done:
-        link: RemoteLink = reply.link  # type: ignore[assignment]  # Local replies are born done.
-        poller = select.poll()
-        poller.register(link.transport.fd, select.POLLIN)
-        if link.spinner.spin(poller.poll):
-            link.pump()
-        if not reply.done:
-            _watch((reply,), 1, deadline, spin=False)
+    if not (reply.done or _arrives_quickly(reply, deadline)):
+        _watch((reply,), 1, deadline)
+
+
+def _arrives_quickly(reply: Reply, deadline: float) -> bool:
+    """The common case: one socket, no time limit to enforce yet, and no other thread on it."""
+    link: RemoteLink = reply.link  # type: ignore[assignment]  # Local replies are born done.
+    if link.contended or link.needs_pump or link.transport.backlog:
+        return False
+    poller = select.poll()
+    poller.register(link.transport.fd, select.POLLIN)
+    nap = _NAP if deadline == math.inf else max(0, min(_NAP, deadline - monotonic()))
+    if link.spinner.spin(poller.poll) or poller.poll(nap * 1000):
+        link.pump()
+    elif reply.done:  # Another thread read it, and had no way to wake us.
+        link.contended = True
+    return reply.done
+
+
+def settle_ready(replies: Sequence[Reply]) -> None:
+    """Read whatever has arrived for `replies`, without waiting."""
+    waiting = [reply for reply in replies if not reply.done]
+    _watch(waiting, len(waiting), deadline=0.0)
 
 
 def links_of(replies: Sequence[Reply]) -> list[RemoteLink]:
@@ -121,13 +131,13 @@ def links_of(replies: Sequence[Reply]) -> list[RemoteLink]:
     return list({cast(RemoteLink, reply.link): None for reply in replies if not reply.done})
 
 
-def _watch(replies: Sequence[Reply], count: int, deadline: float, spin: bool) -> None:
+def _watch(replies: Sequence[Reply], count: int, deadline: float) -> None:
     while (links := links_of(replies)) and not is_over(replies, count):
         poller = select.poll()
         for link in links:
             writing = select.POLLOUT if link.transport.backlog else 0
             poller.register(link.transport.fd, select.POLLIN | writing)
-        events = links[0].spinner.spin(poller.poll) if spin else []
+        events = links[0].spinner.spin(poller.poll) if deadline > monotonic() else []
         patience = [0.0 if link.needs_pump else link.patience() for link in links]
         if not events:
             seconds = min(deadline - monotonic(), _LONGEST_SLEEP, *patience)

@@ -1,18 +1,19 @@
 """Numbered packets over a socket. Never blocks, and loses nothing to Ctrl-C.
 
-CPython raises KeyboardInterrupt only on entering a function, on looping, and after a call has
-returned. So `n = sock.send(data)` can send and lose `n`, but `log.extend(map(sock.send, [data]))`
-cannot: it is one call. Every read and write here records its effect in that way, and every other
-step can be repeated.
+CPython raises KeyboardInterrupt only on entering a function, on jumping back in a loop, and after
+a call has returned. So `n = sock.send(data)` can send and lose `n`, but `log += map(sock.send,
+[data])` cannot, because the send happens inside an operator. Every read and write here records
+its effect in such a way, and every other step can be repeated.
 """
 
 import socket
 from collections import deque
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 from remoteobj._wire import framing
-from remoteobj._wire.framing import BUNDLE, HEADER, PLACE, PLAIN, SHARED, frame_size
+from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
 from remoteobj._wire.pickling import Packet
 from remoteobj._wire.shared import Lane
 
@@ -35,6 +36,8 @@ class Channel:
         self._inbox = bytearray()
         self._outgoing, self._incoming = outgoing, incoming
         self._peer_has_read = 0
+        self._write, self._read = sock.send, sock.recv
+        self._short_reads = map(sock.recv, repeat(_LARGE))
 
     def send(self, number: int, packet: Packet) -> None:
         """Queue a copy of `packet`, and start writing it if nothing is ahead."""
@@ -68,7 +71,7 @@ class Channel:
             frame, written = entry
             rest = memoryview(frame)[written:] if written else frame
             try:
-                entry.extend(map(self.socket.send, (rest,), NO_SIGPIPE))
+                entry += map(self._write, (rest,), NO_SIGPIPE)
             except BlockingIOError:
                 break
             except ConnectionError:  # Reading reports the end, after the peer's last messages.
@@ -89,24 +92,26 @@ class Channel:
         inbox = self._inbox
         had = len(inbox)
         # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
-        wanted = min(frame_size(inbox) - had, _LONGEST_READ) if had else _LARGE
-        if wanted > 0:
+        if not had or (missing := frame_size(inbox) - had) > 0:
+            reads = map(self._read, (min(missing, _LONGEST_READ),)) if had else self._short_reads
             try:
-                any(map(inbox.extend, map(self.socket.recv, (wanted,))))
+                for chunk in reads:
+                    inbox += chunk
+                    break
             except BlockingIOError:
                 return moved
             except ConnectionError:
                 raise EOFError from None
             if len(inbox) == had:
                 raise EOFError
-        while len(inbox) >= HEADER.size:
+        while len(inbox) >= HEADER_SIZE:
             number, peer_has_read, kind, size = HEADER.unpack_from(inbox)
-            end = HEADER.size + size
+            end = HEADER_SIZE + size
             if len(inbox) < end:
                 break
             self._peer_has_read = peer_has_read
             if kind == PLAIN:
-                deliver(number, (inbox[HEADER.size : end], ()))
+                deliver(number, (inbox[HEADER_SIZE:end], ()))
             else:
                 deliver(number, self._open_bundle(kind, inbox[:end] if inbox[end:] else inbox))
             self.last_read = number
@@ -114,7 +119,7 @@ class Channel:
         return True
 
     def _open_bundle(self, kind: int, frame: bytearray) -> Packet:
-        body = memoryview(frame)[HEADER.size :]
+        body = memoryview(frame)[HEADER_SIZE:]
         if kind == SHARED:
             body = self._incoming.read(*PLACE.unpack(body))
         return framing.unbundle(body)

@@ -16,16 +16,17 @@ from remoteobj._wire.pickling import Packet
 PLAIN, BUNDLE, SHARED = range(3)
 # Number, the last number that the sender has finished reading, kind of body, size of body.
 HEADER = struct.Struct("<QQQQ")
+HEADER_SIZE = HEADER.size
 PLACE = struct.Struct("<QQ")  # Offset, size.
 _ALIGNMENT = 16
 
 
 def frame_size(data: bytes | bytearray) -> int:
     """How long the first frame is, as far as `data` tells."""
-    if len(data) < HEADER.size:
-        return HEADER.size
+    if len(data) < HEADER_SIZE:
+        return HEADER_SIZE
     size: int = HEADER.unpack_from(data)[3]
-    return HEADER.size + size
+    return HEADER_SIZE + size
 
 
 def bundle(packet: Packet) -> list[Any]:

@@ -23,11 +23,12 @@ class Spinner:
 
     def spin(self, poll: Callable[[int], Events]) -> Events:
         """Return the first events that `poll` reports, or none if it is time to sleep."""
-        events = poll(0)
-        if events or not self._seconds:
-            return events
+        if not self._seconds:
+            return []
         if self._resting:
             self._resting -= 1
+            return []
+        if events := poll(0):
             return events
         limit = perf_counter() + self._seconds
         while True:

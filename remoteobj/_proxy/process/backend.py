@@ -102,7 +102,10 @@ class _ProcessPool:
             self._supervisor = None
         if self._supervisor is None:
             self._supervisor = _Supervisor(self._run_supervisor, self._backend._start_timeout)
-        return _ProcessTransport(self._supervisor, self.transfer, next(self._tickets), index)
+        transport = _ProcessTransport(self._supervisor, self.transfer, next(self._tickets), index)
+        # With no core to spare, a spinning caller only holds up the worker that shares its core.
+        transport.rewards_spinning = len(self._factories) < usable_cores()
+        return transport
 
     def _run_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
         fds = [theirs.fileno(), self.transfer.fd, self.memory.fd]
@@ -197,7 +200,7 @@ class _Supervisor:
 
 
 class _ProcessTransport(Channel):
-    rewards_spinning = True
+    rewards_spinning = False
 
     def __init__(self, boss: _Supervisor, transfer: SharedFile, ticket: int, index: int) -> None:
         self._supervisor, self._transfer, self._ticket = boss, transfer, ticket

@@ -1,0 +1,83 @@
+"""First-ready stepping: steps are sent now, and received as they finish.
+
+Finished steps are handed out in the order in which they were sent. So a slow env's result goes to
+the front once it is ready, and fast envs cannot starve it.
+"""
+
+import math
+from time import monotonic
+from typing import Any
+
+from remoteobj._batch.fleet import Fleet
+from remoteobj._batch.jobs import Job
+from remoteobj._batch.plan import Plan
+from remoteobj._batch.results import Step
+from remoteobj._batch.rows import ENV
+from remoteobj._proxy.waiting import Operation, settle_ready
+
+
+def send(fleet: Fleet, plan: Plan, actions: Any) -> Operation[None]:
+    jobs = yield from fleet.start_step(plan, actions)
+    job_of = {env: job for job in jobs for env in job.ids}
+    fleet.in_flight.update([(env, job_of[env]) for env in plan.ids])
+
+
+def recv(fleet: Fleet, plan: Plan, count: int | None, deadline: float) -> Operation[Step]:
+    members = set(plan.ids)
+    fleet.crew.check_open()
+    settle_ready([job for env, job in list(fleet.in_flight.items()) if env in members])
+    while True:
+        fleet.crew.check_open()
+        with fleet.receiving:
+            jobs = _jobs_in_flight(fleet, members)
+            wanted = count or len(jobs)
+            if not jobs or wanted > len(jobs):
+                raise RuntimeError(
+                    f"recv({count or ''}) would wait for ever, because {len(jobs)} envs have a "
+                    "step in flight; send() comes first"
+                )
+            ready = {env: job for env, job in jobs.items() if job.done}
+            _raise_first_error(fleet, ready)
+            if len(ready) >= wanted:
+                return _take(fleet, dict(list(ready.items())[:wanted]))
+        if monotonic() >= deadline:
+            raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
+        waiting = list({job: None for env, job in jobs.items() if env not in ready})
+        largest = max(len(job.ids) for job in waiting)
+        yield waiting, math.ceil((wanted - len(ready)) / largest), deadline
+
+
+def _jobs_in_flight(fleet: Fleet, members: set[int]) -> dict[int, Job]:
+    """The job of each env, once any that was lost with its worker has been replaced."""
+    in_flight = fleet.in_flight
+    for env, job in list(in_flight.items()):
+        if job.lost and env in members and in_flight.get(env) is job:
+            # Some of the job's envs may have been reset since, and owe no step any more.
+            ids = tuple(other for other in job.ids if in_flight.get(other) is job)
+            in_flight.update(dict.fromkeys(ids, fleet.recover(job, ids)))
+    return {env: job for env, job in list(in_flight.items()) if env in members}
+
+
+def _raise_first_error(fleet: Fleet, ready: dict[int, Job]) -> None:
+    """An error consumes only the envs that it is about."""
+    for env, job in ready.items():
+        if job.error is not None and (env in job.errors or not job.errors):
+            for failed in [env] if job.errors else job.ids:
+                if fleet.in_flight.get(failed) is job:
+                    del fleet.in_flight[failed]
+            job.link.unread_errors.pop(job, None)
+            raise job.errors.get(env, job.error)
+
+
+def _take(fleet: Fleet, ready: dict[int, Job]) -> Step:
+    rows = {
+        row[ENV]: row
+        for job in set(ready.values())
+        for row in job.rows
+        if ready.get(row[ENV]) is job
+    }
+    try:
+        return fleet.make_step([rows[env] for env in ready])
+    finally:  # Also rows that cannot be read, or they would block the others for ever.
+        for env in ready:
+            fleet.in_flight.pop(env, None)
