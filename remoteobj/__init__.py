@@ -14,6 +14,7 @@ from remoteobj._errors import (
 from remoteobj._proxy.future import Future, wait
 from remoteobj._proxy.process.backend import ProcessBackend
 from remoteobj._proxy.proxies import ChildProxy, LocalProxy
+from remoteobj._proxy.ray import RayBackend
 
 __all__ = [
     "AsyncBatch",
@@ -24,6 +25,7 @@ __all__ = [
     "Future",
     "LocalProxy",
     "ProcessBackend",
+    "RayBackend",
     "RemoteError",
     "RemoteObjError",
     "Reset",

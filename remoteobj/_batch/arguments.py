@@ -11,6 +11,8 @@ from remoteobj._proxy.backend import Factory
 from remoteobj._wire.system import usable_cores
 
 AutoReset = bool | Literal["next_step", "same_step"]
+OnCrash = Literal["raise", "restart"]
+Workers = int | Literal["auto"] | None
 
 
 def is_integer(value: object) -> bool:

@@ -1,7 +1,6 @@
 """`SyncBatch` and `AsyncBatch`, which differ only in where their envs live."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 from remoteobj._batch import arguments
 from remoteobj._batch.batch import Batch
@@ -67,10 +66,10 @@ class AsyncBatch(_WholeBatch):
         api: str | type[Dialect] | None = None,
         stack: bool = True,
         replay_rewards: bool = True,
-        workers: int | Literal["auto"] | None = None,
+        workers: arguments.Workers = None,
         backend: Backend | None = None,
         timeout: float | None = None,
-        on_crash: Literal["raise", "restart"] = "raise",
+        on_crash: arguments.OnCrash = "raise",
         max_restarts: int = 5,
         copy: bool = True,
     ) -> None:

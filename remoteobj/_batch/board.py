@@ -141,11 +141,7 @@ def obs_writer(board: Board | None, env: int, local: bool) -> Callable[[Any, int
 
     def write(obs: Any, slot: int) -> tuple[int, Any]:
         rest: list[Any] = []
-        if (
-            board is not None
-            and slot != NO_SLOT
-            and board.write(slot, env, obs, rest, board.layout)
-        ):
+        if board and slot != NO_SLOT and board.write(slot, env, obs, rest, board.layout):
             return slot, freeze(rest, local) if rest else None
         return NO_SLOT, freeze(obs, local)
 

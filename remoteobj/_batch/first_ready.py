@@ -70,14 +70,9 @@ def _raise_first_error(fleet: Fleet, ready: dict[int, Job]) -> None:
 
 
 def _take(fleet: Fleet, ready: dict[int, Job]) -> Step:
-    rows = {
-        row[ENV]: row
-        for job in set(ready.values())
-        for row in job.rows
-        if ready.get(row[ENV]) is job
-    }
+    rows = {(job, row[ENV]): row for job in set(ready.values()) for row in job.rows}
     try:
-        return fleet.make_step([rows[env] for env in ready])
+        return fleet.make_step([rows[job, env] for env, job in ready.items()])
     finally:  # Also rows that cannot be read, or they would block the others for ever.
         for env in ready:
             fleet.in_flight.pop(env, None)

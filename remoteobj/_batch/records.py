@@ -11,8 +11,10 @@ from remoteobj._batch.board import SLOTS, Board, learn_layout
 from remoteobj._batch.collate import read_only, stack
 from remoteobj._batch.results import AgentMask, Columns, Reset, Step
 from remoteobj._batch.rows import (
+    DONE,
     ENV,
     FINAL,
+    MARKS,
     NO_SLOT,
     OBS,
     SLOT,
@@ -70,6 +72,9 @@ class Records:
                 f"call reset() before step(): {name_envs(waiting)} had no successful reset "
                 "since the start or the last load()"
             )
+
+    def ended(self) -> list[int]:
+        return [row[ENV] for row in self.latest if row[MARKS] & DONE]
 
     def free_slot(self, ids: Sequence[int]) -> int:
         """A slot of the board that holds the latest result of none of these envs."""

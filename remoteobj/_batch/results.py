@@ -139,6 +139,10 @@ class Step(_Result):
         """The rewards in the envs' own types."""
         return list(map(thaw, self._columns[REWARD]))
 
+    def _marked_rows(self) -> list[int]:
+        """The rows that are more than an ordinary step."""
+        return [index for index, marks in enumerate(self._columns[MARKS]) if marks]
+
     def _marked(self, mark: int) -> NDArray[np.bool_]:
         return np.array([marks & mark for marks in self._columns[MARKS]], np.bool_)
 

@@ -1,10 +1,10 @@
-"""Waiting for replies on an asyncio loop, which watches the workers' sockets itself."""
+"""Waiting for replies on an asyncio loop, which watches the workers' pipes itself."""
 
 import asyncio
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
@@ -61,27 +61,28 @@ class _Watch:
         self.users = 0
         self._link, self._loop = link, loop
         self._timer: asyncio.TimerHandle | None = None
-        self._writing = False
-        with link.lock:
-            # Our own descriptor: any thread may close the link's, and a loop that still has
-            # the number registered would mistake the next socket for it.
-            self._fd = None if link.fate else os.dup(link.transport.fd)
-        if self._fd is not None:
-            loop.add_reader(self._fd, self._pump)
+        self._fds: list[int] = []  # For reading; and for writing, while there is a backlog.
+        self._watch(link.transport.read_fd, loop.add_reader)
+
+    def _watch(self, fd: int, add: Callable[[int, Callable[[], None]], None]) -> None:
+        # By a descriptor of our own: any thread may close the link's, and a loop that still has
+        # the number registered would mistake the next file for it.
+        with self._link.lock:
+            if self._link.fate is None:
+                self._fds.append(os.dup(fd))
+                add(self._fds[-1], self._pump)
 
     def arm(self) -> None:
         link, loop = self._link, self._loop
         if link.needs_pump:
             link.pump()
-        if link.fate or self._fd is None:
+        if link.fate:
             self.stop()
             return
-        if self._writing != bool(link.transport.backlog):
-            self._writing = not self._writing
-            if self._writing:
-                loop.add_writer(self._fd, self._pump)
-            else:
-                loop.remove_writer(self._fd)
+        if link.transport.backlog and len(self._fds) == 1:
+            self._watch(link.transport.write_fd, loop.add_writer)
+        elif not link.transport.backlog and len(self._fds) == 2:
+            self._unwatch(loop.remove_writer)
         if self._timer is None and (seconds := link.patience()) < math.inf:
             self._timer = loop.call_later(seconds, self._on_timer)
 
@@ -96,11 +97,14 @@ class _Watch:
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            self._loop.remove_reader(fd)
-            self._loop.remove_writer(fd)
-            os.close(fd)
+        if len(self._fds) == 2:
+            self._unwatch(self._loop.remove_writer)
+        if self._fds:
+            self._unwatch(self._loop.remove_reader)
+
+    def _unwatch(self, remove: Callable[[int], object]) -> None:
+        remove(self._fds[-1])
+        os.close(self._fds.pop())
 
 
 _watches: dict[tuple[RemoteLink, asyncio.AbstractEventLoop], _Watch] = {}

@@ -16,13 +16,14 @@ Factory = Callable[[], Any]
 class Transport(Protocol):
     """The line to one worker, which answers each packet through a `Host`. Nothing blocks."""
 
-    fd: int  # Readable when `exchange` has work to do.
+    read_fd: int  # Readable when `exchange` has work to do.
+    write_fd: int
     last_sent: int  # Set at the very moment that `send` commits to a message.
     rewards_spinning: bool
 
     @property
     def backlog(self) -> Sized:
-        """Not empty while `exchange` should also be called when `fd` is writable."""
+        """Not empty while `exchange` should also be called when `write_fd` is writable."""
 
     def send(self, number: int, packet: Packet) -> None:
         """Queue a copy of `packet`."""
@@ -32,6 +33,9 @@ class Transport(Protocol):
 
         Raise EOFError when the worker is gone.
         """
+
+    def has_ended(self) -> bool:
+        """Whether the worker is known to be gone, even if `read_fd` does not show it."""
 
     def interrupt(self) -> None:
         """If possible, make the worker drop what it is doing, close its object and end."""

@@ -21,7 +21,8 @@ from remoteobj._wire.pickling import PICKLING_ERRORS, Packet, dumps, loads, seri
 from remoteobj._wire.spin import Spinner
 
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
-_UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full socket stalls the worker.
+_CHECK_UP_SECONDS = 0.5  # A dead worker's pipe stays open if a stray process of its holds it.
+_UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 
 
 @dataclass(frozen=True)
@@ -159,13 +160,13 @@ class RemoteLink(Link):
         super().__init__(role, unread_errors)
         self.transport = transport
         self.spinner = Spinner(transport.rewards_spinning)
-        self.needs_pump = False  # An interrupted pump left work that `fd` will not announce.
+        self.needs_pump = False  # An interrupted pump left work that no pipe will not announce.
         self.contended = False  # Threads have been seen to read each other's replies.
         self._timeout = timeout
         self._slow_start_advice = slow_start_advice
         # The oldest command has been running since then at the latest. The clock restarts
         # whenever bytes move, so time that the caller spends elsewhere is never held against it.
-        self._since = monotonic()
+        self._since = self._checked = monotonic()
         self._overdue: tuple[Reply, CallTimeout] | None = None
         self._start_error: Exception | None = None
 
@@ -200,8 +201,8 @@ class RemoteLink(Link):
                     try:
                         if self.transport.exchange(self._deliver):
                             self._since = monotonic()
-                        elif self.pending and self.patience() <= 0:
-                            self._time_out()
+                        else:
+                            self._look_into_silence()
                     except EOFError:
                         self._bury()
                 if self.fate is not None:
@@ -214,14 +215,14 @@ class RemoteLink(Link):
             self.needs_pump = False
 
     def patience(self) -> float:
-        """Seconds until `pump` must be called even if `fd` stays silent."""
+        """Seconds until `pump` must be called even if the pipes stay silent."""
         with self.lock:
             if self.needs_pump and self.fate is not None:
                 return 0.0
             if not self.pending:
                 return math.inf
-            limit = _KILL_SECONDS if self._overdue else self.pending[0].limit or self._timeout
-            return min(self._since + limit - monotonic(), self._timeout)
+            check_up = max(self._since, self._checked) + _CHECK_UP_SECONDS
+            return min(min(self._deadline(), check_up) - monotonic(), self._timeout)
 
     def interrupt(self) -> None:
         with self.lock:
@@ -254,6 +255,18 @@ class RemoteLink(Link):
         if len(self.pending) > 1:
             self._since = monotonic()
         self.pending.popleft()
+
+    def _deadline(self) -> float:
+        limit = _KILL_SECONDS if self._overdue else self.pending[0].limit or self._timeout
+        return self._since + limit
+
+    def _look_into_silence(self) -> None:
+        self._checked = monotonic()
+        if self.transport.has_ended():
+            if not self.transport.exchange(self._deliver):  # Its last words may have just come.
+                raise EOFError
+        elif self.pending and self._checked >= self._deadline():
+            self._time_out()
 
     def _time_out(self) -> None:
         if self._overdue:

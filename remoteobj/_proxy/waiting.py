@@ -22,7 +22,6 @@ Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline
 Operation = Generator[Wait, None, T]
 
 _NAP = 0.02
-_LONGEST_SLEEP = 1.0  # Threads that `threading` does not know of cannot wake us.
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -106,12 +105,12 @@ def block_for(reply: Reply, deadline: float = math.inf) -> None:
 
 
 def _arrives_quickly(reply: Reply, deadline: float) -> bool:
-    """The common case: one socket, no time limit to enforce yet, and no other thread on it."""
+    """The common case: one pipe, no time limit to enforce yet, and no other thread on it."""
     link: RemoteLink = reply.link  # type: ignore[assignment]  # Local replies are born done.
     if link.contended or link.needs_pump or link.transport.backlog:
         return False
     poller = select.poll()
-    poller.register(link.transport.fd, select.POLLIN)
+    poller.register(link.transport.read_fd, select.POLLIN)
     nap = _NAP if deadline == math.inf else max(0, min(_NAP, deadline - monotonic()))
     if link.spinner.spin(poller.poll) or poller.poll(nap * 1000):
         link.pump()
@@ -135,16 +134,17 @@ def _watch(replies: Sequence[Reply], count: int, deadline: float) -> None:
     while (links := links_of(replies)) and not is_over(replies, count):
         poller = select.poll()
         for link in links:
-            writing = select.POLLOUT if link.transport.backlog else 0
-            poller.register(link.transport.fd, select.POLLIN | writing)
+            poller.register(link.transport.read_fd, select.POLLIN)
+            if link.transport.backlog:
+                poller.register(link.transport.write_fd, select.POLLOUT)
         events = links[0].spinner.spin(poller.poll) if deadline > monotonic() else []
         patience = [0.0 if link.needs_pump else link.patience() for link in links]
         if not events:
-            seconds = min(deadline - monotonic(), _LONGEST_SLEEP, *patience)
+            seconds = min(deadline - monotonic(), *patience)
             events = _sleep(poller, replies, links, count, seconds)
         ready = dict(events)
         for link, seconds in zip(links, patience, strict=True):
-            if seconds <= 0 or link.transport.fd in ready:
+            if seconds <= 0 or link.transport.read_fd in ready or link.transport.write_fd in ready:
                 link.pump()
         if monotonic() >= deadline:
             return
@@ -155,7 +155,7 @@ def _sleep(
 ) -> Any:
     if seconds <= 0 or threading.active_count() == 1:
         return poller.poll(max(seconds, 0) * 1000)
-    # Another thread may read our reply from the socket, and must then wake us.
+    # Another thread may read our reply from the pipe, and must then wake us.
     try:
         bell, rope = socket.socketpair()
     except OSError:  # Out of descriptors: look again soon instead.

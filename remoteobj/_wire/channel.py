@@ -1,14 +1,18 @@
-"""Numbered packets over a socket. Never blocks, and loses nothing to Ctrl-C.
+"""Numbered packets over a pair of pipes, which cost half of what a socket does.
+
+A channel never blocks, and loses nothing to Ctrl-C.
 
 CPython raises KeyboardInterrupt only on entering a function, on jumping back in a loop, and after
-a call has returned. So `n = sock.send(data)` can send and lose `n`, but `log += map(sock.send,
-[data])` cannot, because the send happens inside an operator. Every read and write here records
-its effect in such a way, and every other step can be repeated.
+a call has returned. So `n = pipe.write(data)` can write and lose `n`, but
+`log += map(pipe.write, [data])` cannot, because the write happens inside an operator. Every read
+and write here records its effect in such a way, and every other step can be repeated.
 """
 
-import socket
+import os
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from io import FileIO
 from itertools import repeat
 from typing import Any
 
@@ -19,16 +23,16 @@ from remoteobj._wire.shared import Lane
 
 Deliver = Callable[[int, Packet], None]
 
-_LARGE = 32 * 1024  # From this size on, shared memory beats the socket.
-_LONGEST_READ = 1024 * 1024  # Short enough not to hold up an event loop.
-NO_SIGPIPE = (getattr(socket, "MSG_NOSIGNAL", 0),)
+_LARGE = 32 * 1024  # From this size on, shared memory beats the pipe.
+_LONGEST_READ = 64 * 1024  # What a pipe holds.
 
 
 class Channel:
-    def __init__(self, sock: socket.socket, outgoing: Lane, incoming: Lane) -> None:
-        sock.setblocking(False)
-        self.socket = sock
-        self.fd = sock.fileno()
+    def __init__(self, reader: FileIO, writer: FileIO, incoming: Lane, outgoing: Lane) -> None:
+        self._reader, self._writer = reader, writer
+        self.read_fd, self.write_fd = reader.fileno(), writer.fileno()
+        for fd in self.read_fd, self.write_fd:
+            os.set_blocking(fd, False)
         self.last_sent = 0
         self.last_read = 0
         # Each entry is a frame, followed by the counts of its bytes that have been written.
@@ -36,8 +40,8 @@ class Channel:
         self._inbox = bytearray()
         self._outgoing, self._incoming = outgoing, incoming
         self._peer_has_read = 0
-        self._write, self._read = sock.send, sock.recv
-        self._short_reads = map(sock.recv, repeat(_LARGE))
+        self._write: Callable[[Any], int] = partial(os.write, self.write_fd)
+        self._short_reads = map(reader.read, repeat(_LARGE))
 
     def send(self, number: int, packet: Packet) -> None:
         """Queue a copy of `packet`, and start writing it if nothing is ahead."""
@@ -61,7 +65,7 @@ class Channel:
         return b"".join([HEADER.pack(number, self.last_read, kind, size), *pieces])
 
     def flush(self) -> bool:
-        """Write what the socket takes now. Return whether it took anything."""
+        """Write what the pipe takes now. Return whether it took anything."""
         backlog = self.backlog
         moved = False
         while backlog:
@@ -71,10 +75,10 @@ class Channel:
             frame, written = entry
             rest = memoryview(frame)[written:] if written else frame
             try:
-                entry += map(self._write, (rest,), NO_SIGPIPE)
+                entry += map(self._write, (rest,))
             except BlockingIOError:
                 break
-            except ConnectionError:  # Reading reports the end, after the peer's last messages.
+            except BrokenPipeError:  # Reading reports the end, after the peer's last messages.
                 backlog.clear()
                 break
             moved = True
@@ -93,15 +97,14 @@ class Channel:
         had = len(inbox)
         # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
         if not had or (missing := frame_size(inbox) - had) > 0:
-            reads = map(self._read, (min(missing, _LONGEST_READ),)) if had else self._short_reads
-            try:
-                for chunk in reads:
-                    inbox += chunk
-                    break
-            except BlockingIOError:
-                return moved
-            except ConnectionError:
-                raise EOFError from None
+            reads = self._short_reads
+            if had:
+                reads = map(self._reader.read, (min(missing, _LONGEST_READ),))
+            for chunk in reads:
+                if chunk is None:
+                    return moved
+                inbox += chunk
+                break
             if len(inbox) == had:
                 raise EOFError
         while len(inbox) >= HEADER_SIZE:
@@ -117,6 +120,12 @@ class Channel:
             self.last_read = number
             self._inbox = inbox = inbox[end:]
         return True
+
+    def release(self) -> None:
+        self.backlog.clear()
+        self._write = self._writer.write  # Raises, where a bare number might have been reused.
+        self._reader.close()
+        self._writer.close()
 
     def _open_bundle(self, kind: int, frame: bytearray) -> Packet:
         body = memoryview(frame)[HEADER_SIZE:]

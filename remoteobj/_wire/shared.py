@@ -1,6 +1,6 @@
 """Memory that a caller and its workers share: nameless files that the workers inherit.
 
-Nothing here signals. The other side learns of a write from a message on the socket, which also
+Nothing here signals. The other side learns of a write from a message in a pipe, which also
 orders the two on every processor.
 """
 
@@ -74,7 +74,7 @@ class Lane:
                 if os.pwrite(self._file.fd, piece, position) != len(piece):
                     return None
                 position += len(piece)
-        except OSError:  # Out of space, or past `ulimit -f`: the socket still works.
+        except OSError:  # Out of space, or past `ulimit -f`: the pipe still works.
             return None
         return offset
 

@@ -6,15 +6,16 @@ import select
 import signal
 import socket
 import sys
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal
 
 from remoteobj._proxy.backend import Backend, Factory, Pool
 from remoteobj._proxy.process import control, supervisor
 from remoteobj._proxy.recipe import write_recipes
-from remoteobj._wire.channel import NO_SIGPIPE, Channel
+from remoteobj._wire.channel import Channel
 from remoteobj._wire.pickling import introduce
 from remoteobj._wire.shared import SharedFile
 from remoteobj._wire.system import require_posix, usable_cores
@@ -29,6 +30,7 @@ _THREAD_VARIABLES = (
 # A worker that sees these takes itself for a rank of the caller's MPI job, and hangs.
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _SUPERVISOR_EXIT_SECONDS = 3.0
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _inherited_factories: Sequence[Factory] = ()
 
@@ -174,11 +176,9 @@ class _Supervisor:
 
     def order(self, what: int, ticket: int, index: int = 0, fds: Sequence[int] = ()) -> bool:
         """Return whether the supervisor was there to take the order."""
-        rights = [
-            (socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder)) for fd in fds
-        ]
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
         try:
-            self.socket.sendmsg([control.ORDER.pack(what, ticket, index)], rights, *NO_SIGPIPE)
+            self.socket.sendmsg([control.ORDER.pack(what, ticket, index)], rights, _NO_SIGPIPE)
         except (ConnectionError, TimeoutError):
             return False
         return True
@@ -204,14 +204,20 @@ class _ProcessTransport(Channel):
 
     def __init__(self, boss: _Supervisor, transfer: SharedFile, ticket: int, index: int) -> None:
         self._supervisor, self._transfer, self._ticket = boss, transfer, ticket
-        ours, theirs = control.socket_pair()
-        try:
-            with theirs:
-                boss.order(control.START, ticket, index, [theirs.fileno()])
-            super().__init__(ours, *control.lanes(transfer, index))
-        except BaseException:
-            ours.close()
-            raise
+        with ExitStack() as theirs, ExitStack() as ours:
+            their_reader, writer = control.pipe()
+            theirs.push(their_reader)
+            ours.push(writer)
+            reader, their_writer = control.pipe()
+            theirs.push(their_writer)
+            ours.push(reader)
+            boss.order(control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()])
+            to_worker, to_caller = control.lanes(transfer, index)
+            super().__init__(reader, writer, to_caller, to_worker)
+            ours.pop_all()
+
+    def has_ended(self) -> bool:
+        return control.read_status(self._transfer, self._ticket)[1] is not None
 
     def interrupt(self) -> None:
         self._signal(control.INTERRUPT)
@@ -238,7 +244,3 @@ class _ProcessTransport(Channel):
         name = {int(number): number.name for number in signal.Signals}.get(-code, f"signal {-code}")
         reason = "the system may have run out of memory" if -code == signal.SIGKILL else ""
         return code, f"was killed by {name}", reason
-
-    def release(self) -> None:
-        self.backlog.clear()
-        self.socket.close()

@@ -10,6 +10,7 @@ import socket
 import threading
 import traceback
 from contextlib import suppress
+from io import FileIO
 from time import monotonic
 from typing import NamedTuple, NoReturn
 
@@ -65,7 +66,8 @@ def _is_single_threaded() -> bool:
 
 class _Child(NamedTuple):
     ticket: int
-    socket: socket.socket
+    requests: FileIO
+    replies: FileIO
 
 
 class Supervisor:
@@ -77,7 +79,10 @@ class Supervisor:
         self._orders.setblocking(True)
         self._transfer, self._memory = SharedFile(transfer), memory
         self._children: dict[int, _Child] = {}
+        # Kept open until the worker is replaced, so that the caller never gets a SIGPIPE.
+        self._request_pipes: dict[int, FileIO] = {}
         self._wakeup, self._waker = control.socket_pair()
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for number in signal.SIGINT, signal.SIGCHLD:
             signal.signal(number, lambda *_: None)
@@ -129,7 +134,7 @@ class Supervisor:
 
     def _obey(self, can_fork: bool) -> bool:
         """Carry out one order; return False if there will be no more."""
-        data, fds, _, _ = socket.recv_fds(self._orders, control.ORDER.size, 1)
+        data, fds, _, _ = socket.recv_fds(self._orders, control.ORDER.size, 2)
         if not data:
             return False
         what, ticket, index = control.ORDER.unpack(data)
@@ -137,36 +142,45 @@ class Supervisor:
             for pid, child in self._children.items():
                 if child.ticket == ticket:
                     signal_worker(pid, what)
-        elif fds:
-            self._start(ticket, index, socket.socket(fileno=fds[0]), can_fork)
-        else:  # The kernel drops a descriptor that we have no room for.
+        elif len(fds) == 2:
+            self._start(_Child(ticket, FileIO(fds[0], "r"), FileIO(fds[1], "w")), index, can_fork)
+        else:  # The kernel drops the descriptors that we have no room for.
             control.write_status(self._transfer, ticket, 0, errno.EMFILE)
+            for fd in fds:
+                os.close(fd)
         return True
 
-    def _start(self, ticket: int, index: int, line: socket.socket, can_fork: bool) -> None:
-        fds = [line.fileno(), self._transfer.fd, self._memory]
+    def _start(self, child: _Child, index: int, can_fork: bool) -> None:
+        if index in self._request_pipes:
+            self._request_pipes[index].close()
+        self._request_pipes[index] = child.requests
+        fds = [child.requests.fileno(), child.replies.fileno(), self._transfer.fd, self._memory]
         control.flush_output()
         try:
             if not can_fork:
                 pid = control.spawn(worker.__name__, [index, *fds], fds, process_group=0)
             elif not (pid := os.fork()):
-                self._become_worker(index, line)
+                self._become_worker(index, fds)
         except OSError as error:
-            control.write_status(self._transfer, ticket, 0, error.errno)
-            line.close()
+            control.write_status(self._transfer, child.ticket, 0, error.errno)
+            child.replies.close()
             return
-        self._children[pid] = _Child(ticket, line)
-        control.write_status(self._transfer, ticket, pid)
+        self._children[pid] = child
+        control.write_status(self._transfer, child.ticket, pid)
 
-    def _become_worker(self, index: int, line: socket.socket) -> NoReturn:
+    def _become_worker(self, index: int, fds: list[int]) -> NoReturn:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            siblings = [child.socket for child in self._children.values()]
-            for other in self._orders, self._wakeup, self._waker, *siblings:
-                other.close()
-            worker.main(index, line.detach(), self._transfer.fd, self._memory)
+            for end in self._orders, self._wakeup, self._waker:
+                end.close()
+            for sibling in self._children.values():
+                sibling.replies.close()
+            for other, pipe in self._request_pipes.items():
+                if other != index:
+                    pipe.close()
+            worker.main(index, *fds)
         finally:
             os._exit(1)
 
@@ -184,9 +198,7 @@ class Supervisor:
             os.killpg(pid, signal.SIGKILL)
         strays.end(of_worker=pid, spare=self._children)
         control.write_status(self._transfer, child.ticket, pid, exitcode)
-        # A shutdown reaches the caller even if something that the worker started has the socket.
-        with child.socket, suppress(OSError):
-            child.socket.shutdown(socket.SHUT_RDWR)
+        child.replies.close()  # Only now does the caller see the end, so the status is there.
 
     def _end_everything(self) -> None:
         for order in control.INTERRUPT, control.KILL:

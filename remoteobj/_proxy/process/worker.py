@@ -5,10 +5,10 @@ import os
 import random
 import select
 import signal
-import socket
 import sys
 import traceback
 from contextlib import suppress
+from io import FileIO
 from typing import Any, NoReturn
 
 from remoteobj._proxy.crew import close_all
@@ -24,14 +24,14 @@ from remoteobj._wire.system import after_fork
 INTERRUPT_SIGNAL = getattr(signal, "SIGUSR2", signal.SIGTERM)
 
 
-def main(index: int, line: int, transfer: int, memory: int) -> NoReturn:
+def main(index: int, requests: int, replies: int, transfer: int, memory: int) -> NoReturn:
     supervisor, host, exitcode = os.getppid(), Host(), 0
-    for fd in line, transfer, memory:
+    for fd in requests, replies, transfer, memory:
         os.set_inheritable(fd, False)
-    to_worker, to_caller = control.lanes(SharedFile(transfer), index)
-    channel = Channel(socket.socket(fileno=line), to_caller, to_worker)
+    lanes = control.lanes(SharedFile(transfer), index)
+    channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *lanes)
     SharedFile.inherited = SharedFile(memory)
-    after_fork(channel.socket.close)  # A fork made by the object must never answer for it.
+    after_fork(channel.release)  # A fork made by the object must never answer for it.
     _start_afresh()
 
     def interrupt(*_: object) -> None:
@@ -60,8 +60,8 @@ def main(index: int, line: int, transfer: int, memory: int) -> NoReturn:
 
 def _serve(channel: Channel, host: Host) -> None:
     readable, writable = select.poll(), select.poll()
-    readable.register(channel.fd, select.POLLIN)
-    writable.register(channel.fd, select.POLLOUT)
+    readable.register(channel.read_fd, select.POLLIN)
+    writable.register(channel.write_fd, select.POLLOUT)
     spinner = Spinner()
 
     def answer(number: int, request: Packet) -> None:

@@ -1,0 +1,163 @@
+"""`RayBackend`: each worker is a Ray actor. Ray schedules them and carries the packets."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from io import FileIO
+from typing import Any
+
+from remoteobj._proxy.backend import Backend, Factory, Pool
+from remoteobj._proxy.host import Host
+from remoteobj._proxy.recipe import write_recipes
+from remoteobj._wire.channel import Deliver
+from remoteobj._wire.pickling import Packet, seal
+
+# No CPU is reserved, so that more envs than CPUs still start.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# These would run commands out of order, twice, on an empty actor, or after the caller is gone.
+_REFUSED_OPTIONS = {"max_concurrency", "max_restarts", "max_task_retries", "lifetime", "name"}
+
+
+class RayBackend(Backend):
+    """Runs workers as Ray actors, in the current Ray session or else in a new local one.
+
+    `actor_options` are Ray's own, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and
+    `scheduling_strategy`. `initializer()` runs in each actor before its factory. An actor that is
+    not placed and built within `start_timeout` seconds is killed.
+    """
+
+    def __init__(
+        self,
+        *,
+        initializer: Callable[[], object] | None = None,
+        start_timeout: float | None = 300.0,
+        **actor_options: Any,
+    ) -> None:
+        super().__init__(initializer, start_timeout)
+        _import_ray()
+        if refused := sorted(_REFUSED_OPTIONS.intersection(actor_options)):
+            raise ValueError(
+                f"RayBackend cannot take {refused}: remoteobj orders, restarts and ends its own "
+                'actors. To survive crashes, give the batch on_crash="restart".'
+            )
+        self._options = _DEFAULT_OPTIONS | actor_options
+
+    def _launch(self, factories: Sequence[Factory]) -> Pool:
+        return _RayPool(write_recipes(factories, self._initializer)[0], self._options)
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("RayBackend needs Ray, which the extra `ray` installs") from error
+    return ray
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._host = Host()
+
+    def answer(self, request: Packet) -> Packet:
+        if self._host.finished:
+            _import_ray().actor.exit_actor()
+        return seal(self._host.answer(_writable(request)))
+
+
+def _writable(packet: Packet) -> Packet:
+    return packet[0], [bytearray(buffer) for buffer in packet[1]]
+
+
+class _RayPool:
+    memory = None
+
+    def __init__(self, recipes: Sequence[Factory], options: dict[str, Any]) -> None:
+        self.recipes, self._options = recipes, options
+        self._ray = ray = _import_ray()
+        self._actor_class = ray.remote(_Actor).options(**options)
+        if not ray.is_initialized():
+            ray.init(address=os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+
+    def start(self, index: int) -> "_RayTransport":
+        return _RayTransport(self._ray, self._actor_class.remote())
+
+    def slow_start_advice(self) -> str:
+        free = {k: v for k, v in self._ray.available_resources().items() if "node:" not in k}
+        return (
+            f"Each actor asked for {self._options}, and the cluster has {free} free. Ask for "
+            "less, add nodes, or pass a longer RayBackend(start_timeout=...)."
+        )
+
+    def close(self) -> None:
+        """The actors have ended, and the session may have other users."""
+
+    def release(self) -> None:
+        """Only the transports hold descriptors."""
+
+
+class _RayTransport:
+    """Ray tells of a reply on a thread of its own, which passes that on through a pipe."""
+
+    rewards_spinning = False
+    backlog = ()
+
+    def __init__(self, ray: Any, actor: Any) -> None:
+        self._ray, self._actor = ray, actor
+        self._calls: deque[tuple[int, Any]] = deque()
+        self._cause = "it was killed"
+        self._killed = False
+        self.last_sent = 0
+        self.read_fd, self.write_fd = os.pipe()
+        for fd in self.read_fd, self.write_fd:
+            os.set_blocking(fd, False)
+        self._bell, self._rope = FileIO(self.read_fd, "r"), FileIO(self.write_fd, "w")
+
+    def send(self, number: int, packet: Packet) -> None:
+        if self.has_ended():
+            self.last_sent = number
+            return
+        future = self._actor.answer.remote(seal(packet)).future()
+        future.add_done_callback(self._ring)
+        self.last_sent = number
+        self._calls.append((number, future))
+
+    def _ring(self, _: object = None) -> None:
+        with suppress(OSError, ValueError):
+            self._rope.write(b"!")
+
+    def exchange(self, deliver: Deliver) -> bool:
+        self._bell.read(4096)
+        moved = False
+        while self._calls and self._calls[0][1].done():
+            number, future = self._calls[0]
+            if error := future.exception():
+                self._cause = " ".join(str(error).split())
+                self.kill()
+                raise EOFError
+            deliver(number, _writable(future.result()))
+            self._calls.popleft()
+            moved = True
+        return moved
+
+    def has_ended(self) -> bool:
+        return self._killed or not self._ray.is_initialized()
+
+    def interrupt(self) -> None:
+        """Ray cannot interrupt a running method."""
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            with suppress(self._ray.exceptions.RayError, ValueError):  # From an earlier session.
+                self._ray.kill(self._actor)
+        self._killed = True
+        self._ring()
+
+    def obituary(self) -> tuple[int | None, str, str]:
+        cause = self._cause if self._ray.is_initialized() else "Ray was shut down"
+        return None, "was lost", cause.rstrip(".")
+
+    def release(self) -> None:
+        self._calls.clear()
+        self._bell.close()
+        self._rope.close()

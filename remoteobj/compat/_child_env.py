@@ -1,0 +1,81 @@
+"""One Gymnasium env in a process of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gymnasium import Env
+
+from remoteobj._batch.arguments import OnCrash, Workers
+from remoteobj._batch.batches import AsyncBatch
+from remoteobj._proxy.backend import Backend
+from remoteobj._proxy.proxies import Proxy
+from remoteobj.compat._beside_env import get_all, get_unless_method
+
+
+class ChildEnv(Env[Any, Any]):
+    """A `gymnasium.Env` that runs `env_fn()` in a worker. `proxy` reaches the rest of it.
+
+    The keyword arguments are those of `AsyncBatch`. With `on_crash="restart"`, a crash ends the
+    episode as truncated, with `info["crashed"]`.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], Env[Any, Any]],
+        *,
+        workers: Workers = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: OnCrash = "raise",
+    ) -> None:
+        self._batch = AsyncBatch(
+            [env_fn],
+            api="gymnasium",
+            stack=False,
+            workers=workers,
+            backend=backend,
+            timeout=timeout,
+            on_crash=on_crash,
+        )
+        self.proxy: Proxy = self._batch.envs[0]
+        names = "observation_space", "action_space", "metadata", "render_mode"
+        described = self.proxy.apply_sync(get_all, *names)
+        self.observation_space, self.action_space, self.metadata, self.render_mode = described
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        result = self._batch.reset(seed=[seed], options=options)
+        return result.obs[0], result.env_infos[0]
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        step = self._batch.step([action])
+        if step.replayed[0]:
+            raise RuntimeError("the episode has ended: call reset() before step()")
+        info = step.env_infos[0] | ({"crashed": True} if step.crashed[0] else {})
+        flags = bool(step.terminated[0]), bool(step.truncated[0])
+        return step.obs[0], step._env_rewards[0], *flags, info
+
+    def render(self) -> Any:
+        return self.proxy.call_sync("render")
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or self.proxy.hasattr_sync(name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        """The attribute here, or else in the worker, where a method also runs."""
+        if hasattr(self, name):
+            return getattr(self, name)
+        is_method, value = self.proxy.apply_sync(get_unless_method, name)
+        return partial(self.proxy.call_sync, name) if is_method else value
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if hasattr(self, name):
+            setattr(self, name, value)
+        elif not force and not self.proxy.hasattr_sync(name):
+            return False
+        self.proxy.set_sync(name, value, create=True)
+        return True

@@ -1,0 +1,254 @@
+"""Gymnasium's `AsyncVectorEnv`, as a translation of a batch."""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Space, spaces
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import (
+    batch_differing_spaces,
+    batch_space,
+    concatenate,
+    create_empty_array,
+    iterate,
+)
+
+from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, one_per_env
+from remoteobj._batch.batches import AsyncBatch
+from remoteobj._batch.results import Reset, Step
+from remoteobj._proxy.backend import Backend
+from remoteobj._proxy.proxies import apply_command
+from remoteobj._proxy.waiting import Operation, Started
+from remoteobj.compat._beside_env import call_or_get, get_all
+from remoteobj.compat._masked_infos import masked_infos
+from remoteobj.compat._start_method import backend_for
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_AUTO_RESET: dict[AutoresetMode, Any] = {
+    AutoresetMode.NEXT_STEP: "next_step",
+    AutoresetMode.SAME_STEP: "same_step",
+    AutoresetMode.DISABLED: False,
+}
+
+
+class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
+    """Gymnasium's `AsyncVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
+
+    `shared_memory` and `daemon` are accepted and change nothing: observations use shared memory
+    whenever they can, and envs may always start processes. `max_concurrency` sets `workers`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: Any = None,
+        observation_mode: Any = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        workers: Workers = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: OnCrash = "raise",
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "worker= is not supported: it depends on Gymnasium's pipe protocol. Put that "
+                "logic in a wrapper, and reach its methods with call(). Did you mean workers=?"
+            )
+        if not isinstance(observation_mode, tuple) and observation_mode not in (
+            "same",
+            "different",
+        ):
+            raise ValueError(
+                'observation_mode must be "same", "different" or a pair of the batched and the '
+                f"single space, not {observation_mode!r}"
+            )
+        self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+        self.context, self.daemon, self.worker = context, daemon, worker
+        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._pending: tuple[str, Started[Any]] | None = None
+        self._batch = AsyncBatch(
+            env_fns,
+            _AUTO_RESET[self.autoreset_mode],
+            api="gymnasium",
+            workers=max_concurrency if workers is None else workers,
+            backend=backend_for(context, backend),
+            timeout=timeout,
+            on_crash=on_crash,
+            copy=copy,
+        )
+        self.num_envs = len(self._batch)
+        try:
+            self._describe()
+        except BaseException:
+            self._batch.close()
+            raise
+
+    def _describe(self) -> None:
+        names = "observation_space", "action_space", "metadata", "render_mode"
+        observation, action, metadata, render_mode = zip(
+            *self._batch.apply(get_all, *names), strict=True
+        )
+        self.metadata = {**metadata[0], "autoreset_mode": self.autoreset_mode}
+        self.render_mode = render_mode[0]
+        self.single_action_space = action[0]
+        self.action_space = batch_space(action[0], self.num_envs)
+        single = self.single_observation_space = observation[0]
+        if isinstance(self.observation_mode, tuple):
+            if not all(isinstance(space, Space) for space in self.observation_mode):
+                raise TypeError(f"observation_mode must hold two spaces: {self.observation_mode}")
+            self.observation_space, single = self.observation_mode
+            self.single_observation_space = single
+        elif self.observation_mode == "same":
+            self.observation_space = batch_space(single, self.num_envs)
+        else:
+            self.observation_space = batch_differing_spaces(observation)
+        if self.observation_mode == "same":
+            if not all(space == single for space in observation[1:]):
+                raise RuntimeError(
+                    'observation spaces differ; if they should, pass observation_mode="different"'
+                )
+        elif not all(is_space_dtype_shape_equiv(single, space) for space in observation):
+            raise RuntimeError("the observation spaces do not share a shape and dtype")
+        if not all(space == action[0] for space in action[1:]):
+            raise RuntimeError(f"every env must have the same action space, {action[0]}")
+        # Gymnasium batches all other spaces by its own rules, from each env's observation.
+        self._batch._fleet.records.stack = isinstance(single, _ARRAY_SPACES)
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.reset_async(seed=seed, options=options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Any = None, options: Any = None) -> None:
+        self._check_idle("reset_async")
+        if seed is None or is_integer(seed):
+            seed = [None if seed is None else seed + env for env in range(self.num_envs)]
+        seeds = one_per_env(seed, self.num_envs, "seeds")
+        ids = list(range(self.num_envs))
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            ids = self._ids_in(options.pop("reset_mask"))
+        self._begin("reset", self._batch[ids]._reset([seeds[i] for i in ids], options, False))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        result: Reset = self._finish("reset", timeout)
+        obs = result.obs if len(result.ids) == self.num_envs else self._batch.last.obs
+        infos = dict(zip(result.ids.tolist(), result.env_infos, strict=True))
+        return self._batched(obs), masked_infos(infos, self.num_envs)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        self._check_idle("step_async")
+        fleet = self._batch._fleet
+        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := fleet.records.ended()):
+            raise RuntimeError(
+                f"{name_envs(ended)} finished and auto-reset is disabled: call "
+                'reset(options={"reset_mask": ...}) before the next step'
+            )
+        if not isinstance(self.single_action_space, _ARRAY_SPACES):
+            actions = list(iterate(self.action_space, actions))
+        self._begin("step", fleet.step(fleet.whole, actions))
+
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        step: Step = self._finish("step", timeout)
+        infos = dict(enumerate(step.env_infos)) if step.infos else {}
+        for env in step._marked_rows():
+            info = infos.get(env, {})
+            if (final_info := step.final_infos[env]) is not None:
+                info = {"final_info": final_info, "final_obs": step.final_obs[env], **info}
+            infos[env] = {**info, "crashed": True} if step.crashed[env] else info
+        merged = masked_infos(infos, self.num_envs)
+        return self._batched(step.obs), step.rewards, step.terminated, step.truncated, merged
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._check_idle("call_async")
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"use {name}() itself, not call({name!r})")
+        self._begin("call", self._batch._run(apply_command(call_or_get, (name, *args), kwargs)))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._finish("call", timeout))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._check_idle("set_attr")
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        values = one_per_env(values, self.num_envs, "values")
+        self._batch._run_each([("set", name, (value, True), {}) for value in values])
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Closing is always bounded in time, so the arguments change nothing."""
+        self._pending = None
+        self._batch.close()
+
+    def _ids_in(self, mask: Any) -> list[int]:
+        if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+            raise TypeError(f"reset_mask must be a NumPy array of bools, not {mask!r}")
+        if mask.shape != (self.num_envs,) or not mask.any():
+            raise ValueError(f"reset_mask must have {self.num_envs} flags, some true, not {mask}")
+        return [int(env) for env in np.flatnonzero(mask)]
+
+    def _batched(self, obs: Any) -> Any:
+        space = self.single_observation_space
+        if (
+            isinstance(obs, np.ndarray)
+            and obs.dtype == space.dtype
+            and obs.shape[1:] == space.shape
+        ):
+            return obs
+        out: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, list(obs), out)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("this AsyncVectorEnv is closed")
+
+    def _check_idle(self, method: str) -> None:
+        self._check_open()
+        if self._pending:
+            name = self._pending[0]
+            raise AlreadyPendingCallError(f"call {name}_wait() before {method}()", name)
+
+    def _begin(self, name: str, operation: Operation[Any]) -> None:
+        self._pending = name, Started(operation)
+
+    def _finish(self, name: str, timeout: float | None) -> Any:
+        self._check_open()
+        if not self._pending or self._pending[0] != name:
+            raise NoAsyncCallError(f"call {name}_async() before {name}_wait()", name)
+        # However this ends, nothing is pending afterwards, and a late reply reaches no one.
+        (_, started), self._pending = self._pending, None
+        if not started.finish(timeout):
+            raise multiprocessing.TimeoutError(f"{name}_wait() timed out after {timeout} s")
+        return started.value

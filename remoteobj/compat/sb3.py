@@ -1,0 +1,138 @@
+"""A drop-in for Stable-Baselines3's `SubprocVecEnv`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Wrapper, spaces
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvStepReturn,
+)
+
+from remoteobj._batch.arguments import OnCrash, Workers, is_integer
+from remoteobj._batch.batch import Batch
+from remoteobj._batch.batches import AsyncBatch
+from remoteobj._proxy.backend import Backend
+from remoteobj._proxy.waiting import Started
+from remoteobj.compat._beside_env import full_name, is_wrapped
+from remoteobj.compat._start_method import backend_for
+
+__all__ = ["SubprocVecEnv"]
+
+
+class SubprocVecEnv(VecEnv):
+    """Stable-Baselines3's `SubprocVecEnv`. The keyword-only arguments are those of `AsyncBatch`."""
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Env[Any, Any]]],
+        start_method: str | None = None,
+        *,
+        workers: Workers = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: OnCrash = "raise",
+    ) -> None:
+        self.waiting = self.closed = False
+        self._batch = batch = AsyncBatch(
+            env_fns,
+            "same_step",
+            api="gymnasium",
+            workers=workers,
+            backend=backend_for(start_method, backend),
+            timeout=timeout,
+            on_crash=on_crash,
+        )
+        super().__init__(len(batch), batch.single_observation_space, batch.single_action_space)
+
+    def reset(self) -> Any:
+        self.waiting = False
+        options = [each or None for each in self._options]
+        result = self._batch.reset(seed=self._seeds, options=options)
+        self.reset_infos = result.env_infos
+        self._reset_seeds()
+        self._reset_options()
+        return _as_arrays(result.obs, self.observation_space)
+
+    def step_async(self, actions: Any) -> None:
+        if self.waiting:
+            raise RuntimeError("call step_wait() or reset() before another step_async()")
+        fleet = self._batch._fleet
+        self._step = Started(fleet.step(fleet.whole, actions))
+        self.waiting = True
+
+    def step_wait(self) -> VecEnvStepReturn:
+        if not self.waiting:
+            raise RuntimeError("call step_async() before step_wait()")
+        self.waiting = False
+        self._step.finish()
+        step = self._step.value
+        infos, self.reset_infos = list(step.env_infos), list(self.reset_infos)
+        for env in step._marked_rows():
+            if (final_info := step.final_infos[env]) is not None:
+                self.reset_infos[env] = infos[env]
+                infos[env] = {**final_info, "terminal_observation": step.final_obs[env]}
+            if step.crashed[env]:
+                infos[env]["crashed"] = True
+        for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist(), strict=True):
+            info["TimeLimit.truncated"] = cut
+        obs = _as_arrays(step.obs, self.observation_space)
+        return obs, np.array(step._env_rewards), step.dones, tuple(infos)  # type: ignore[return-value]
+
+    def close(self) -> None:
+        self.closed = True
+        self._batch.close()
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"images need render_mode 'rgb_array', not {self.render_mode!r}", stacklevel=2
+            )
+            return [None] * self.num_envs
+        return self._batch.render()
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._batch.hasattr(attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._each(indices, lambda envs: envs.get(attr_name))
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._each(indices, lambda envs: envs.set(attr_name, value, create=True))
+
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: Any,
+        indices: VecEnvIndices = None,
+        **method_kwargs: Any,
+    ) -> list[Any]:
+        return self._each(
+            indices, lambda envs: envs.call(method_name, *method_args, **method_kwargs)
+        )
+
+    def env_is_wrapped(
+        self, wrapper_class: type[Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        # By name: sending a class such as Monitor would make each worker import torch.
+        return self._each(indices, lambda envs: envs.apply(is_wrapped, full_name(wrapper_class)))
+
+    def _each(self, indices: Any, command: Callable[[Batch], list[Any]]) -> list[Any]:
+        ids = [indices] if is_integer(indices) else list(self._get_indices(indices))
+        if len(set(ids)) == len(ids):
+            return command(self._batch[ids])
+        return [value for env in ids for value in command(self._batch[env])]
+
+
+def _as_arrays(obs: Any, space: Any) -> Any:
+    """Stable-Baselines3 stacks everything, text and mixed dtypes included."""
+    if isinstance(space, spaces.Dict):
+        if isinstance(obs, tuple):  # The envs' keys differ.
+            return {key: np.stack([each[key] for each in obs]) for key in space.spaces}
+        return {key: np.asarray(obs[key]) for key in space.spaces}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(np.asarray, obs))
+    return np.asarray(obs)

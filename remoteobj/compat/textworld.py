@@ -1,0 +1,143 @@
+"""Drop-ins for `textworld.envs.batch` and for TextWorld's batch gym env."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import textworld
+from textworld.gym.envs.textworld_batch import TextworldBatchGymEnv, _make_env
+
+from remoteobj._batch.arguments import OnCrash, Workers, is_integer
+from remoteobj._batch.batches import AsyncBatch, SyncBatch
+from remoteobj._errors import WorkerDied
+from remoteobj._proxy.backend import Backend
+
+__all__ = ["AsyncBatchEnv", "SyncBatchEnv", "make_gym_env"]
+
+_Infos = dict[str, list[Any]]
+_Column = tuple[Any, ...]
+
+
+class _BatchEnv(textworld.Environment):  # type: ignore[misc]
+    def __init__(
+        self, kind: Any, env_fns: Iterable[Callable[[], Any]], auto_reset: bool, **options: Any
+    ) -> None:
+        self.env_fns = list(env_fns)
+        self.auto_reset = auto_reset
+        self.batch_size = len(self.env_fns)
+        self._batch: AsyncBatch | SyncBatch = kind(
+            self.env_fns, bool(auto_reset), api="textworld", stack=False, **options
+        )
+        self._is_shut_down = False
+
+    def load(self, game_files: Sequence[str]) -> None:
+        self._batch.load(game_files)
+
+    def seed(self, seed: Any = None) -> Any:
+        """Seed the games by TextWorld's own formula, so that existing experiments reproduce."""
+        if seed is None or is_integer(seed):
+            seed = list(np.random.RandomState(seed).randint(65635, size=self.batch_size))
+        self._batch.seed(seed)
+        return seed
+
+    def reset(self) -> tuple[_Column, _Infos]:
+        result = self._batch.reset()
+        return result.obs, result.infos
+
+    def step(self, actions: Sequence[str]) -> tuple[_Column, _Column, _Column, _Infos]:
+        step = self._batch.step(actions)
+        return step.obs, tuple(step._env_rewards), tuple(step.dones.tolist()), step.infos
+
+    def render(self, mode: str = "human") -> list[Any]:
+        return self._batch.render(mode)
+
+    def close(self) -> None:
+        """Close the games and keep the workers: TextWorld's gym env does this at every reset."""
+        if not self._is_shut_down:
+            with suppress(WorkerDied):  # Its game is closed, and the next command will tell.
+                self._batch.call("close")
+
+    def shutdown(self) -> None:
+        """End the workers. Garbage collection and exit do so too."""
+        self._is_shut_down = True
+        self._batch.close()
+
+    def __del__(self) -> None:
+        """The batch closes itself; the base class would send it one more command first."""
+
+
+class AsyncBatchEnv(_BatchEnv):
+    """TextWorld's `AsyncBatchEnv`. The keyword arguments are those of `remoteobj.AsyncBatch`."""
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        auto_reset: bool = False,
+        *,
+        workers: Workers = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: OnCrash = "raise",
+    ) -> None:
+        options = {"workers": workers, "backend": backend, "timeout": timeout, "on_crash": on_crash}
+        super().__init__(AsyncBatch, env_fns, auto_reset, **options)
+        self.envs = list(self._batch.envs)
+
+
+class SyncBatchEnv(_BatchEnv):
+    """TextWorld's `SyncBatchEnv`. It has no workers, so it ignores the arguments about them."""
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        auto_reset: bool = False,
+        *,
+        workers: Workers = None,
+        backend: Backend | None = None,
+        timeout: float | None = None,
+        on_crash: OnCrash = "raise",
+    ) -> None:
+        super().__init__(SyncBatch, env_fns, auto_reset)
+        self.envs = self._batch.apply(lambda env: env)
+
+
+def make_gym_env(
+    gamefiles: Sequence[Any],
+    request_infos: Any = None,
+    batch_size: int = 1,
+    asynchronous: bool = True,
+    auto_reset: bool = False,
+    max_episode_steps: int | None = None,
+    wrappers: Sequence[Any] = (),
+    *,
+    workers: Workers = None,
+    backend: Backend | None = None,
+    timeout: float | None = None,
+    on_crash: OnCrash = "raise",
+) -> Any:
+    """Return a `TextworldBatchGymEnv` that runs on remoteobj. Its `close` ends the workers."""
+    if isinstance(gamefiles, str | os.PathLike) or not len(gamefiles):
+        raise TypeError(f"gamefiles must be a list of one or more files, not {gamefiles!r}")
+    # With no envs to build, the original sets up everything but its batch.
+    env = _GymEnv(list(gamefiles), request_infos, batch_size=0)
+    factory = partial(_make_env, env.request_infos, max_episode_steps, list(wrappers))
+    env.batch_size = batch_size
+    env.batch_env = (AsyncBatchEnv if asynchronous else SyncBatchEnv)(
+        [factory] * batch_size,
+        auto_reset,
+        workers=workers,
+        backend=backend,
+        timeout=timeout,
+        on_crash=on_crash,
+    )
+    return env
+
+
+class _GymEnv(TextworldBatchGymEnv):  # type: ignore[misc]
+    batch_env: Any
+
+    def close(self) -> None:
+        self.batch_env.shutdown()

@@ -1,0 +1,107 @@
+"""Telling env APIs apart."""
+
+import numpy as np
+import pytest
+
+from remoteobj import Dialect, SyncBatch
+from tests.support.compare import assert_same
+from tests.support.envs import Echo, OldGym, PlainText
+
+
+class PlainGymnasium:
+    def reset(self, seed=None):
+        return seed or 0, {"fresh": True}
+
+    def step(self, action):
+        return action, 1.0, False, np.True_, {}
+
+
+class TupleObservation(OldGym):
+    """Its `reset` looks just like Gymnasium's."""
+
+    def reset(self):
+        return 0, {"part": 0}
+
+    def step(self, action):
+        return (1, {"part": 1}), 0.0, False, {}
+
+
+def test_a_plain_gym_class_is_never_probed(make_batch):
+    batch = make_batch([lambda: OldGym(1), lambda: OldGym(1, {"TimeLimit.truncated": True})])
+    assert batch.reset().infos == {}
+    _, rewards, dones, infos = step = batch.step([0, 0])
+    assert_same(rewards, np.ones(2))
+    assert dones.all() and infos == {"TimeLimit.truncated": [None, True]}
+    assert step.terminated.tolist() == [True, False] and step.truncated.tolist() == [False, True]
+    assert batch.get("calls") == [["reset", "step"]] * 2
+    assert batch.single_observation_space is None
+
+
+def test_a_plain_gymnasium_class(make_batch):
+    batch = make_batch([PlainGymnasium] * 2)
+    assert batch.reset(seed=[4, 5]).obs.tolist() == [4, 5]
+    _, _, terminated, truncated, _ = batch.step([1, 2])
+    assert truncated.all() and not terminated.any()
+
+
+def test_a_plain_text_game(make_batch):
+    batch = make_batch([PlainText])
+    batch.load(["cave"])
+    assert batch.reset().obs == ("cave starts",)
+    batch.step(["look"])
+    obs, scores, dones, _ = batch.step(["win"])
+    assert (obs, scores.tolist(), dones.tolist()) == (("you win",), [2], [True])
+
+
+def test_real_ambiguity_asks_for_api(make_batch):
+    batch = make_batch([TupleObservation])
+    batch.reset()
+    with pytest.raises(TypeError, match="Pass api="):
+        batch.step([0])
+    batch = make_batch([TupleObservation], api="gym")
+    assert_same(batch.reset().obs, (np.array([0]), {"part": np.array([0])}))
+
+
+def test_a_wrong_api_is_explained():
+    batch = SyncBatch([PlainGymnasium], api="textworld")
+    batch.reset()
+    with pytest.raises(TypeError, match="returned 5 values.*Pass api="):
+        batch.step([0])
+
+
+def test_a_mix_is_refused(make_batch):
+    batch = make_batch([Echo, OldGym])
+    with pytest.raises(TypeError, match="env 0 is 'gymnasium', but|env 1 is 'gym'"):
+        batch.reset()
+
+
+def test_a_dialect_of_ones_own(make_batch):
+    class Game:
+        def restart(self):
+            self.left = 2
+            return {"view": self.left}
+
+        def act(self, move):
+            self.left -= move
+            return {"view": self.left, "points": 10, "over": not self.left}
+
+    class GameDialect(Dialect):
+        tells_truncation = False
+
+        def reset(self, env, **kwargs):
+            return env.restart()
+
+        def step(self, env, action):
+            return env.act(action)
+
+        def read_reset(self, env, result):
+            return result["view"], {}
+
+        def read_step(self, env, result):
+            return result["view"], result["points"], result["over"], False, {}
+
+    batch = make_batch([Game] * 2, "same_step", api=GameDialect)
+    with pytest.warns(UserWarning, match="cannot take a seed"):
+        batch.reset(seed=0)
+    obs, rewards, dones, _ = batch.step([1, 2])
+    assert (obs.tolist(), rewards.tolist(), dones.tolist()) == ([1, 2], [10, 10], [False, True])

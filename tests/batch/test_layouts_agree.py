@@ -1,0 +1,59 @@
+"""Every layout gives the same trajectory, whatever is done in whatever order."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from remoteobj import Reset, Step, SyncBatch
+from tests.support.compare import assert_same, fields
+from tests.support.envs import echoes
+
+LENGTHS = 1, 2, 3, 4, 7
+ids = st.just(range(5)) | st.lists(st.integers(0, 4), min_size=1, unique=True)
+moves = st.tuples(
+    st.sampled_from(
+        ["step"] * 6 + ["reset", "seed", "level", "call reset", "load", "send", "recv"]
+    ),
+    ids,
+    st.integers(0, 99),
+)
+
+
+def play(batch, name, ids, number):
+    view = batch[ids]
+    actions = [number + env for env in ids]
+    try:
+        result = {
+            "step": lambda: view.step(actions),
+            "reset": lambda: view.reset(seed=number if number % 2 else None),
+            "seed": lambda: view.seed(number),
+            "level": lambda: view.broadcast("set_level", number),
+            "call reset": lambda: [obs.copy() for obs, _ in view.call("reset")],
+            "load": lambda: view.load(actions),
+            "send": lambda: view.send(actions),
+            "recv": view.recv,
+        }[name]()
+    except RuntimeError as refusal:
+        return str(refusal)
+    if isinstance(result, Step):
+        return fields(result)
+    return tuple(result) if isinstance(result, Reset) else result
+
+
+@pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
+def test_layouts_agree(make_async, mode):
+    serial, parallel = SyncBatch(echoes(*LENGTHS), mode), make_async(echoes(*LENGTHS), mode)
+
+    @settings(max_examples=40)
+    @given(st.lists(moves, min_size=5, max_size=30))
+    def check(script):
+        for batch in serial, parallel:
+            batch.set("episode", 0)
+            batch.set("level", 0)
+            batch.reset(seed=0)
+        for move in script:
+            assert_same(play(parallel, *move), play(serial, *move))
+        parallel.get("id")
+        assert_same(fields(parallel.last), fields(serial.last))
+
+    check()

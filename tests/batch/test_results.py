@@ -1,0 +1,108 @@
+"""What becomes of observations, rewards and infos."""
+
+from collections import namedtuple
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Sequence
+
+from tests.support.compare import assert_same
+from tests.support.envs import Scripted
+from tests.support.values import AWKWARD_ARRAYS, arrays_in
+
+Pair = namedtuple("Pair", "a b")
+
+
+def observe(batch, observations):
+    """The batched observations, which must be the same after a reset, a step and in `last`."""
+    first = batch.reset(options=[{"obs": obs} for obs in observations]).obs
+    assert_same(batch.step([{"obs": obs} for obs in observations]).obs, first)
+    assert_same(batch.last.obs, first)
+    return first
+
+
+def test_arrays_and_numbers_are_stacked_inside_dicts_and_tuples(make_batch):
+    def obs(n):
+        return {
+            "image": np.full(2, n, np.uint8),
+            "more": (n, np.float16(n), n > 1),
+            "text": f"t{n}",
+        }
+
+    expected = {
+        "image": np.array([[1, 1], [2, 2]], np.uint8),
+        "more": (np.array([1, 2]), np.array([1, 2], np.float16), np.array([False, True])),
+        "text": ("t1", "t2"),
+    }
+    assert_same(observe(make_batch([Scripted] * 2), [obs(1), obs(2)]), expected)
+
+
+def test_awkward_arrays_keep_their_values_and_dtypes(make_batch):
+    obs = observe(make_batch([Scripted] * 2), [AWKWARD_ARRAYS] * 2)
+    for name, array in AWKWARD_ARRAYS.items():
+        assert_same(obs[name][1, ...], array, name)
+    assert all(array.flags.writeable for array in arrays_in(obs))
+
+
+def test_what_cannot_be_stacked_stays_a_tuple(make_batch):
+    batch = make_batch([Scripted] * 2)
+    observe(batch, [np.zeros(2, np.float32)] * 2)
+    for pair in [
+        (np.zeros(2, np.float32), np.zeros(3, np.float32)),
+        (np.zeros(2, np.float32), np.full(2, 0.1)),
+        (np.zeros(2, np.float32), None),
+        (1, 0.5),
+        ({"a": 1}, {"b": 1}),
+        ((1,), (1, 2)),
+        ([1], [2]),
+        (Pair(1, 2), Pair(3, 4)),
+        ("a", "longer"),
+    ]:
+        assert_same(observe(batch, pair), pair)
+
+
+def test_shapes_and_dtypes_may_change_between_steps(make_batch):
+    batch = make_batch([Scripted] * 2)
+    for array in np.ones(2, np.int8), np.full(2, 300.5), np.ones((3, 3)), np.zeros(2, np.int8):
+        obs = observe(batch, [{"x": array, "y": np.ones(1)}] * 2)
+        assert_same(obs, {"x": np.stack([array] * 2), "y": np.ones((2, 1))})
+
+
+def test_parts_that_can_vary_never_stack_by_luck(make_batch):
+    space = Dict(fixed=Box(0, 1), items=Sequence(Box(0, 1), stack=True))
+    obs = {"fixed": np.zeros(1), "items": np.zeros((2, 1))}
+    expected = {"fixed": np.zeros((2, 1)), "items": (obs["items"],) * 2}
+    assert_same(observe(make_batch([lambda: Scripted(space)] * 2), [obs] * 2), expected)
+
+
+def test_stack_false_never_stacks(make_batch):
+    pair = ({"x": np.zeros(2), "n": 1}, {"x": np.ones(2), "n": 2})
+    assert_same(observe(make_batch([Scripted] * 2, stack=False), pair), pair)
+
+
+def test_infos_arrive_unchanged(make_batch):
+    batch = make_batch([Scripted] * 3)
+    observe(batch, [0] * 3)
+    infos = [{"b": 1, "a": [[1], []]}, {"c": np.float32(2), "b": 0.5}, {"b": None, "a": np.ones(2)}]
+    rewards = [1, np.float32(0.5), np.array(2.0)]
+    step = batch.step(
+        [{"obs": 0, "info": i, "reward": r} for i, r in zip(infos, rewards, strict=True)]
+    )
+    assert list(step.infos) == ["b", "a", "c"]
+    assert_same(step.infos["b"], [1, 0.5, None])
+    assert_same(step.infos["c"], [None, np.float32(2), None])
+    assert_same(step.env_infos, infos)
+    assert_same(step.rewards, np.array([1, 0.5, 2]))
+
+
+def test_envs_of_one_worker_may_share_an_array(make_batch):
+    shared = np.zeros(1)
+
+    class Sharing(Scripted):
+        def step(self, action):
+            shared[0] = action["obs"][0]
+            return shared, 0.0, False, False, {"seen": shared}
+
+    batch = make_batch([Sharing] * 4)
+    batch.reset(options={"obs": np.zeros(1)})
+    step = batch.step([{"obs": [n]} for n in range(4)])
+    assert step.obs.tolist() == np.array(step.infos["seen"]).tolist() == [[0], [1], [2], [3]]

@@ -1,0 +1,72 @@
+import gymnasium
+import pytest
+
+from remoteobj import LocalProxy
+from tests.support.envs import Echo, OldGym
+
+
+class Middle(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.value = "middle"
+
+
+class Forwarding:
+    """A wrapper in the style of old Gym: reads go through, writes do not."""
+
+    def __init__(self, env):
+        self.env = env
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+
+def wrapped():
+    return gymnasium.wrappers.TimeLimit(Middle(Echo()), 10)
+
+
+def test_the_outermost_layer_that_defines_a_name_wins(make_proxy):
+    proxy = make_proxy(wrapped)
+    proxy.set_sync("value", "changed")
+    assert proxy.get_sync("env.value") == proxy.get_sync("value") == "changed"
+    assert proxy.get_sync("unwrapped.value") == 0
+    assert proxy.get_sync("inner.deep.level") == 1
+
+
+def test_set_changes_what_a_wrapped_env_does(make_proxy):
+    proxy = make_proxy(lambda: gymnasium.make("CartPole-v1"))
+    proxy.call("reset", seed=0)
+    proxy.set("x_threshold", 0.0)
+    assert proxy.call_sync("step", 0)[2] is True
+
+
+def test_set_passes_a_wrapper_that_only_forwards():
+    env = OldGym()
+    LocalProxy(lambda: Forwarding(Forwarding(env))).set_sync("length", 7)
+    assert env.length == 7
+
+
+def test_set_passes_a_read_only_forwarding_property():
+    env = wrapped()
+    LocalProxy(lambda: env).set_sync("render_mode", "ansi")
+    assert env.unwrapped.render_mode == "ansi"
+
+
+def test_create_uses_the_object_that_the_path_names():
+    env = wrapped()
+    proxy = LocalProxy(lambda: env)
+    proxy.set_sync("outer", 1, create=True)
+    proxy.set_sync("unwrapped.core", 2, create=True)
+    proxy.set_sync("level", 3, create=True)
+    assert (vars(env)["outer"], env.unwrapped.core, env.unwrapped.level) == (1, 2, 3)
+
+
+def test_an_object_that_merely_holds_an_env_is_no_wrapper():
+    class Trainer:
+        def __init__(self):
+            self.env = Echo()
+
+    proxy = LocalProxy(Trainer)
+    assert proxy.hasattr_sync("env.level") and not proxy.hasattr_sync("level")
+    with pytest.raises(AttributeError):
+        proxy.get_sync("level")

@@ -1,0 +1,83 @@
+"""Objects for proxies to hold, and ways for them to go wrong."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+
+class Thing:
+    def __init__(self, log=None):
+        self.value = 0
+        self.items = []
+        self.inner = SimpleNamespace(deep=SimpleNamespace(level=1))
+        self.log = log
+
+    def echo(self, value=None):
+        return value
+
+    def arguments(self, /, *args, **kwargs):
+        return args, kwargs
+
+    def add(self, item):
+        self.items.append(item)
+        return len(self.items)
+
+    def fail(self, error):
+        raise error
+
+    def sleep(self, seconds, value=None):
+        time.sleep(seconds)
+        return value
+
+    def wait_for(self, path, value=None):
+        wait_for(path)
+        return value
+
+    def close(self):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write("closed\n")
+
+
+def wait_for(path):
+    """Stay busy until the test creates `path`. `path.started` tells the test that we are."""
+    Path(f"{path}.started").touch()
+    while not os.path.exists(path):
+        time.sleep(0.002)
+
+
+def segfault(*_):
+    import faulthandler
+
+    faulthandler.disable()
+    ctypes.string_at(0)
+
+
+def exit_with_7(*_):
+    os._exit(7)
+
+
+def kill_self(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(*_):
+    time.sleep(1000)
+
+
+def hang_ignoring_signals(*_):
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR2:
+        signal.signal(number, signal.SIG_IGN)
+    time.sleep(1000)
+
+
+def hang_holding_the_gil(*_):
+    while True:
+        sum(range(10**12))
+
+
+def raise_(error):
+    raise error
