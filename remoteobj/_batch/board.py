@@ -95,17 +95,7 @@ class Board:
     def read_one(self, slot: int, env: int, rest: Any) -> Any:
         """One env's observation, as a copy."""
         others = iter(thaw(rest) or ())
-
-        def join(node: Any) -> Any:
-            if type(node) is _Array:
-                return self.arrays[node.index][slot, env, ...].copy()
-            if node is None:
-                return next(others)
-            if type(node) is tuple:
-                return tuple(map(join, node))
-            return type(node)((key, join(child)) for key, child in node.items())
-
-        return join(self.layout)
+        return self._join(self.layout, (slot, env, ...), True, lambda _: next(others), None)
 
     def read_stacked(
         self,
@@ -122,17 +112,20 @@ class Board:
             index = slots[0], slice(first, first + count)
         else:
             index, copy = (list(slots), list(envs)), False  # This kind of indexing copies.
-        others = zip(*map(thaw, rests), strict=True) if rests[0] else _NOTHING
-        return self._join(self.layout, index, copy, others, space)
+        columns = zip(*map(thaw, rests), strict=True) if rests[0] else _NOTHING
+        return self._join(self.layout, index, copy, lambda own: stack(next(columns), own), space)
 
-    def _join(self, node: Any, index: Any, copy: bool, others: Iterator[Any], space: Any) -> Any:
+    def _join(
+        self, node: Any, index: Any, copy: bool, other: Callable[[Any], Any], space: Any
+    ) -> Any:
+        """Fill the layout with the arrays at `index`, and `other(space)` for each other part."""
         if type(node) is _Array:
             array = self.arrays[node.index][index]
             return array.copy() if copy else array
         if node is None:
-            return stack(next(others), space)
+            return other(space)
         items = enumerate(node) if type(node) is tuple else node.items()
-        joined = [(k, self._join(child, index, copy, others, part(space, k))) for k, child in items]
+        joined = [(k, self._join(child, index, copy, other, part(space, k))) for k, child in items]
         return tuple(value for _, value in joined) if type(node) is tuple else type(node)(joined)
 
 

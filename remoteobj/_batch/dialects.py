@@ -30,7 +30,7 @@ class Dialect:
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
-        parameters = _parameters(env.reset)
+        parameters = _parameters(env.reset) if hasattr(env, "reset") else []
         if any(parameter.name == "seed" for parameter in parameters):
             return "reset"
         if _has_seed_method(env):

@@ -71,7 +71,7 @@ def test_a_wrong_api_is_explained():
 
 def test_a_mix_is_refused(make_batch):
     batch = make_batch([Echo, OldGym])
-    with pytest.raises(TypeError, match="env 0 is 'gymnasium', but|env 1 is 'gym'"):
+    with pytest.raises(TypeError, match="env 0 is 'gymnasium', env 1 is 'gym'"):
         batch.reset()
 
 

@@ -12,7 +12,7 @@ from tests.support.envs import ACTION, ID, Echo, echoes
 def test_commands_give_a_row_per_env(make_batch):
     batch = make_batch(echoes(9, 9, 9))
     assert batch.call("arguments", 1, path=2) == [((1,), {"path": 2})] * 3
-    assert batch.call_each("echo", "a b c".split()) == ["a", "b", "c"]  # noqa: SIM905
+    assert batch.call_each("echo", ["a", "b", "c"]) == ["a", "b", "c"]
     assert batch.broadcast("set_level", 4) == [None] * 3
     assert batch.get("level") == [4] * 3
     assert batch.hasattr("inner.deep") == [True] * 3

@@ -3,9 +3,12 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
+
+LOCK = threading.Lock()
 
 
 class Thing:

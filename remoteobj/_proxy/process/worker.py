@@ -94,8 +94,20 @@ def _start_afresh() -> None:
         stdout.reconfigure(line_buffering=True)
 
 
+def _dismiss_children() -> None:
+    """Or an exit handler, such as that of `multiprocessing`, would wait for them."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(os.getpid(), signal.SIGTERM)
+
+
 def _clean_up(host: Host) -> None:
-    for step in host.close, close_all, atexit._run_exitfuncs, control.flush_output:
+    for step in (
+        host.close,
+        close_all,
+        _dismiss_children,
+        atexit._run_exitfuncs,
+        control.flush_output,
+    ):
         try:
             step()
         except BaseException:

@@ -1,0 +1,113 @@
+"""Ctrl-C at any moment."""
+
+import itertools
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from remoteobj import AsyncBatch, ChildProxy, SyncBatch
+from tests.support.envs import ACTION, ID, TIME, echoes
+from tests.support.objects import Thing
+from tests.support.processes import finish, start_script
+
+
+def interrupted_everywhere(work):
+    """Run `work` again and again, interrupted one point later each time, until it gets through.
+
+    The points are where CPython delivers signals: on entering a function, and after a call.
+    """
+    for point in itertools.count():
+        countdown = itertools.count(point, -1)
+
+        def profile(frame, event, argument, countdown=countdown):
+            if event in ("call", "c_return") and next(countdown) == 0:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(profile)
+            work()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if next(countdown) > 0:
+            assert point > 20
+            return
+        yield point
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+class TestAtEveryPoint:
+    """An interrupt that lands in a finalizer is reported by Python and goes no further."""
+
+    @pytest.mark.parametrize("size", [1, 5_000, 30_000])
+    def test_call(self, size, monkeypatch):
+        with ChildProxy(Thing, timeout=30) as proxy:
+            # With no shared memory to use, large messages take many writes.
+            if size == 30_000:
+                monkeypatch.setattr("remoteobj._wire.shared.Lane.write", lambda *_: None)
+            for point in interrupted_everywhere(lambda: proxy.call_sync("echo", np.zeros(size))):
+                assert (proxy.call_sync("echo", np.full(size, point)) == point).all()
+
+    @pytest.mark.parametrize("kind", [SyncBatch, AsyncBatch])
+    def test_step(self, kind):
+        with kind(echoes(10**6, 10**6)) as batch:
+            batch.reset()
+            for point in interrupted_everywhere(lambda: batch.step([0, 0])):
+                step = batch.step([point] * 2)
+                assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
+                assert step.obs[:, TIME].tolist() == batch.get("time")
+
+    @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
+    def test_reset_works_after(self, name):
+        with AsyncBatch(echoes(9, 9), on_crash="restart") as batch:
+            work = {
+                "reset": batch.reset,
+                "send and recv": lambda: (batch.send([0, 0]), batch.recv()),
+                "load": lambda: batch.load(["a", "b"]),
+            }[name]
+            batch.reset()
+            for point in interrupted_everywhere(work):
+                assert batch.reset().obs[:, TIME].tolist() == [0, 0]
+                assert batch.step([point] * 2).obs[:, [TIME, ACTION]].tolist() == [[1, point]] * 2
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_ctrl_c_to_the_process_group(tmp_path, workers):
+    script = start_script(
+        tmp_path,
+        f"""
+        import signal
+        from remoteobj import AsyncBatch
+        from tests.support.envs import ACTION, TIME, echoes
+
+        with AsyncBatch(echoes(*[10**9] * 4), workers={workers}) as batch:
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            for round in range(30):
+                batch.reset()
+                assert batch.step([round] * 4).obs[:, [TIME, ACTION]].tolist() == [[1, round]] * 4
+                try:
+                    print("stepping", flush=True)
+                    while True:
+                        batch.step([99] * 4)
+                except KeyboardInterrupt:
+                    pass
+        print("closed")
+        """,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while script.stdout.readline() == "stepping\n":
+        with suppress(ProcessLookupError):
+            os.killpg(script.pid, signal.SIGINT)
+    assert finish(script) == ("", "")
+
+
+@pytest.mark.not_on_ray("Ray handles its actors' signals")
+def test_a_worker_ignores_sigint(backend):
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        os.kill(proxy.pid, signal.SIGINT)
+        assert proxy.call_sync("sleep", 0.1, "alive") == "alive"

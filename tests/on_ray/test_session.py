@@ -1,0 +1,72 @@
+"""What is particular to Ray, on a single node."""
+
+import os
+
+import pytest
+import ray
+
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy, RayBackend
+from tests.support.envs import echoes
+from tests.support.objects import Thing
+from tests.support.processes import eventually, finish, is_gone, start_script
+
+pytestmark = pytest.mark.timeout(180)
+
+
+def test_more_envs_than_cpus_start_and_are_released():
+    with AsyncBatch(echoes(*[9] * (2 * os.cpu_count() + 1))[:9], backend=RayBackend()) as batch:
+        pids = {env.pid for env in batch.envs}
+        assert len(pids) == len(batch) > min(os.cpu_count(), 8)
+    assert eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_actor_options_pass_through():
+    backend = RayBackend(num_cpus=1, runtime_env={"env_vars": {"FROM_OPTIONS": "yes"}})
+    with ChildProxy(Thing, backend=backend) as proxy:
+        assert proxy.apply_sync(lambda _: os.environ["FROM_OPTIONS"]) == "yes"
+        assigned = proxy.apply_sync(lambda _: ray.get_runtime_context().get_assigned_resources())
+        assert assigned == {"CPU": 1}
+    assert eventually(
+        lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
+    )
+
+
+def test_bad_options_are_refused():
+    with pytest.raises(ValueError, match="max_restarts"):
+        RayBackend(max_restarts=3)
+    with pytest.raises(ValueError, match="num_cpu"):
+        ChildProxy(Thing, backend=RayBackend(num_cpu=1))
+
+
+def test_a_request_that_cannot_be_placed_says_what_is_free():
+    with pytest.raises(CallTimeout, match="asked for .*'unicorn': 1.* has .*'CPU'.* free"):
+        ChildProxy(Thing, backend=RayBackend(resources={"unicorn": 1}, start_timeout=2))
+
+
+def test_sessions(tmp_path):
+    source = """
+        import ray, remoteobj
+        class Script:
+            pass
+        with remoteobj.ChildProxy(Script, backend=remoteobj.RayBackend()) as proxy:
+            print(type(proxy.apply_sync(lambda obj: obj)) is Script)
+        ray.shutdown()
+
+        ray.init(address="local", num_cpus=3, include_dashboard=False)
+        remoteobj.ChildProxy(Script, backend=remoteobj.RayBackend()).close()
+        print(ray.cluster_resources()["CPU"])
+        proxy = remoteobj.ChildProxy(Script, backend=remoteobj.RayBackend())
+        ray.shutdown()
+        print("Ray was shut down" in str(proxy.get("anything").exception()))
+    """
+    assert finish(start_script(tmp_path, source), 170)[0] == "True\n3.0\nTrue\n"
+
+
+def test_exit_without_close_closes_the_object(tmp_path):
+    source = f"""
+        import remoteobj
+        from tests.support.objects import Thing
+        proxy = remoteobj.ChildProxy(lambda: Thing("{tmp_path}/log"), backend=remoteobj.RayBackend())
+    """
+    finish(start_script(tmp_path, source), 170)
+    assert (tmp_path / "log").read_text() == "closed\n"

@@ -1,0 +1,37 @@
+"""Callers that break other libraries' workers."""
+
+from jupyter_client.manager import run_kernel
+
+from tests.faults.test_start import EXPECTED, UNGUARDED
+from tests.support.processes import run_script
+
+
+def test_a_caller_that_has_used_torchs_threads(tmp_path):
+    source = """
+        import torch, remoteobj
+        from tests.support.envs import echoes
+        torch.set_num_threads(2)
+        def work(_=None):
+            torch.set_num_threads(2)
+            return int((torch.ones(500, 500) @ torch.ones(500, 500)).sum()), float(torch.rand(()))
+        work()
+        def make():
+            assert torch.ones(1)
+            return echoes()[0]()
+        with remoteobj.AsyncBatch([make] * 2) as batch:
+            (first, one), (second, other) = batch.apply(work)
+        print(first == second == 500**3, one != other, torch.get_num_threads())
+    """
+    assert run_script(tmp_path, source) == "True True 2\n"
+
+
+def test_a_notebook(tmp_path):
+    output = []
+    cell = "async with remoteobj.ChildProxy(lambda: 'ab') as p: print(await p.call('upper'))"
+    with run_kernel(cwd=tmp_path) as kernel:
+        for code in UNGUARDED.replace("START", "'fresh'"), cell:
+            reply = kernel.execute_interactive(
+                code, timeout=30, output_hook=lambda m: output.append(m["content"].get("text", ""))
+            )
+            assert reply["content"]["status"] == "ok", reply["content"]
+    assert "".join(output) == EXPECTED + "AB\n"

@@ -1,0 +1,57 @@
+import os
+import signal
+
+import pytest
+import textworld
+from textworld.envs.batch import SyncBatchEnv
+
+from tests.support.text_games import make_text_env, play_both
+
+pytestmark = pytest.mark.timeout(180)  # The first test may have to generate the games.
+
+
+@pytest.mark.parametrize("auto_reset", [False, True])
+def test_results_equal_textworlds_own(make_batch, games, auto_reset):
+    ours, theirs = (kind([make_text_env] * 3, auto_reset) for kind in (make_batch, SyncBatchEnv))
+    endings = 0
+    for (obs, *numbers, infos), expected in play_both(ours, theirs, games):
+        assert (obs, *(tuple(array) for array in numbers), infos) == expected
+        endings += numbers[1].sum() if numbers else 0
+    assert endings >= 6
+
+
+def test_raw_envs_give_game_states(make_batch, games):
+    infos = textworld.EnvInfos(policy_commands=True)
+    batch = make_batch([lambda: textworld.start(str(games[0]), infos)] * 2)
+    states, _ = batch.reset(seed=1)
+    assert type(states) is tuple and type(states[0]) is textworld.GameState
+    for command in states[0].policy_commands:
+        states, scores, dones, _ = batch.step([command, "look"])
+    assert (scores.tolist(), dones.tolist()) == ([1, 0], [True, False]) and states[0].won
+    assert batch.step(["look"] * 2).obs[0].feedback == states[0].feedback
+
+
+def test_the_interpreter_gets_its_seed_again_after_a_load(make_batch, games):
+    batch = make_batch([make_text_env])
+    batch.seed([77])
+    for game in games[:2]:
+        batch.load([game])
+        batch.reset()
+        assert batch.get("_jericho._seed") == [77]
+
+
+def test_set_reaches_a_middle_wrapper(make_batch, games):
+    batch = make_batch([make_text_env])
+    batch.load(games[:1])
+    batch.set("max_episode_steps", 1)
+    batch.reset()
+    assert batch.step(["look"]).dones.tolist() == [True]
+
+
+def test_a_killed_worker_comes_back_with_its_games(make_async, games):
+    batch = make_async([make_text_env] * 3, True, on_crash="restart")
+    batch.load(games)
+    first = batch.reset().obs
+    os.kill(batch.envs[2].pid, signal.SIGKILL)
+    assert batch.step(["look"] * 3).crashed.tolist() == [False, False, True]
+    assert batch.step(["look"] * 3).obs[2] == first[2]

@@ -1,0 +1,207 @@
+"""A seeded chaos run, in which every reply is checked: `python -m tests.soak`.
+
+The seed fixes which faults strike which worker after which step. Where in the code a kill or an
+interrupt lands is up to the scheduler.
+"""
+
+import argparse
+import faulthandler
+import gc
+import logging
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+import gymnasium
+import numpy as np
+import psutil
+from tqdm import tqdm
+
+from remoteobj import AsyncBatch, CallTimeout, WorkerDied
+from tests.support.objects import hang, raise_
+from tests.support.processes import descendants, shared_maps
+
+ENVS, LENGTH = 8, 37
+LAYOUTS = [(None, "next_step"), (2, "same_step"), (3, False), (2, "next_step")]
+FAULTS = ["kill"] * 3 + ["interrupt"] * 4 + ["exception"] * 2 + ["hang"]
+
+
+class Injected(Exception):
+    pass
+
+
+class Witness(gymnasium.Env):
+    """Echoes its id, step count, action and level, at a width that takes a while to write."""
+
+    def __init__(self, env_id):
+        self.id, self.level = env_id, 0
+
+    def set_level(self, level):
+        self.level = level
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self._observe(-1)
+
+    def step(self, action):
+        if callable(action):
+            action()
+        self.time += 1
+        obs, info = self._observe(action)
+        return obs, float(action), self.time == LENGTH, False, info
+
+    def _observe(self, action):
+        facts = [self.id, self.time, action, self.level]
+        return np.tile(facts, (500, 1)), {"facts": facts}
+
+
+class Run:
+    """One batch, and a model of what each of its envs must say next."""
+
+    def __init__(self, batch, mode, dice, tally):
+        self.batch, self.mode, self.dice, self.tally = batch, mode, dice, tally
+        self.level = self.action = 0
+        self.reset()
+
+    def reset(self):
+        while True:
+            with suppress(WorkerDied, CallTimeout):
+                self.batch.broadcast("set_level", self.level)
+                self.facts = self.batch.reset().infos["facts"]
+                self.ended = [False] * ENVS
+                assert self.facts == [[env, 0, -1, self.level] for env in range(ENVS)]
+                return
+
+    def step(self, fault=None):
+        actions = list(range(self.action, self.action + ENVS))
+        self.action += ENVS
+        if fault:
+            actions[self.dice.choice([e for e in range(ENVS) if not self.ended[e]])] = fault
+        if self.action % 80:
+            step = self.batch.step(actions)
+        else:
+            self.batch.send(actions)
+            step = self.batch.recv()
+        self.check(step, actions)
+        return step
+
+    def check(self, step, actions):
+        assert step.ids.tolist() == list(range(ENVS))
+        for env, facts in enumerate(step.infos["facts"]):
+            assert (step.obs[env] == facts).all(), "a torn or stale observation"
+            fresh, previous = [env, 0, -1, self.level], self.facts[env]
+            if step.replayed[env] or step.crashed[env]:
+                assert step.dones[env] and (self.ended[env] or not step.replayed[env])
+                expected = previous
+            elif self.ended[env]:
+                expected = fresh
+            else:
+                expected = [env, previous[1] + 1, actions[env], self.level]
+                assert step.rewards[env] == actions[env]
+                assert step.dones[env] == (expected[1] == LENGTH)
+                self.tally["env steps"] += 1
+            if step.dones[env] and self.mode == "same_step":
+                assert (step.final_obs[env] == expected).all()
+                expected = fresh
+            assert facts == expected, f"a wrong reply: {facts}, not {expected}"
+        self.facts = step.infos["facts"]
+        self.ended = (step.dones & (self.mode != "same_step")).tolist()
+
+    def calm(self, steps):
+        self.level += 1
+        with suppress(WorkerDied, CallTimeout):  # Only on a machine too busy to meet the timeout.
+            self.batch.broadcast("set_level", self.level)
+            for _ in range(steps):
+                if not self.mode and any(self.ended):
+                    self.step()
+                    self.reset()
+                self.step()
+            if not all(self.ended):
+                return
+        self.reset()
+
+    def at_a_random_moment(self, strike):
+        signal.signal(signal.SIGALRM, lambda *_: strike())
+        signal.setitimer(signal.ITIMER_REAL, self.dice.uniform(1e-5, 2e-3))
+
+    def kill(self):
+        env = self.dice.randrange(ENVS)
+        self.at_a_random_moment(partial(os.kill, self.batch.envs[env].pid, signal.SIGKILL))
+        while not ((step := self.step()).crashed[env] and not step.replayed[env]):
+            pass
+
+    def interrupt(self):
+        try:
+            self.at_a_random_moment(partial(signal.raise_signal, signal.SIGINT))
+            while True:
+                self.step()
+        except KeyboardInterrupt:
+            self.reset()
+
+    def exception(self):
+        try:
+            step = self.step(partial(raise_, Injected()))
+        except Injected:
+            self.reset()
+        else:
+            assert step.crashed.any(), "an exception was lost"
+
+    def hang(self):
+        assert self.step(hang).crashed.any()
+
+
+def resources():
+    gc.collect()
+    me = psutil.Process()
+    return me.num_fds(), descendants(), shared_maps(), me.memory_info().rss / 2**20
+
+
+def soak(seed, steps, faults, timeout=0.5):
+    dice, tally = random.Random(seed), Counter()
+    plan = [FAULTS[index % len(FAULTS)] for index in range(faults)]
+    dice.shuffle(plan)
+    env_fns = [partial(Witness, env) for env in range(ENVS)]
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tqdm(total=faults, unit="fault") as progress:
+        with AsyncBatch(env_fns, workers=1) as warm_up:  # Imports are no leak.
+            warm_up.reset(seed=seed)
+        before = resources()
+        for index, (workers, mode) in enumerate(LAYOUTS):
+            settings = {"workers": workers, "timeout": timeout, "on_crash": "restart"}
+            with AsyncBatch(env_fns, mode, **settings) as batch:
+                run = Run(batch, mode, dice, tally)
+                for fault in plan[index :: len(LAYOUTS)]:
+                    run.calm(dice.randint(3, 2 * steps // faults // ENVS))
+                    getattr(run, fault)()
+                    tally[fault] += 1
+                    progress.update()
+                while tally["env steps"] < steps * (index + 1) / len(LAYOUTS):
+                    run.calm(50)
+        after = resources()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    assert after[:3] == before[:3], f"descriptors, processes or maps: {before}, then {after}"
+    assert after[3] < before[3] + 8, f"memory grew from {before[3]:.1f} to {after[3]:.1f} MiB"
+    return tally, before, after
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=400_000)
+    parser.add_argument("--faults", type=int, default=1000)
+    options = parser.parse_args()
+    faulthandler.dump_traceback_later(60 + options.faults + options.steps / 1000, exit=True)
+    logging.disable()
+    start = time.monotonic()
+    tally, before, after = soak(options.seed, options.steps, options.faults)
+    print(dict(tally), f"in {time.monotonic() - start:.0f} s, with no wrong reply")
+    for name, (fds, processes, maps, memory) in {"before": before, "after": after}.items():
+        print(
+            f"{name}: {fds} descriptors, {len(processes)} processes, {maps} maps, {memory:.1f} MiB"
+        )
