@@ -46,6 +46,7 @@ class State(Enum):
 
 
 _RUNNING, _ENDED = State.RUNNING, State.ENDED  # Looking a member up is slow.
+_BY_AGENT = (list, tuple, np.ndarray)
 _NO_INFO: dict[Any, Any] = {}
 
 
@@ -61,6 +62,7 @@ class Episode:
         self._native = False  # The dialect has nothing to translate.
         self._store = obs_writer(None, env_id, rules.local)
         self._seeds_globals = leads_worker and not rules.local
+        self._no_reward: Any = 0.0
         self._seed: int | None = None
         self._pending_seed: int | None = None
         self._pending_global_seed: int | None = None
@@ -97,6 +99,7 @@ class Episode:
     def lose(self, last: Row) -> None:
         """Make the next step report that the episode which had reached `last` is over."""
         self.state, self._last = State.LOST, last
+        self._freeze_reward(thaw(last[REWARD]))
 
     def run(self, command: Command) -> tuple[Any, Row | None]:
         """Run a generic command, and follow it if it loads, seeds, resets or steps the env."""
@@ -162,7 +165,8 @@ class Episode:
         obs, info = self.dialect.read_reset(self.env, result)
         self._pending_seed = self._pending_global_seed = None
         slot, obs = self._store(obs, slot)
-        row = self.id, slot, obs, 0.0, False, False, self._freeze_info(info), WAS_RESET, None
+        info = self._freeze_info(info)
+        row = self.id, slot, obs, self._no_reward, False, False, info, WAS_RESET, None
         self.state, self._last = _RUNNING, None
         return row
 
@@ -172,7 +176,7 @@ class Episode:
             result = self.dialect.read_step(self.env, result)
         obs, reward, terminated, truncated, info = result
         if type(reward) is not float:
-            reward = float(reward) if type(reward) is np.float64 else freeze(reward, self._local)
+            reward = self._freeze_reward(reward)
         marks = 0
         if terminated is not False or truncated is not False:
             terminated, truncated, done = self._read_flags(terminated, truncated)
@@ -195,7 +199,7 @@ class Episode:
                 {a: bool(flag) for a, flag in each.items()} for each in (terminated, truncated)
             ]
             return flags[0], flags[1], not self.env.agents
-        if isinstance(terminated, list | tuple | np.ndarray):  # One for each agent.
+        if isinstance(terminated, _BY_AGENT):
             done = bool(np.logical_or(terminated, truncated).all())
             return bool(np.all(terminated)), done and bool(np.any(truncated)), done
         return bool(terminated), bool(truncated), bool(terminated or truncated)
@@ -218,11 +222,11 @@ class Episode:
             info = last[INFO] | (
                 {} if self.dialect.tells_truncation else {"TimeLimit.truncated": True}
             )
-            row = *last[:REWARD], _zero(last[REWARD]), False, truncated, info, DONE | CRASHED, None
+            row = *last[:REWARD], self._no_reward, False, truncated, info, DONE | CRASHED, None
             return self._end(row, slot)
         if self.state is State.NEEDS_RESET or last is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
-        reward = last[REWARD] if self._rules.replay_rewards else _zero(last[REWARD])
+        reward = last[REWARD] if self._rules.replay_rewards else self._no_reward
         row = *last[:REWARD], reward, *last[TERMINATED:MARKS], last[MARKS] | REPLAYED, None
         return self._on_board(row, slot)
 
@@ -235,6 +239,13 @@ class Episode:
         """`row` as new rows are stored, so that the caller can still read them all at once."""
         return self.id, *self._store(thaw(row[OBS]), slot), *row[REWARD:]
 
+    def _freeze_reward(self, reward: Any) -> Any:
+        if type(reward) is np.float64:
+            return float(reward)
+        if isinstance(reward, _BY_AGENT):  # So that `rewards` keeps its shape through a reset.
+            self._no_reward = np.zeros(np.shape(reward)).tolist()
+        return freeze(reward, self._local)
+
     def _freeze_info(self, info: Any) -> Any:
         if type(info) is not dict:
             # Old multi-agent envs give a list of infos, one for each agent.
@@ -246,10 +257,3 @@ class Episode:
                 else {"agents": info}
             )
         return freeze(info, self._local) if info else _NO_INFO
-
-
-def _zero(reward: Any) -> Any:
-    """No reward, for as many agents as the frozen `reward` has."""
-    if type(reward) in (list, tuple):
-        return np.zeros(np.shape(thaw(reward))).tolist()
-    return 0.0

@@ -5,7 +5,9 @@ from typing import Any
 
 
 def is_a(space: Any, *names: str) -> bool:
-    return any(cls.__name__ in names for cls in type(space).__mro__)
+    # A Tuple space is also a `collections.abc.Sequence`, which is not the space of that name.
+    mro = type(space).__mro__
+    return any(cls.__name__ in names and cls.__module__ != "collections.abc" for cls in mro)
 
 
 def can_vary(space: Any) -> bool:

@@ -11,13 +11,14 @@ from time import perf_counter
 
 Events = list[tuple[int, int]]
 
-_SECONDS = 0.0 if "_REMOTEOBJ_NO_SPIN" in os.environ else 500e-6  # Off, for the benchmarks.
+_SECONDS = 500e-6
 _LONGEST_REST = 1024
 
 
 class Spinner:
     def __init__(self, enabled: bool = True) -> None:
-        self._seconds = _SECONDS if enabled else 0.0
+        # The variable lets the benchmarks measure what spinning gains and costs.
+        self._seconds = _SECONDS if enabled and "_REMOTEOBJ_NO_SPIN" not in os.environ else 0.0
         self._rest = 0  # How many waits to sit out after the next miss.
         self._resting = 0
 

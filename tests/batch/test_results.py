@@ -3,7 +3,7 @@
 from collections import namedtuple
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Sequence
+from gymnasium.spaces import Box, Dict, Sequence, Tuple
 
 from tests.support.compare import assert_same
 from tests.support.envs import Scripted
@@ -68,9 +68,9 @@ def test_shapes_and_dtypes_may_change_between_steps(make_batch):
 
 
 def test_parts_that_can_vary_never_stack_by_luck(make_batch):
-    space = Dict(fixed=Box(0, 1), items=Sequence(Box(0, 1), stack=True))
-    obs = {"fixed": np.zeros(1), "items": np.zeros((2, 1))}
-    expected = {"fixed": np.zeros((2, 1)), "items": (obs["items"],) * 2}
+    space = Dict(pair=Tuple([Box(0, 1), Sequence(Box(0, 1), stack=True)]))
+    obs = {"pair": (np.zeros(1), np.ones((3, 1)))}
+    expected = {"pair": (np.zeros((2, 1)), (np.ones((3, 1)),) * 2)}
     assert_same(observe(make_batch([lambda: Scripted(space)] * 2), [obs] * 2), expected)
 
 

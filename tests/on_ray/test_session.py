@@ -6,17 +6,20 @@ import pytest
 import ray
 
 from remoteobj import AsyncBatch, CallTimeout, ChildProxy, RayBackend
+from tests.support.docs import snippets
 from tests.support.envs import echoes
 from tests.support.objects import Thing
-from tests.support.processes import eventually, finish, is_gone, start_script
+from tests.support.processes import ROOT, eventually, finish, is_gone, start_script
 
 pytestmark = pytest.mark.timeout(180)
 
 
 def test_more_envs_than_cpus_start_and_are_released():
-    with AsyncBatch(echoes(*[9] * (2 * os.cpu_count() + 1))[:9], backend=RayBackend()) as batch:
+    ray.shutdown()
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    with AsyncBatch(echoes(*[9] * 5), backend=RayBackend()) as batch:
         pids = {env.pid for env in batch.envs}
-        assert len(pids) == len(batch) > min(os.cpu_count(), 8)
+        assert len(pids) == 5
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
@@ -66,7 +69,13 @@ def test_exit_without_close_closes_the_object(tmp_path):
     source = f"""
         import remoteobj
         from tests.support.objects import Thing
-        proxy = remoteobj.ChildProxy(lambda: Thing("{tmp_path}/log"), backend=remoteobj.RayBackend())
+        backend = remoteobj.RayBackend()
+        proxy = remoteobj.ChildProxy(lambda: Thing("{tmp_path}/log"), backend=backend)
     """
     finish(start_script(tmp_path, source), 170)
     assert (tmp_path / "log").read_text() == "closed\n"
+
+
+def test_the_snippet_in_the_docs(tmp_path):
+    (snippet,) = snippets(ROOT / "docs" / "ray.md")
+    assert finish(start_script(tmp_path, snippet + "print('finished')"), 170)[0] == "finished\n"

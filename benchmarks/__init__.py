@@ -1,0 +1,1 @@
+"""remoteobj beside its peers, on the same envs and actions: `make bench`."""

@@ -1,0 +1,150 @@
+"""Each contender starts its library on a workload and yields a `Timer` for it."""
+
+import importlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from multiprocessing.managers import BaseManager
+from typing import Any
+
+import gymnasium
+
+import remoteobj
+from benchmarks.workloads import Target, Workload
+from remoteobj._timing import seconds_per_call
+from remoteobj._wire.system import usable_cores
+
+Timer = Callable[[float], float]  # Runs for about so many seconds; returns seconds per operation.
+
+
+def _stepping(step: Callable[[Any], Any], workload: Workload) -> Timer:
+    actions = itertools.cycle(workload.actions)
+    # Unpacked, as by a training loop, so that nothing lazy goes unpaid.
+    return partial(seconds_per_call, lambda: [*step(next(actions))])
+
+
+@contextmanager
+def ours(workload: Workload, kind: Any = remoteobj.AsyncBatch, **options: Any) -> Iterator[Timer]:
+    with kind(workload.factories, True, **options) as batch:
+        batch.reset(seed=0)
+        yield _stepping(batch.step, workload)
+
+
+@contextmanager
+def our_first_ready(workload: Workload, count: int) -> Iterator[Timer]:
+    with remoteobj.AsyncBatch(workload.factories, True) as batch:
+        batch.reset(seed=0)
+        batch.send(workload.actions[0])
+
+        def cycle() -> None:
+            batch.send(workload.actions[0][:count], batch.recv(count).ids)
+
+        yield lambda seconds: seconds_per_call(cycle, seconds) * workload.envs / count
+
+
+@contextmanager
+def gymnasium_vector(workload: Workload, name: str, **options: Any) -> Iterator[Timer]:
+    with closing(getattr(gymnasium.vector, name)(workload.factories, **options)) as envs:
+        envs.reset(seed=0)
+        yield _stepping(envs.step, workload)
+
+
+@contextmanager
+def sb3(workload: Workload) -> Iterator[Timer]:
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    with closing(SubprocVecEnv(workload.factories, "fork")) as envs:
+        envs.reset()
+        yield _stepping(envs.step, workload)
+
+
+@contextmanager
+def textworld_batch(workload: Workload) -> Iterator[Timer]:
+    # It ends its workers when it is garbage collected.
+    envs = importlib.import_module("textworld.envs.batch").AsyncBatchEnv(workload.factories, True)
+    envs.reset()
+    yield _stepping(envs.step, workload)
+
+
+@contextmanager
+def pufferlib(workload: Workload, workers: int) -> Iterator[Timer]:
+    """With no workers, its serial backend."""
+    puffer = importlib.import_module("pufferlib")
+
+    def make(buf: Any = None, seed: int = 0) -> Any:
+        return puffer.emulation.GymnasiumPufferEnv(env_creator=workload.factory, buf=buf)
+
+    options = {"backend": "Multiprocessing", "num_workers": workers, "overwork": True}
+    options = options if workers else {"backend": "Serial"}
+    with closing(puffer.vector.make(make, num_envs=workload.envs, **options)) as envs:
+        envs.reset(seed=0)
+        timer = _stepping(envs.step, workload)
+
+        def time_then_rest(seconds: float) -> float:
+            result = timer(seconds)
+            time.sleep(0.55 if workers else 0)  # Its workers spin on for half a second.
+            return result
+
+        time_then_rest(0.01)
+        yield time_then_rest
+
+
+class _FreeRunner:
+    """Some of a workload's envs, in a plain loop."""
+
+    def __init__(self, workload: Workload, share: range) -> None:
+        self._envs = {index: workload.factory() for index in share}
+        self._actions = itertools.cycle(workload.actions)
+        self._flags = slice(2, 3 if workload.is_text else 4)
+        self._done = dict.fromkeys(share, True)
+
+    def steps_per_second(self, seconds: float) -> float:
+        return len(self._envs) / seconds_per_call(self._step, seconds)
+
+    def _step(self) -> None:
+        actions = next(self._actions)
+        for index, env in self._envs.items():
+            if self._done[index]:  # As in the batches, a reset takes the place of a step.
+                env.reset()
+                self._done[index] = False
+            else:
+                self._done[index] = any(env.step(actions[index])[self._flags])
+
+
+@contextmanager
+def limit(workload: Workload) -> Iterator[Timer]:
+    """The envs running free, one process for each core, with no communication."""
+    cores = usable_cores()
+    backend = remoteobj.ProcessBackend(environ={"OMP_NUM_THREADS": "1"})
+    with ExitStack() as stack:
+        shares = [range(core, workload.envs, cores) for core in range(cores)]
+        factories = [partial(_FreeRunner, workload, share) for share in shares]
+        runners = [stack.enter_context(remoteobj.ChildProxy(f, backend=backend)) for f in factories]
+
+        def timer(seconds: float) -> float:
+            rates = [runner.call("steps_per_second", seconds) for runner in runners]
+            return float(workload.envs / sum(rate.result() for rate in rates))
+
+        yield timer
+
+
+@contextmanager
+def our_call(method: str, **options: Any) -> Iterator[Timer]:
+    with remoteobj.ChildProxy(Target, **options) as proxy:
+        yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))
+
+
+@contextmanager
+def textworld_call(method: str) -> Iterator[Timer]:
+    child = importlib.import_module("textworld.envs.batch.batch_env")._ChildEnv(Target)
+    yield partial(seconds_per_call, partial(child.call_sync, method, 1))
+
+
+@contextmanager
+def manager_call(method: str) -> Iterator[Timer]:
+    BaseManager.register("Target", Target)
+    manager: Any
+    with BaseManager() as manager:
+        yield partial(seconds_per_call, partial(getattr(manager.Target(), method), 1))

@@ -1,0 +1,52 @@
+"""What a batch costs apart from time: processor while idle, and memory."""
+
+import itertools
+import time
+
+import psutil
+from tqdm import trange
+
+from benchmarks.workloads import Workload, gym, textworld
+from remoteobj import AsyncBatch
+
+_MIB = 2**20
+
+
+def measure() -> dict[str, float]:
+    figures = {"idle, 16 workers: % of a core": _idle_percent(gym("CartPole-v1", 16))}
+    for name, workload in ("CartPole", gym("CartPole-v1", 16)), ("TextWorld", textworld(16)):
+        with AsyncBatch(workload.factories, True) as batch:
+            batch.reset()
+            for actions in workload.actions[:50]:
+                batch.step(actions)
+            memory = psutil.Process(batch.envs[0].pid).memory_full_info()
+        figures[f"{name} worker: private MiB"] = memory.uss / _MIB
+        figures[f"{name} worker: resident MiB, with shared pages"] = memory.rss / _MIB
+    figures["growth over 1,000,000 steps, caller and workers: MiB"] = _growth(gym("CartPole-v1", 2))
+    return {name: round(value, 2) for name, value in figures.items()}
+
+
+def _family(batch: AsyncBatch) -> list[psutil.Process]:
+    supervisor = psutil.Process(batch.envs[0].pid).parent()
+    return [psutil.Process(), supervisor, *supervisor.children()]
+
+
+def _idle_percent(workload: Workload, seconds: float = 10) -> float:
+    with AsyncBatch(workload.factories, True) as batch:
+        batch.reset()
+        batch.step(workload.actions[0])
+        family = _family(batch)
+        before = sum(sum(process.cpu_times()[:2]) for process in family)
+        time.sleep(seconds)
+        return float(sum(sum(p.cpu_times()[:2]) for p in family) - before) / seconds * 100
+
+
+def _growth(workload: Workload) -> float:
+    actions, sizes = itertools.cycle(workload.actions), []
+    with AsyncBatch(workload.factories, True) as batch:
+        batch.reset()
+        for steps in 10_000, 1_000_000:
+            for _ in trange(steps, desc="memory", leave=False):
+                batch.step(next(actions))
+            sizes.append(sum(process.memory_info().rss for process in _family(batch)))
+    return float(sizes[1] - sizes[0]) / _MIB

@@ -1,0 +1,105 @@
+"""The envs and objects that are timed."""
+
+import importlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+COMMANDS = ["look", "inventory", "go north", "go south", "go east", "go west"]
+
+
+class Target:
+    """What a proxy call reaches."""
+
+    def __init__(self) -> None:
+        self.array = np.ones(2**20)
+
+    def small(self, number: int) -> int:
+        return number
+
+    def large(self, number: int) -> Any:
+        return self.array
+
+    def close(self) -> None:
+        pass
+
+
+class Frames(gymnasium.Env[Any, Any]):
+    """Costs nothing to step, and observes 100 KB."""
+
+    observation_space = Box(0, 255, (210, 160, 3), np.uint8)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.frame = np.ones((210, 160, 3), np.uint8)
+        return self.frame, {}
+
+    def step(self, action: Any) -> Any:
+        self.frame[0, 0, 0] = action
+        return self.frame, 0.0, False, False, {}
+
+
+class Uneven(gymnasium.Env[Any, Any]):
+    """Each step waits 1 ms, and one in ten 30 ms."""
+
+    observation_space = action_space = Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.030 if self.np_random.random() < 0.1 else 0.001)
+        return 0, 0.0, False, False, {}
+
+
+def text_games() -> Any:
+    """The examples' module of games, imported late so that other workers do without TextWorld."""
+    return importlib.import_module("examples.games")
+
+
+def _loaded(make_env: Callable[[], Any], game: str) -> Any:
+    env = make_env()
+    env.load(game)
+    return env
+
+
+@dataclass(frozen=True)
+class Workload:
+    factory: Callable[[], Any]
+    envs: int
+    is_text: bool = False
+
+    @property
+    def factories(self) -> list[Any]:
+        return [self.factory] * self.envs
+
+    @property
+    def actions(self) -> list[Any]:
+        return _actions(self)
+
+
+@cache
+def _actions(workload: Workload) -> list[Any]:
+    """The same random actions for every contender."""
+    if workload.is_text:
+        return list(np.random.default_rng(0).choice(COMMANDS, (256, workload.envs)).tolist())
+    with workload.factory() as env:
+        env.action_space.seed(0)
+        sample = env.action_space.sample
+        return [np.array([sample() for _ in range(workload.envs)]) for _ in range(256)]
+
+
+def gym(name: str, envs: int) -> Workload:
+    return Workload(partial(gymnasium.make, name), envs)
+
+
+def textworld(envs: int) -> Workload:
+    games = text_games()
+    return Workload(partial(_loaded, games.make_env, str(games.make_games()[4])), envs, True)

@@ -1,0 +1,42 @@
+import doctest
+import re
+
+import docutils.core
+import pytest
+
+import remoteobj
+from tests.support.docs import README, snippets
+from tests.support.processes import ROOT, finish, start_script
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+RUNNABLE = [page for page in (README, *PAGES) if snippets(page) and page.name != "ray.md"]
+
+
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_snippets_run(page, games, tmp_path):
+    (tmp_path / "games").symlink_to(games[0].parent)
+    script = "\n".join([*snippets(page), "print('finished')"])
+    assert finish(start_script(tmp_path, script), 170)[0].endswith("finished\n")
+
+
+def test_docstring_examples_run():
+    failed, attempted = doctest.testmod(remoteobj._proxy.proxies)
+    assert attempted and not failed
+
+
+def test_the_readme_renders_and_lists_every_page():
+    html = docutils.core.publish_string(
+        README.read_text(), writer="html", settings_overrides={"halt_level": 2}
+    ).decode()
+    assert {ROOT / link for link in re.findall(r'href="(docs/[^"#]+)', html)} == set(PAGES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
