@@ -33,7 +33,7 @@ def test_the_readmes_examples_run_once_installed(tmp_path, origin):
         git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
         for arguments in ["init"], ["add", "."], ["commit", "-m", "Test"]:
             run(*git, *arguments, cwd=source)
-        url = f"git+{source.as_uri()}"
+        url = f"git+file://localhost{source}"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     python = tmp_path / "venv" / "bin" / "python"
     proxy_example, batch_example, _ = snippets(README)

@@ -1,17 +1,22 @@
 """`RayBackend`: each worker is a Ray actor. Ray schedules them and carries the packets."""
 
+import atexit
 import os
+import stat
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from typing import Any
 
 from remoteobj._proxy.backend import Backend, Factory, Pool
+from remoteobj._proxy.crew import close_all
 from remoteobj._proxy.host import Host
 from remoteobj._proxy.recipe import write_recipes
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.pickling import Packet, seal
+from remoteobj._wire.system import after_fork
 
 # No CPU is reserved, so that more envs than CPUs still start.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
@@ -58,11 +63,33 @@ def _import_ray() -> Any:
 class _Actor:
     def __init__(self) -> None:
         self._host = Host()
+        self._is_new = True
 
     def answer(self, request: Packet) -> Packet:
+        if self._is_new:  # Only now is the caller's connection among the sockets.
+            self._is_new = False
+            _keep_sockets_from_children()
         if self._host.finished:
             _import_ray().actor.exit_actor()
         return seal(self._host.answer(_writable(request)))
+
+
+def _keep_sockets_from_children() -> None:
+    """Ray learns of an actor's death when its sockets close, so no child may hold them open."""
+    inodes = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if fd > 2 and stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+                os.set_inheritable(fd, False)
+                inodes[fd] = status.st_ino
+
+    def close_them() -> None:
+        for fd, inode in inodes.items():
+            with suppress(OSError):
+                if os.fstat(fd).st_ino == inode:
+                    os.close(fd)
+
+    after_fork(close_them)
 
 
 def _writable(packet: Packet) -> Packet:
@@ -77,7 +104,10 @@ class _RayPool:
         self._ray = ray = _import_ray()
         self._actor_class = ray.remote(_Actor).options(**options)
         if not ray.is_initialized():
-            ray.init(address=os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+            ray.init()
+        # Again, so that at exit the objects are closed before Ray shuts down.
+        atexit.unregister(close_all)
+        atexit.register(close_all)
 
     def start(self, index: int) -> "_RayTransport":
         return _RayTransport(self._ray, self._actor_class.remote())
@@ -104,7 +134,7 @@ class _RayTransport:
 
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
-        self._calls: deque[tuple[int, Any]] = deque()
+        self._calls: deque[tuple[int, list[Any], Any]] = deque()
         self._cause = "it was killed"
         self._killed = False
         self.last_sent = 0
@@ -117,25 +147,28 @@ class _RayTransport:
         if self.has_ended():
             self.last_sent = number
             return
-        future = self._actor.answer.remote(seal(packet)).future()
-        future.add_done_callback(self._ring)
+        reference = self._actor.answer.remote(seal(packet))
+        outcome: list[Any] = []
+        # What `reference.future()` is made of, less a lock that Ctrl-C can leave held.
+        reference._on_completed(partial(self._ring, outcome))
         self.last_sent = number
-        self._calls.append((number, future))
+        self._calls.append((number, outcome, reference))
 
-    def _ring(self, _: object = None) -> None:
+    def _ring(self, outcome: list[Any], result: Any) -> None:
+        outcome.append(result)
         with suppress(OSError, ValueError):
             self._rope.write(b"!")
 
     def exchange(self, deliver: Deliver) -> bool:
         self._bell.read(4096)
         moved = False
-        while self._calls and self._calls[0][1].done():
-            number, future = self._calls[0]
-            if error := future.exception():
-                self._cause = " ".join(str(error).split())
+        while self._calls and self._calls[0][1]:
+            number, (result,), _ = self._calls[0]
+            if isinstance(result, BaseException):
+                self._cause = " ".join(str(result).split())
                 self.kill()
                 raise EOFError
-            deliver(number, _writable(future.result()))
+            deliver(number, _writable(result))
             self._calls.popleft()
             moved = True
         return moved
@@ -151,7 +184,7 @@ class _RayTransport:
             with suppress(self._ray.exceptions.RayError, ValueError):  # From an earlier session.
                 self._ray.kill(self._actor)
         self._killed = True
-        self._ring()
+        self._ring([], None)
 
     def obituary(self) -> tuple[int | None, str, str]:
         cause = self._cause if self._ray.is_initialized() else "Ray was shut down"

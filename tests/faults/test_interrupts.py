@@ -4,6 +4,8 @@ import itertools
 import os
 import signal
 import sys
+import threading
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -111,3 +113,33 @@ def test_a_worker_ignores_sigint(backend):
     with ChildProxy(Thing, backend=backend()) as proxy:
         os.kill(proxy.pid, signal.SIGINT)
         assert proxy.call_sync("sleep", 0.1, "alive") == "alive"
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """Even where the tests run in the background, with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_real_interrupts_never_leave_a_stale_reply(make_async, ctrl_c_raises):
+    batch = make_async(echoes(*[10**9] * 4))
+    for turn in range(20):
+        batch.reset()
+        assert batch.step([turn] * 4).obs[:, [TIME, ACTION]].tolist() == [[1, turn]] * 4
+        go = threading.Lock()
+        go.acquire()
+        thread = threading.Thread(target=interrupt_after, args=(go, turn / 2000))
+        thread.start()
+        with pytest.raises(KeyboardInterrupt):
+            go.release()
+            while True:
+                batch.step([99] * 4)
+        thread.join()
+
+
+def interrupt_after(go, seconds):
+    with go:
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGINT)

@@ -79,3 +79,19 @@ def test_exit_without_close_closes_the_object(tmp_path):
 def test_the_snippet_in_the_docs(tmp_path):
     (snippet,) = snippets(ROOT / "docs" / "ray.md")
     assert finish(start_script(tmp_path, snippet + "print('finished')"), 170)[0] == "finished\n"
+
+
+def test_actors_end_when_the_caller_is_killed(tmp_path):
+    ray.shutdown()
+    address = ray.init(address="local", include_dashboard=False).address_info["gcs_address"]
+    source = """
+        import remoteobj
+        from tests.support.objects import hang
+        proxy = remoteobj.ChildProxy(object, backend=remoteobj.RayBackend())
+        print(proxy.pid, flush=True)
+        proxy.apply_sync(hang)
+    """
+    with start_script(tmp_path, source, env={"RAY_ADDRESS": address}) as script:
+        pid = int(script.stdout.readline())
+        script.kill()
+    assert eventually(lambda: is_gone(pid), 60)
