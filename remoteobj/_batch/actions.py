@@ -17,6 +17,8 @@ def per_env(actions: Any, count: int, space: Any) -> Any:
             check_count(len(actions), count, "actions")
         return actions
     if isinstance(actions, Mapping):
+        if not actions and count:
+            raise ValueError(f"expected {count} actions, one for each env, but got an empty dict")
         columns = [per_env(value, count, part(space, key)) for key, value in actions.items()]
         return [
             {key: column[env] for key, column in zip(actions, columns, strict=True)}

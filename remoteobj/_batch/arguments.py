@@ -108,7 +108,11 @@ def select(key: Any, ids: Sequence[int], total: int) -> tuple[int, ...]:
     if isinstance(key, slice):
         chosen = [env for env in range(total)[key] if env in ids]
     else:
-        items = [key] if np.ndim(key) == 0 and not isinstance(key, Iterable) else list(key)
+        if type(key) is tuple and len(key) == 1:  # As from `np.where`.
+            (key,) = key
+        if hasattr(type(key), "__array__"):
+            key = np.asarray(key).tolist()
+        items = list(key) if isinstance(key, Iterable) else [key]
         if items and all(isinstance(item, bool | np.bool_) for item in items):
             check_count(len(items), len(ids), "flags in the mask")
             chosen = [env for env, wanted in zip(ids, items, strict=True) if wanted]
@@ -131,8 +135,8 @@ def env_id(item: Any, ids: Sequence[int] | Set[int], total: int) -> int:
 
 
 def name_envs(ids: Sequence[int]) -> str:
-    if len(ids) == 1:
-        return f"env {ids[0]}"
+    if len(ids) < 2:
+        return f"env {ids[0]}" if ids else "no envs"
     if len(ids) > 2 and list(ids) == list(range(ids[0], ids[-1] + 1)):
         return f"envs {ids[0]}-{ids[-1]}"
     return "envs " + ", ".join(map(str, ids))

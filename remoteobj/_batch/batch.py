@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from remoteobj._batch import arguments, first_ready
+from remoteobj._batch import arguments, first_ready, stepping
 from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.plan import Plan
@@ -31,7 +31,7 @@ class Batch(Unique):
         An integer or `None` derives a different seed for each env. A list is used as given.
         """
         seeds = seeds_for(seed, self._plan.ids)
-        drive(self._fleet.seed(self._plan, seeds))
+        drive(stepping.seed(self._fleet, self._plan, seeds))
         return seeds
 
     def load(self, game_files: Any) -> None:
@@ -47,7 +47,7 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        return drive(self._fleet.step(self._plan, actions))
+        return drive(stepping.step(self._fleet, self._plan, actions))
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
@@ -69,7 +69,7 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        return await aio.drive(self._fleet.step(self._plan, actions))
+        return await aio.drive(stepping.step(self._fleet, self._plan, actions))
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
@@ -155,7 +155,7 @@ class Batch(Unique):
     def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
         seeds = [None] * len(self) if seed is None else seeds_for(seed, self._plan.ids)
         each = arguments.options_for(options, len(self))
-        return self._fleet.reset(self._plan, seeds, each, keep_options)
+        return stepping.reset(self._fleet, self._plan, seeds, each, keep_options)
 
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):

@@ -58,6 +58,8 @@ class AsyncBatch(_WholeBatch):
         copy: `False` returns observations as read-only views, valid until that env next steps.
     """
 
+    _seeds_globals = True
+
     def __init__(
         self,
         env_fns: Iterable[Factory],
@@ -74,10 +76,11 @@ class AsyncBatch(_WholeBatch):
         copy: bool = True,
     ) -> None:
         factories = arguments.check_factories(env_fns)
+        mode = arguments.reset_mode(auto_reset)
         fleet = Fleet(
             factories,
             arguments.spread(len(factories), workers),
-            Rules(arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=False),
+            Rules(mode, replay_rewards, check_api(api), False, self._seeds_globals),
             Records(len(factories), local=False, stack=stack, copy=copy),
             choose_backend(backend),
             check_limit("timeout", timeout),

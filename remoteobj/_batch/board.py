@@ -62,7 +62,7 @@ def _arrays_in(node: Any) -> Iterator[_Array]:
 
 class Board:
     def __init__(self, memory: Memory, layout: Any, envs: int) -> None:
-        self.layout = layout
+        self.layout, self.is_one_array = layout, type(layout) is _Array
         self._ids = tuple(range(envs))
         places, size = [], 0
         for array in _arrays_in(layout):
@@ -138,7 +138,7 @@ def obs_writer(board: Board | None, env: int, local: bool) -> Callable[[Any, int
             return slot, freeze(rest, local) if rest else None
         return NO_SLOT, freeze(obs, local)
 
-    if board is None or type(board.layout) is not _Array:
+    if board is None or not board.is_one_array:
         return write
     cells = [board.arrays[0][slot, env, ...] for slot in range(SLOTS)]
     ndarray, shape, dtype = np.ndarray, board.layout.shape, board.layout.dtype

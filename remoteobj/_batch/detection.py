@@ -11,7 +11,6 @@ from remoteobj._batch.dialects import (
     Smac,
     TextWorld,
     Transition,
-    shape_of,
     wrong_api,
 )
 from remoteobj._proxy.paths import has_path
@@ -29,8 +28,9 @@ def detect(env: Any) -> Dialect:
     """Go by the outermost layer, since a wrapper may well translate between APIs."""
     bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
     if not (has_path(env, "reset") and has_path(env, "step")):
-        raise wrong_api(
-            f"the factory returned a {type(env).__name__}, which lacks reset() or step()"
+        raise TypeError(
+            f"the factory returned {env!r:.80}, which lacks reset() or step(). It must return the "
+            "env; for one whose methods have other names, pass a Dialect subclass as api=."
         )
     if ("pettingzoo", "AECEnv") in bases:
         raise TypeError("this is a turn-based PettingZoo env; a batch needs its parallel_env()")
@@ -76,7 +76,7 @@ class Undecided(Dialect):
         else:
             raise wrong_api(
                 f"cannot tell the API of {type(env).__name__}: reset() returned a pair that ends "
-                f"in a dict, and step() returned {shape_of(result)}"
+                f"in a dict, and step() returned {result!r:.200}"
             )
         return self.found.read_step(env, result)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from remoteobj._proxy.paths import get_path, has_path
+from remoteobj._proxy.paths import get_path, has_path, layers
 
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
@@ -30,15 +30,17 @@ class Dialect:
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
-        parameters = _parameters(env.reset) if hasattr(env, "reset") else []
-        if any(parameter.name == "seed" for parameter in parameters):
-            return "reset"
-        if _has_seed_method(env):
-            return "seed"
-        return "reset" if any(p.kind is p.VAR_KEYWORD for p in parameters) else None
+        names = []
+        for layer in layers(env):  # A wrapper's `**kwargs` takes what the next layer does.
+            names = _parameters(layer.reset) if hasattr(layer, "reset") else []
+            if "seed" in names:
+                return "reset"
+            if "**" not in names:
+                break
+        return "seed" if _has_seed_method(env) else "reset" if "**" in names else None
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
-        """Start an episode. `kwargs` holds `seed` and `options` only when there are any."""
+        """Start an episode. `kwargs` holds `seed` and `options` only if they are not `None`."""
         return env.reset(**kwargs)
 
     def step(self, env: Any, action: Any) -> Any:
@@ -95,6 +97,9 @@ class PettingZoo(Dialect):
     def step(self, env: Any, action: Any) -> Any:
         if not isinstance(action, Mapping):
             raise TypeError(f"a PettingZoo env takes a dict of actions by agent, not {action!r}")
+        known = getattr(env, "possible_agents", action)
+        if unknown := [agent for agent in action if agent not in known]:
+            raise ValueError(f"got actions for {unknown}, but the agents are {list(known)}")
         # The batch has a column for every agent, including those that have left this env.
         return env.step({agent: action[agent] for agent in env.agents if agent in action})
 
@@ -153,11 +158,12 @@ def _array_if_regular(value: Any) -> Any:
         return tuple(map(np.asarray, value))
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
+def _parameters(function: Any) -> list[str]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # Compiled code may not say.
-        return [inspect.Parameter("seed", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+        return ["seed"]
+    return ["**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
 
 
 def _has_seed_method(env: Any) -> bool:

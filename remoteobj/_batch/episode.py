@@ -25,6 +25,7 @@ from remoteobj._batch.rows import (
     Row,
 )
 from remoteobj._batch.seeds import seed_global_streams
+from remoteobj._errors import WorkerDied
 from remoteobj._proxy.host import Command, run
 from remoteobj._proxy.paths import get_path, has_path, layers
 from remoteobj._wire.frozen import freeze, thaw
@@ -36,6 +37,7 @@ class Rules:
     replay_rewards: bool
     dialect: type[Dialect] | None
     local: bool  # The envs live in the caller's process.
+    seeds_globals: bool = False
 
 
 class State(Enum):
@@ -61,17 +63,18 @@ class Episode:
         self._rules, self._local = rules, rules.local
         self._native = False  # The dialect has nothing to translate.
         self._store = obs_writer(None, env_id, rules.local)
-        self._seeds_globals = leads_worker and not rules.local
+        self._seeds_globals = leads_worker and rules.seeds_globals
         self._no_reward: Any = 0.0
         self._seed: int | None = None
         self._pending_seed: int | None = None
         self._pending_global_seed: int | None = None
-        self._last: Any = None  # If ENDED, the row to replay; if LOST, the one before the crash.
+        self._last: Any = None  # The row to replay if ENDED, or to report if LOST.
 
     def api(self) -> Api:
         if isinstance(self.dialect, Undecided) and self.dialect.found:
             self.dialect = self.dialect.found
-        self._native = type(self.dialect) is Dialect
+        kind = type(self.dialect)
+        self._native = kind.step is Dialect.step and kind.read_step is Dialect.read_step
         return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
 
     def use_board(self, board: Board) -> None:
@@ -96,10 +99,19 @@ class Episode:
             return self._record(self.env.step(action), slot)
         return self._record(self.dialect.step(self.env, action), slot)
 
-    def lose(self, last: Row) -> None:
+    def lose(self, last: Row, tells_truncation: bool) -> None:
         """Make the next step report that the episode which had reached `last` is over."""
-        self.state, self._last = State.LOST, last
         self._freeze_reward(thaw(last[REWARD]))
+        truncated = dict.fromkeys(last[OBS], True) if self.dialect._by_agent else True
+        info = last[INFO] if tells_truncation else last[INFO] | {"TimeLimit.truncated": True}
+        self.state = State.LOST
+        self._last = *last[:REWARD], self._no_reward, False, truncated, info, DONE | CRASHED, None
+
+    def report_crash(self, slot: int) -> Row:
+        self._raise_restore_error()
+        if self.state is not State.LOST:
+            raise WorkerDied(f"env {self.id} lost this step with its worker", ids=[self.id])
+        return self._end(self._last, slot)
 
     def run(self, command: Command) -> tuple[Any, Row | None]:
         """Run a generic command, and follow it if it loads, seeds, resets or steps the env."""
@@ -116,6 +128,8 @@ class Episode:
             own_seed = args or kwargs.get("seed") is not None
             result = self.env.reset(*args, **kwargs | ({} if own_seed else self._apply_seed()))
             return result, self._start(result, NO_SLOT)
+        if name == "step" and self.state is State.LOST:
+            raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
         if name == "load":
             get_path(self.env, path)  # An env that has no `load` keeps its episode.
             self.state = State.NEEDS_RESET
@@ -175,13 +189,13 @@ class Episode:
         if not (self._native and type(result) is tuple and len(result) == 5):
             result = self.dialect.read_step(self.env, result)
         obs, reward, terminated, truncated, info = result
-        if type(reward) is not float:
-            reward = self._freeze_reward(reward)
         marks = 0
         if terminated is not False or truncated is not False:
             terminated, truncated, done = self._read_flags(terminated, truncated)
             if done:
                 self.state, self._last, marks = _ENDED, None, DONE
+        if type(reward) is not float:
+            reward = self._freeze_reward(reward)
         info = _NO_INFO if type(info) is dict and not info else self._freeze_info(info)
         if marks and self._rules.auto_reset != "next_step":
             # Copy first: it will be replayed, or the env may reuse this array in reset().
@@ -215,15 +229,9 @@ class Episode:
     def _step_between_episodes(self, slot: int) -> Row:
         if self.state is _ENDED and self._rules.auto_reset:
             return self._begin(self.kept_options, slot)
-        self._raise_restore_error()
-        last = self._last
         if self.state is State.LOST:
-            truncated = dict.fromkeys(last[OBS], True) if self.dialect._by_agent else True
-            info = last[INFO] | (
-                {} if self.dialect.tells_truncation else {"TimeLimit.truncated": True}
-            )
-            row = *last[:REWARD], self._no_reward, False, truncated, info, DONE | CRASHED, None
-            return self._end(row, slot)
+            return self.report_crash(slot)
+        last = self._last
         if self.state is State.NEEDS_RESET or last is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
         reward = last[REWARD] if self._rules.replay_rewards else self._no_reward
@@ -242,8 +250,13 @@ class Episode:
     def _freeze_reward(self, reward: Any) -> Any:
         if type(reward) is np.float64:
             return float(reward)
-        if isinstance(reward, _BY_AGENT):  # So that `rewards` keeps its shape through a reset.
-            self._no_reward = np.zeros(np.shape(reward)).tolist()
+        if type(reward) is not int and not self.dialect._by_agent:
+            try:
+                shape = np.asarray(reward, np.float64).shape
+            except (TypeError, ValueError):
+                raise TypeError(f"the reward must be a number, not {reward!r:.80}") from None
+            if shape:  # One for each agent: `rewards` keeps that shape through a reset.
+                self._no_reward = np.zeros(shape).tolist()
         return freeze(reward, self._local)
 
     def _freeze_info(self, info: Any) -> Any:

@@ -13,17 +13,22 @@ from remoteobj._batch.jobs import Job
 from remoteobj._batch.plan import Plan
 from remoteobj._batch.results import Step
 from remoteobj._batch.rows import ENV
+from remoteobj._batch.stepping import make_step, start_step
+from remoteobj._proxy.link import Reply
 from remoteobj._proxy.waiting import Operation, settle_ready
 
 
 def send(fleet: Fleet, plan: Plan, actions: Any) -> Operation[None]:
-    jobs = yield from fleet.start_step(plan, actions)
+    jobs = yield from start_step(fleet, plan, actions, None)
     job_of = {env: job for job in jobs for env in job.ids}
-    fleet.in_flight.update([(env, job_of[env]) for env in plan.ids])
+    with fleet.receiving:
+        fleet.in_flight.update([(env, job_of[env]) for env in plan.ids])
+        for receiver in list(fleet.receivers):
+            receiver.abort()
 
 
 def recv(fleet: Fleet, plan: Plan, count: int | None, deadline: float) -> Operation[Step]:
-    members = set(plan.ids)
+    members = plan.members
     fleet.crew.check_open()
     settle_ready([job for env, job in list(fleet.in_flight.items()) if env in members])
     while True:
@@ -33,21 +38,27 @@ def recv(fleet: Fleet, plan: Plan, count: int | None, deadline: float) -> Operat
             wanted = count or len(jobs)
             if not jobs or wanted > len(jobs):
                 raise RuntimeError(
-                    f"recv({count or ''}) would wait for ever, because {len(jobs)} envs have a "
-                    "step in flight; send() comes first"
+                    f"recv({count or ''}) would wait for ever with {len(jobs)} step(s) in "
+                    "flight; send() comes first"
                 )
             ready = {env: job for env, job in jobs.items() if job.done}
             _raise_first_error(fleet, ready)
             if len(ready) >= wanted:
                 return _take(fleet, dict(list(ready.items())[:wanted]))
-        if monotonic() >= deadline:
-            raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
-        waiting = list({job: None for env, job in jobs.items() if env not in ready})
-        largest = max(len(job.ids) for job in waiting)
-        yield waiting, math.ceil((wanted - len(ready)) / largest), deadline
+            if monotonic() >= deadline:
+                raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
+            waiting = list({job: None for env, job in jobs.items() if env not in ready})
+            # A step that another task sends meanwhile may be the first to finish.
+            next_send = Reply("call", "send")
+            next_send.link, fleet.receivers[next_send] = waiting[0].link, None
+        try:
+            largest = max(len(job.ids) for job in waiting)
+            yield [*waiting, next_send], math.ceil((wanted - len(ready)) / largest), deadline
+        finally:
+            fleet.receivers.pop(next_send, None)
 
 
-def _jobs_in_flight(fleet: Fleet, members: set[int]) -> dict[int, Job]:
+def _jobs_in_flight(fleet: Fleet, members: frozenset[int]) -> dict[int, Job]:
     """The job of each env, once any that was lost with its worker has been replaced."""
     in_flight = fleet.in_flight
     for env, job in list(in_flight.items()):
@@ -65,14 +76,14 @@ def _raise_first_error(fleet: Fleet, ready: dict[int, Job]) -> None:
             for failed in [env] if job.errors else job.ids:
                 if fleet.in_flight.get(failed) is job:
                     del fleet.in_flight[failed]
-            job.link.unread_errors.pop(job, None)
+            job.mark_read()
             raise job.errors.get(env, job.error)
 
 
 def _take(fleet: Fleet, ready: dict[int, Job]) -> Step:
     rows = {(job, row[ENV]): row for job in set(ready.values()) for row in job.rows}
     try:
-        return fleet.make_step([rows[job, env] for env, job in ready.items()])
+        return make_step(fleet, [rows[job, env] for env, job in ready.items()])
     finally:  # Also rows that cannot be read, or they would block the others for ever.
         for env in ready:
             fleet.in_flight.pop(env, None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from remoteobj._batch.board import Board
 from remoteobj._batch.detection import Undecided
 from remoteobj._batch.episode import Episode, Rules, State
-from remoteobj._batch.rows import Answer, News, Row
+from remoteobj._batch.rows import NO_SLOT, Answer, News, Row
 from remoteobj._proxy.backend import Factory
 from remoteobj._proxy.host import close_object, escapes
 from remoteobj._proxy.paths import get_path, layers
@@ -30,6 +30,7 @@ class Past(NamedTuple):
     seed: int | None
     kept_options: Any
     last: Row | None
+    tells_truncation: bool  # A rebuilt plain class has yet to show that again.
 
 
 class EnvGroup:
@@ -114,15 +115,21 @@ class EnvGroup:
         for env, past in zip(ids, pasts, strict=True):
             episode = self._episodes[env]
             for command in past.commands:
+                verb, path, (args, kwargs) = *command[:2], thaw(command[2])
                 try:
-                    _run(episode, command)
+                    # An earlier `set`, which this one replaced, may have created the name.
+                    episode.run((verb, path, (args[0], True) if verb == "set" else args, kwargs))
                 except Exception as error:
-                    add_note(error, f"Raised while repeating {command[1]} after a restart.")
+                    add_note(error, f"Raised while repeating {path} after a restart.")
                     episode.restore_error = episode.restore_error or error
             episode.seed(past.seed)
             episode.kept_options = past.kept_options
             if past.last is not None:
-                episode.lose(past.last)
+                episode.lose(past.last, past.tells_truncation)
+
+    def report_crash(self, ids: Sequence[int]) -> Answer:
+        """Answer for a step that was lost with the previous worker."""
+        return self._each(ids, ids, lambda episode, _: (None, episode.report_crash(NO_SLOT)))
 
     def _each(
         self,

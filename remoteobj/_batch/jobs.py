@@ -75,7 +75,7 @@ def raise_errors(jobs: Sequence[Job]) -> None:
     assert first is not None
     others = []
     for job in failed:
-        job.link.unread_errors.pop(job, None)
+        job.mark_read()
         errors: list[tuple[Sequence[int], Exception | None]]
         errors = [([env], error) for env, error in job.errors.items()] or [(job.ids, job.error)]
         others += [

@@ -8,7 +8,7 @@ from typing import Any
 from remoteobj._batch.agents import Agents
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.board import SLOTS, Board, learn_layout
-from remoteobj._batch.collate import read_only, stack
+from remoteobj._batch.collate import DICTS, read_only, stack
 from remoteobj._batch.results import AgentMask, Columns, Reset, Step
 from remoteobj._batch.rows import (
     DONE,
@@ -40,7 +40,8 @@ class Records:
         self.action_space: Any = None
         self.board: Board | None = None
         self.has_seen_obs = False
-        self.local, self.stack, self._copy = local, stack, copy
+        self.stacks_parts = True  # If not, a tuple always means one item for each env.
+        self.local, self._stack, self._copy = local, stack, copy
         self._api_examples: dict[str, int] = {}
         self._agents = Agents({})
         self._lock = threading.Lock()
@@ -70,7 +71,7 @@ class Records:
         if waiting := [env for env in ids if env in self.needs_reset]:
             raise RuntimeError(
                 f"call reset() before step(): {name_envs(waiting)} had no successful reset "
-                "since the start or the last load()"
+                "since the start, a load() or a failed reset()"
             )
 
     def ended(self) -> list[int]:
@@ -128,13 +129,15 @@ class Records:
             self.check_one_api()
         envs, slots, frozen = columns[ENV], columns[SLOT], columns[OBS]
         board, space, mask = self.board, self.observation_space, None
-        if board and envs and self.stack and not self.api.by_agent and NO_SLOT not in slots:
+        stacks = self._stack and bool(envs)
+        on_board = stacks and NO_SLOT not in slots and not self.api.by_agent
+        if on_board and board and (self.stacks_parts or board.is_one_array):
             obs = board.read_stacked(slots, envs, frozen, space, self._copy)
         else:
             obs = tuple(map(self._observation, envs, slots, frozen))
             if self.api.by_agent:
                 mask = self._agents.mask(obs)
-            if self.stack and envs:
+            if stacks and (self.stacks_parts or type(obs[0]) not in (tuple, *DICTS)):
                 obs = stack(obs, space) if mask is None else self._agents.stack(obs, mask)
         return columns, obs if self._copy else read_only(obs), mask
 

@@ -17,7 +17,7 @@ class Recovery:
     def __init__(self, crew: Crew, records: Records, max_restarts: int) -> None:
         self.max_restarts = max_restarts
         self.streaks = [0] * len(crew.links)  # Restarts since each worker's last good step.
-        self.seeds: dict[int, int] = {}
+        self._seeds: dict[int, int] = {}
         self.kept_options: dict[int, Any] = {}
         self._crew, self._records = crew, records
         self._commands: list[dict[str, FrozenCommand]] = [{} for _ in records.latest]
@@ -28,6 +28,9 @@ class Recovery:
         """Keep one command for each path, ordered by last write."""
         commands, path = self._commands[env], command[1]
         self._commands[env] = {p: c for p, c in commands.items() if p != path} | {path: command}
+
+    def remember_seeds(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
+        self._seeds.update((env, s) for env, s in zip(ids, seeds, strict=True) if s is not None)
 
     def working_link(self, worker: int) -> Link:
         """The worker's link, replaced first if it is lost and may be. This never waits."""
@@ -49,7 +52,9 @@ class Recovery:
             if link is not self._restored[worker]:  # Separately, in case of an interrupt.
                 ids = link.role.ids
                 pasts = [self._past(env, self._restarts[worker]) for env in ids]
-                link.submit(ErrandReply("call", "restore"), ("call", "restore", (ids, pasts), {}))
+                reply = ErrandReply("call", "restore")
+                reply.limit = crew.timeout * max(1, *(len(past.commands) for past in pasts))
+                link.submit(reply, ("call", "restore", (ids, pasts), {}))
                 share_board(crew, self._records, [link])
                 self._restored[worker] = link
             return link
@@ -57,9 +62,10 @@ class Recovery:
     def _past(self, env: int, restarts: int) -> Past:
         return Past(
             list(self._commands[env].values()),
-            restart_seed(self.seeds[env], env, restarts) if env in self.seeds else None,
+            restart_seed(self._seeds[env], env, restarts) if env in self._seeds else None,
             self.kept_options.get(env),
             None if env in self._records.needs_reset else self._records.detached(env),
+            self._records.api.tells_truncation,
         )
 
 

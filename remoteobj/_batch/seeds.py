@@ -1,7 +1,7 @@
 """Seeds: one for each env, for each restart, and for each worker's global random streams."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,10 @@ def seeds_for(seed: Any, ids: Sequence[int]) -> list[Any]:
             raise ValueError(f"a seed must not be negative, got {seed}")
         derived = _derive(None if seed is None else int(seed), max(ids, default=-1) + 1)
         return [derived[env] for env in ids]
+    if not isinstance(seed, Iterable):
+        raise TypeError(
+            f"a seed is an integer, None, or a list with one for each env: not {seed!r}"
+        )
     seeds = one_per_env(seed, len(ids), "seeds")
     if not all(each is None or is_integer(each) for each in seeds):
         raise TypeError(f"seeds must be integers, got {seed!r}")

@@ -29,7 +29,11 @@ async def drive(operation: Operation[T]) -> T:
 
 async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
-    stirred = asyncio.Event()
+    stirred, expired = asyncio.Event(), asyncio.Event()
+
+    def expire() -> None:  # Not by the clock: some loops' timers run a little early.
+        expired.set()
+        stirred.set()
 
     def wake() -> None:
         if threading.get_ident() == thread:
@@ -42,16 +46,14 @@ async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
         stack.enter_context(waking(replies, wake))
         watches = [stack.enter_context(_watching(link, loop)) for link in links_of(replies)]
         if deadline < math.inf:
-            stack.callback(loop.call_later(deadline - monotonic(), stirred.set).cancel)
+            stack.callback(loop.call_later(deadline - monotonic(), expire).cancel)
         while True:
             stirred.clear()
             for watch in watches:
                 watch.arm()
-            if is_over(replies, count):
+            if is_over(replies, count) or expired.is_set():
                 return
             await stirred.wait()
-            if monotonic() >= deadline:
-                return
 
 
 class _Watch:

@@ -21,6 +21,7 @@ from remoteobj._proxy.link import (
     RemoteLink,
     Reply,
     Role,
+    UnreadErrors,
     closed_before,
 )
 from remoteobj._proxy.waiting import Operation, Started, drive, until_done
@@ -47,7 +48,7 @@ class Unique:
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
-            f"a {type(self).__name__} cannot be pickled or copied: it works only in the process "
+            f"this {type(self).__name__} cannot be pickled or copied: it works only in the process "
             "that made it. Send its factory instead, and build another there."
         )
 
@@ -71,11 +72,11 @@ class Crew:
         self.closed: str | None = None  # Why the crew cannot be used.
         self.lock = threading.RLock()
         self.on_close: Callable[[], None] = lambda: None
-        self.unread_errors: dict[Reply, None] = {}
+        self.unread_errors: UnreadErrors = {}
         self._factories, self._roles = factories, roles
-        self._backend, self._timeout = backend, timeout
+        self._backend, self.timeout = backend, timeout
         self._pool: Pool | None = None
-        self._owner = os.getpid()
+        self.is_parents = False  # This process is a fork of the one that made the crew.
         try:
             _open_crews.add(self)
             self._pool = backend._launch(factories) if backend else None
@@ -104,7 +105,7 @@ class Crew:
                     role,
                     self.unread_errors,
                     pool.start(index),
-                    self._timeout,
+                    self.timeout,
                     pool.slow_start_advice,
                 )
                 recipe, reply.limit = pool.recipes[index], self._backend._start_timeout
@@ -121,7 +122,7 @@ class Crew:
         drive(self.closing())
 
     def closing(self) -> Operation[None]:
-        if self._owner != os.getpid():
+        if self.is_parents:
             return
         with self.lock:
             self.closed = "this proxy or batch is closed; make a new one"
@@ -134,15 +135,14 @@ class Crew:
                 self._pool = self.memory = None
                 self.on_close()
                 while self.unread_errors:
-                    reply = next(iter(self.unread_errors))
-                    del self.unread_errors[reply]
-                    log.error("%s failed and nobody collected it", reply, exc_info=reply.error)
+                    log.error("%s", self.unread_errors.pop(next(iter(self.unread_errors))))
             _open_crews.discard(self)
 
     def _leave_to_parent(self) -> None:
         """In a fork of the caller: let go of the workers without touching them."""
+        self.is_parents = True
         self.closed = message = (
-            f"this proxy or batch belongs to process {self._owner}, and this is a fork of it; "
+            "this proxy or batch belongs to another process, and this is a fork of it; "
             "make a new one here"
         )
         self.lock = threading.RLock()  # Whichever thread held the old locks is not here.
@@ -185,7 +185,7 @@ def retire(links: Sequence[Link]) -> Operation[None]:
 def _say_farewell(link: Link) -> Reply:
     with link.lock:
         if link.farewell is None:
-            link.pump()  # A worker that is already dead fails its commands as such.
+            link.catch_up()  # A worker that is already dead fails its commands as such.
             closing, farewell = Reply("close", "close"), ErrandReply("close", "close")
             closing.limit = farewell.limit = math.inf
             closing.expects_reader = link.fate is None
@@ -206,16 +206,22 @@ def _out_of_descriptors(workers: int) -> OSError:
 
 @atexit.register
 def close_all() -> None:
-    for closing in [Started(crew.closing()) for crew in list(_open_crews)]:
+    for closing in [Started(crew.closing()) for crew in list(_open_crews) if _is_free(crew)]:
         closing.finish()
+
+
+def _is_free(crew: Crew) -> bool:
+    """Whether no daemon thread is stuck in a local command, which would hold up the exit."""
+    for link in crew.links:
+        if not link.lock.acquire(timeout=_FINISH_SECONDS):
+            return False
+        link.lock.release()
+    return True
 
 
 def _leave_all_to_parent() -> None:
     for crew in list(_open_crews):
-        if crew._backend is None:
-            crew._owner = 0  # The fork has its own copy to use, but must not close it twice.
-        else:
-            crew._leave_to_parent()
+        crew._leave_to_parent()
     _open_crews.clear()
 
 

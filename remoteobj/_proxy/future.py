@@ -37,13 +37,13 @@ class Future(Unique):
         if not reply.done:
             raise TimeoutError(f"{reply} has not finished after {timeout} s; it is still running")
         self._uncollected.pop(reply, None)
-        reply.link.unread_errors.pop(reply, None)
+        reply.mark_read()
         return reply.error
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once. This collects nothing."""
         if not self._reply.done:
-            self._reply.link.pump()
+            self._reply.link.catch_up()
         return self._reply.done
 
     def __await__(self) -> Generator[Any, None, Any]:

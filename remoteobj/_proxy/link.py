@@ -6,6 +6,7 @@ An interrupted `pump` is finished by the next one, so each step of it can be rep
 
 import math
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,9 @@ from remoteobj._wire.spin import Spinner
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
 _CHECK_UP_SECONDS = 0.5  # A dead worker's pipe stays open if a stray process of its holds it.
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
+
+# As text: an error's traceback leads to the user's frames, and would keep their proxy alive.
+UnreadErrors = dict[object, str]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Reply:
     error: Exception | None = None
     wakers: tuple[Callable[[], None], ...] = ()
     expects_reader = True
+    unread_key: object = None
 
     def __init__(self, verb: str, path: str) -> None:
         self.verb, self.path = verb, path
@@ -60,8 +65,17 @@ class Reply:
     def collect(self) -> Any:
         if self.error is None:
             return self.value
-        self.link.unread_errors.pop(self, None)
+        self.mark_read()
         raise self.error
+
+    def mark_read(self) -> None:
+        self.link.unread_errors.pop(self.unread_key, None)
+
+    def abort(self) -> None:
+        """End any wait that includes this reply."""
+        self.lost = self.done = True
+        for wake in self.wakers:
+            wake()
 
 
 class ErrandReply(Reply):
@@ -71,7 +85,7 @@ class ErrandReply(Reply):
 
 
 class Link(ABC):
-    def __init__(self, role: Role, unread_errors: dict[Reply, None]) -> None:
+    def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
         self.role = role
         self.unread_errors = unread_errors
         self.pid: int | None = None
@@ -80,14 +94,19 @@ class Link(ABC):
         self.farewell: Reply | None = None  # Once closing: done when the worker is gone.
         # Once the worker is gone: makes the error for a command that it will never answer.
         self.fate: Callable[[Reply], Exception] | None = None
-        self.loss: Exception | None = None  # The first such error.
+        self.loss = ""  # The message of the first such error.
 
     @abstractmethod
     def submit(self, reply: Reply, command: Command) -> None:
         """Send `command`. All that goes wrong is reported through `reply`."""
 
-    def pump(self) -> None:  # noqa: B027
-        """Settle the replies that have arrived, without blocking."""
+    def pump(self) -> bool:
+        """Read once without blocking, and settle what is whole. Return whether anything moved."""
+        return False
+
+    def catch_up(self) -> None:
+        while self.pump():
+            pass
 
     def interrupt(self) -> None:  # noqa: B027
         """See `Transport.interrupt`."""
@@ -119,7 +138,9 @@ class Link(ABC):
         if reply.error is not None:
             reply.lost |= reply.verb == "build"
             if reply.expects_reader and not (reply.lost and self.farewell):
-                self.unread_errors[reply] = None
+                report = "".join(traceback.format_exception(reply.error)).rstrip()
+                key = reply.unread_key = reply.unread_key or object()
+                self.unread_errors[key] = f"{reply} failed and nobody collected it:\n{report}"
         reply.done = True
         for wake in reply.wakers:
             wake()
@@ -127,32 +148,33 @@ class Link(ABC):
     def _lose(self, reply: Reply) -> None:
         assert self.fate is not None
         reply.error, reply.lost = self.fate(reply), True
-        self.loss = self.loss or reply.error
+        self.loss = self.loss or str(reply.error)
         self._finish(reply)
 
 
 class LocalLink(Link):
     """Runs each command at once, by reference."""
 
-    def __init__(self, role: Role, unread_errors: dict[Reply, None]) -> None:
+    def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
         super().__init__(role, unread_errors)
         self._host = Host(local=True)
 
     def submit(self, reply: Reply, command: Command) -> None:
         reply.link = self
         with self.lock:
-            if self.fate is None and not self._host.finished:
-                self._settle(reply, self._host.execute(command))
-            else:
-                self.disown(closed_before)
+            if self.fate is not None:
                 self._lose(reply)
+                return
+            self._settle(reply, self._host.execute(command))
+            if self._host.finished:
+                self.disown(closed_before)
 
 
 class RemoteLink(Link):
     def __init__(
         self,
         role: Role,
-        unread_errors: dict[Reply, None],
+        unread_errors: UnreadErrors,
         transport: Transport,
         timeout: float,
         slow_start_advice: Callable[[], str],
@@ -167,8 +189,8 @@ class RemoteLink(Link):
         # The oldest command has been running since then at the latest. The clock restarts
         # whenever bytes move, so time that the caller spends elsewhere is never held against it.
         self._since = self._checked = monotonic()
-        self._overdue: tuple[Reply, CallTimeout] | None = None
-        self._start_error: Exception | None = None
+        self._overdue = ""  # The message for the command that has passed its limit.
+        self._reason = ""  # Why the worker is ending, if we know better than its transport.
 
     def submit(self, reply: Reply, command: Command) -> None:
         reply.link = self
@@ -193,13 +215,14 @@ class RemoteLink(Link):
             if transport.backlog or len(pending) > _UNREAD_REPLIES:
                 self.pump()
 
-    def pump(self) -> None:
+    def pump(self) -> bool:
+        moved = False
         with self.lock:
             self.needs_pump = True
             try:
                 if self.fate is None:
                     try:
-                        if self.transport.exchange(self._deliver):
+                        if moved := self.transport.exchange(self._deliver):
                             self._since = monotonic()
                         else:
                             self._look_into_silence()
@@ -213,6 +236,7 @@ class RemoteLink(Link):
                         wake()
                 raise
             self.needs_pump = False
+        return moved
 
     def patience(self) -> float:
         """Seconds until `pump` must be called even if the pipes stay silent."""
@@ -250,7 +274,7 @@ class RemoteLink(Link):
             if type(result) is Failure:
                 add_note(result.error, f"Raised by {self._who()} during {reply}.")
                 if reply.verb == "build":
-                    self._start_error = result.error
+                    self._reason = f"its start-up raised {result.error!r}"
             self._settle(reply, result)
         if len(self.pending) > 1:
             self._since = monotonic()
@@ -270,37 +294,32 @@ class RemoteLink(Link):
 
     def _time_out(self) -> None:
         if self._overdue:
+            self.transport.kill()  # In case an interrupt got in the way of the first.
             self._bury()
             return
         reply = self.pending[0]
         advice = self._slow_start_advice() if reply.verb == "build" else self.role.advice
-        error = CallTimeout(
-            f"{self._who()} did not finish {reply} within {reply.limit or self._timeout:g} s "
-            f"and was killed. {advice}".rstrip()
+        limit = reply.limit or self._timeout
+        message = (
+            f"{self._who()} did not finish {reply} within {limit:g} s and was killed. {advice}"
         )
+        self._reason = f"{reply} had passed its time limit"
+        self._since, self._overdue = monotonic(), message.rstrip()
         self.transport.kill()
-        self._since, self._overdue = monotonic(), (reply, error)
 
     def _bury(self) -> None:
         exitcode, event, reason = self.transport.obituary()
-        running = self.pending[0] if self.pending else None
-        overdue, cause = self._overdue, self._start_error
-        if overdue:
-            reason, cause = f"{overdue[0]} had passed its time limit", overdue[1]
-        elif cause:
-            reason = f"its start-up raised {cause!r}"
-        who, role = self._who(), self.role
+        running = self.pending[0].number if self.pending else None
+        reason = self._reason or reason
 
         def fate(reply: Reply) -> Exception:
-            if overdue and reply is overdue[0]:
-                return overdue[1]
+            if self._overdue and reply.number == running:
+                return CallTimeout(self._overdue)
             if self.farewell:
                 return closed_before(reply)
-            when = f"during {reply}" if reply is running else f"before {reply}"
-            message = f"{who} {event} {when}{reason and '; '}{reason}. {role.advice}"
-            error = WorkerDied(message.rstrip(), exitcode, role.ids)
-            error.__cause__ = cause
-            return error
+            when = f"during {reply}" if reply.number == running else f"before {reply}"
+            message = f"{self._who()} {event} {when}{reason and '; '}{reason}. {self.role.advice}"
+            return WorkerDied(message.rstrip(), exitcode, self.role.ids)
 
         self.fate = fate
 

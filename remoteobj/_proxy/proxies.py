@@ -41,6 +41,11 @@ class Proxy(Unique, ABC):
         # By thread object, not by id: a new thread may get the id of one that has ended.
         self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name not in dir(type(self)):
+            raise AttributeError(f"that would not reach the object: use set({name!r}, value)")
+        super().__setattr__(name, value)
+
     @abstractmethod
     def _submit(self, command: Command) -> Reply: ...
 
@@ -106,7 +111,7 @@ class Proxy(Unique, ABC):
     def alive(self) -> bool:
         """Whether the object can take commands."""
         link = self._link()
-        link.pump()
+        link.catch_up()
         return link.fate is None and not self._crew.closed
 
     def _later(self, command: Command) -> Future:

@@ -21,6 +21,8 @@ from remoteobj._wire.pickling import (
     unseal,
 )
 
+_REGISTRIES = "gymnasium", "textworld.gym"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -29,7 +31,7 @@ class Recipe:
     search_path: list[str]
     module_files: dict[str, str | None]
     log_level: int
-    gymnasium_specs: list[Packet]
+    registered_envs: dict[str, list[Packet]]
     initializer: Packet
     factory: Packet
 
@@ -42,7 +44,7 @@ class Recipe:
         if initializer := _open(self.initializer, "initializer"):
             initializer()
         factory = _open(self.factory, "factory")
-        _register(self.gymnasium_specs)
+        _register(self.registered_envs)
         return factory()
 
 
@@ -50,10 +52,10 @@ def write_recipes(
     factories: Sequence[Factory], initializer: Callable[[], object] | None
 ) -> tuple[list[Recipe], set[str]]:
     """Return a recipe for each factory, and the modules that they all will import."""
-    specs = _gymnasium_specs()
+    registered = _registered_envs()
     setup = _close(initializer, "initializer", set())
-    shared = list(sys.path), _module_files(), logging.root.level, specs, setup
-    modules = {"gymnasium"} if specs else set()
+    shared = list(sys.path), _module_files(), logging.root.level, registered, setup
+    modules = set(registered)
     recipes = [Recipe(*shared, _close(factory, "factory", modules)) for factory in factories]
     return recipes, modules - {"__main__"}
 
@@ -73,33 +75,33 @@ def _open(packet: Packet, name: str) -> Any:
         raise serialization_error(f"unpickle the {name}", error) from error
 
 
-def _gymnasium_specs() -> list[Packet]:
-    """The caller's registered envs, so that a factory need only name an id."""
-    specs = []
-    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    for spec in list(registry.values()):
-        with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the others.
-            packet = seal(dumps(spec))
-            entry = spec.entry_point
-            if isinstance(entry, type) and b"cloudpickle" not in packet[0]:
-                # By name, so that a worker imports only the envs that it makes.
-                name = f"{entry.__module__}:{entry.__qualname__}"
-                if "." not in entry.__qualname__:
-                    packet = seal(dumps(replace(spec, entry_point=name)))
-            specs.append(packet)
-    return specs
+def _registered_envs() -> dict[str, list[Packet]]:
+    """What the caller has registered, so that a factory need only name an id."""
+    registered: dict[str, list[Packet]] = {}
+    for module in _REGISTRIES:
+        for env_id, spec in list(getattr(sys.modules.get(module), "registry", {}).items()):
+            with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the rest.
+                registered.setdefault(module, []).append(seal(dumps((env_id, _lazily(spec)))))
+    return registered
 
 
-def _register(specs: list[Packet]) -> None:
-    if not specs or importlib.util.find_spec("gymnasium") is None:
-        return
-    registry = importlib.import_module("gymnasium").registry
-    # Making one of them imports its package, which registers them all again.
-    warnings.filterwarnings("ignore", ".*Overriding environment")
-    for packet in specs:
-        with suppress(*PICKLING_ERRORS):
-            spec = unseal(packet)
-            registry[spec.id] = spec
+def _lazily(spec: Any) -> Any:
+    """Name an importable entry point, so that a worker imports only the envs that it makes."""
+    entry: Any = getattr(spec, "entry_point", None)
+    if not isinstance(entry, type) or entry.__module__ == "__main__":
+        return spec
+    if getattr(sys.modules.get(entry.__module__), entry.__name__, None) is not entry:
+        return spec
+    return replace(spec, entry_point=f"{entry.__module__}:{entry.__name__}")
+
+
+def _register(registered: dict[str, list[Packet]]) -> None:
+    for module, packets in registered.items():
+        # Making one of these envs imports its package, which registers them all again.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for packet in packets:
+            with suppress(*PICKLING_ERRORS):
+                importlib.import_module(module).registry.update([unseal(packet)])
 
 
 def _module_files() -> dict[str, str | None]:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline.
 Operation = Generator[Wait, None, T]
 
-_NAP = 0.02
+_NAP, _LONGEST_SLEEP = 0.02, 1.0
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -126,8 +126,8 @@ def settle_ready(replies: Sequence[Reply]) -> None:
 
 
 def links_of(replies: Sequence[Reply]) -> list[RemoteLink]:
-    """The links that still owe some of `replies`."""
-    return list({cast(RemoteLink, reply.link): None for reply in replies if not reply.done})
+    """The links that still owe some of `replies`: those that were sent."""
+    return list({cast(RemoteLink, r.link): None for r in replies if r.number and not r.done})
 
 
 def _watch(replies: Sequence[Reply], count: int, deadline: float) -> None:
@@ -140,13 +140,13 @@ def _watch(replies: Sequence[Reply], count: int, deadline: float) -> None:
         events = links[0].spinner.spin(poller.poll) if deadline > monotonic() else []
         patience = [0.0 if link.needs_pump else link.patience() for link in links]
         if not events:
-            seconds = min(deadline - monotonic(), *patience)
+            seconds = min(deadline - monotonic(), _LONGEST_SLEEP, *patience)
             events = _sleep(poller, replies, links, count, seconds)
         ready = dict(events)
         for link, seconds in zip(links, patience, strict=True):
             if seconds <= 0 or link.transport.read_fd in ready or link.transport.write_fd in ready:
                 link.pump()
-        if monotonic() >= deadline:
+        if not events and monotonic() >= deadline:  # What has arrived is in time.
             return
 
 
@@ -154,7 +154,7 @@ def _sleep(
     poller: Any, replies: Sequence[Reply], links: list[RemoteLink], count: int, seconds: float
 ) -> Any:
     if seconds <= 0 or threading.active_count() == 1:
-        return poller.poll(max(seconds, 0) * 1000)
+        return poller.poll(0 if seconds <= 0 or is_over(replies, count) else seconds * 1000)
     # Another thread may read our reply from the pipe, and must then wake us.
     try:
         bell, rope = socket.socketpair()

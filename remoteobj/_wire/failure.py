@@ -55,6 +55,8 @@ def _faithful_packet(error: Exception) -> Packet | None:
 def _candidates(error: Exception) -> Iterator[object]:
     yield error
     state = {name: value for name, value in vars(error).items() if _survives(value)}
+    if isinstance(error, ExceptionGroup):
+        yield _Parts(type(error), (error.message, list(map(_Member, error.exceptions))), state)
     yield _Parts(type(error), error.args, state)
     yield _Parts(type(error), tuple(a if _survives(a) else _Repr(a) for a in error.args), state)
     yield _Parts(type(error), (_message(error),), state)
@@ -88,6 +90,13 @@ class _Repr:
 
     def __repr__(self) -> str:
         return self.text
+
+
+class _Member(Failure):
+    """Unpickles as the exception itself."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Failure(self.error), "error")
 
 
 class _Parts:

@@ -5,7 +5,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -92,6 +92,8 @@ class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return np.empty, (value.shape, value.dtype)
             memory = np.require(value, requirements=("C", "W")).reshape(-1).view(np.uint8)
             return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(memory))
+        if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
+            return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         recipe = super().reducer_override(value)
         if kind is ModuleType:
             self.modules.add(value.__name__)
@@ -102,6 +104,10 @@ class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, arguments, state, _, _, fill = recipe
             return make, arguments, (fill, state), None, None, _fill_class_once
         return recipe
+
+
+def _code_in_file(file: str, make: Callable[..., CodeType], arguments: Any) -> CodeType:
+    return make(*arguments).replace(co_filename=file)
 
 
 def _fill_class_once(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:

@@ -6,6 +6,11 @@ from typing import Any
 from remoteobj._proxy.paths import get_path, layers
 
 
+def call(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike a batch's `call`, this attaches no meaning to names such as `load`."""
+    return get_path(env, name)(*args, **kwargs)
+
+
 def call_or_get(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     found = get_path(env, name)
     return found(*args, **kwargs) if callable(found) else found

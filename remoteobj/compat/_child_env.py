@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from gymnasium import Env
+from gymnasium.error import ResetNeeded
 
 from remoteobj._batch.arguments import OnCrash, Workers
-from remoteobj._batch.batches import AsyncBatch
 from remoteobj._proxy.backend import Backend
 from remoteobj._proxy.proxies import Proxy
-from remoteobj.compat._beside_env import get_all, get_unless_method
+from remoteobj.compat._beside_env import call, get_all, get_unless_method
+from remoteobj.compat._drop_in_batch import DropInBatch
 
 
 class ChildEnv(Env[Any, Any]):
@@ -29,7 +30,7 @@ class ChildEnv(Env[Any, Any]):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
     ) -> None:
-        self._batch = AsyncBatch(
+        self._batch = DropInBatch(
             [env_fn],
             api="gymnasium",
             stack=False,
@@ -49,9 +50,9 @@ class ChildEnv(Env[Any, Any]):
         return result.obs[0], result.env_infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self._batch.records.needs_reset or self._batch.records.ended():
+            raise ResetNeeded("no episode is running: call reset() before step()")
         step = self._batch.step([action])
-        if step.replayed[0]:
-            raise RuntimeError("the episode has ended: call reset() before step()")
         info = step.env_infos[0] | ({"crashed": True} if step.crashed[0] else {})
         flags = bool(step.terminated[0]), bool(step.truncated[0])
         return step.obs[0], step._env_rewards[0], *flags, info
@@ -70,7 +71,7 @@ class ChildEnv(Env[Any, Any]):
         if hasattr(self, name):
             return getattr(self, name)
         is_method, value = self.proxy.apply_sync(get_unless_method, name)
-        return partial(self.proxy.call_sync, name) if is_method else value
+        return partial(self.proxy.apply_sync, call, name) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if hasattr(self, name):

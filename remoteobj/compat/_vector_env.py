@@ -5,29 +5,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Env, Space, spaces
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium import Env, Space
+from gymnasium.error import (
+    AlreadyPendingCallError,
+    ClosedEnvironmentError,
+    NoAsyncCallError,
+    ResetNeeded,
+)
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import (
     batch_differing_spaces,
     batch_space,
-    concatenate,
-    create_empty_array,
     iterate,
 )
 
 from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, one_per_env
-from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.results import Reset, Step
 from remoteobj._proxy.backend import Backend
 from remoteobj._proxy.proxies import apply_command
-from remoteobj._proxy.waiting import Operation, Started
+from remoteobj._proxy.waiting import Started
 from remoteobj.compat._beside_env import call_or_get, get_all
+from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
+from remoteobj.compat._drop_in_batch import DropInBatch
 from remoteobj.compat._masked_infos import masked_infos
-from remoteobj.compat._start_method import backend_for
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _AUTO_RESET: dict[AutoresetMode, Any] = {
     AutoresetMode.NEXT_STEP: "next_step",
     AutoresetMode.SAME_STEP: "same_step",
@@ -38,8 +40,8 @@ _AUTO_RESET: dict[AutoresetMode, Any] = {
 class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     """Gymnasium's `AsyncVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
 
-    `shared_memory` and `daemon` are accepted and change nothing: observations use shared memory
-    whenever they can, and envs may always start processes. `max_concurrency` sets `workers`.
+    `shared_memory`, `daemon` and `max_concurrency` are accepted and change nothing: observations
+    use shared memory whenever they can, envs may start processes, and `workers` limits the load.
     """
 
     def __init__(
@@ -77,12 +79,13 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._pending: tuple[str, Started[Any]] | None = None
-        self._batch = AsyncBatch(
+        self._batch = DropInBatch(
             env_fns,
             _AUTO_RESET[self.autoreset_mode],
             api="gymnasium",
-            workers=max_concurrency if workers is None else workers,
-            backend=backend_for(context, backend),
+            workers=workers,
+            backend=backend,
+            start_method=context,
             timeout=timeout,
             on_crash=on_crash,
             copy=copy,
@@ -122,8 +125,6 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             raise RuntimeError("the observation spaces do not share a shape and dtype")
         if not all(space == action[0] for space in action[1:]):
             raise RuntimeError(f"every env must have the same action space, {action[0]}")
-        # Gymnasium batches all other spaces by its own rules, from each env's observation.
-        self._batch._fleet.records.stack = isinstance(single, _ARRAY_SPACES)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -146,13 +147,16 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             ids = self._ids_in(options.pop("reset_mask"))
-        self._begin("reset", self._batch[ids]._reset([seeds[i] for i in ids], options, False))
+        resetting = self._batch[ids]._reset([seeds[env] for env in ids], options, False)
+        self._pending = "reset", Started(resetting)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         result: Reset = self._finish("reset", timeout)
         obs = result.obs if len(result.ids) == self.num_envs else self._batch.last.obs
         infos = dict(zip(result.ids.tolist(), result.env_infos, strict=True))
-        return self._batched(obs), masked_infos(infos, self.num_envs)
+        return batch_by_space(obs, self.single_observation_space), masked_infos(
+            infos, self.num_envs
+        )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -160,15 +164,17 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_async(self, actions: Any) -> None:
         self._check_idle("step_async")
-        fleet = self._batch._fleet
-        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := fleet.records.ended()):
-            raise RuntimeError(
+        records = self._batch.records
+        if records.needs_reset:
+            raise ResetNeeded(f"reset {name_envs(sorted(records.needs_reset))} before a step")
+        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := records.ended()):
+            raise ResetNeeded(
                 f"{name_envs(ended)} finished and auto-reset is disabled: call "
                 'reset(options={"reset_mask": ...}) before the next step'
             )
-        if not isinstance(self.single_action_space, _ARRAY_SPACES):
+        if not isinstance(self.single_action_space, ARRAY_SPACES):
             actions = list(iterate(self.action_space, actions))
-        self._begin("step", fleet.step(fleet.whole, actions))
+        self._pending = "step", self._batch.start_step(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step: Step = self._finish("step", timeout)
@@ -179,9 +185,10 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
                 info = {"final_info": final_info, "final_obs": step.final_obs[env], **info}
             infos[env] = {**info, "crashed": True} if step.crashed[env] else info
         merged = masked_infos(infos, self.num_envs)
-        return self._batched(step.obs), step.rewards, step.terminated, step.truncated, merged
+        obs = batch_by_space(step.obs, self.single_observation_space)
+        return obs, step.rewards, step.terminated, step.truncated, merged
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self.call_async(name, *args, **kwargs)
         return self.call_wait()
 
@@ -189,7 +196,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._check_idle("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use {name}() itself, not call({name!r})")
-        self._begin("call", self._batch._run(apply_command(call_or_get, (name, *args), kwargs)))
+        command = apply_command(call_or_get, (name, *args), kwargs)
+        self._pending = "call", Started(self._batch._run(command))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._finish("call", timeout))
@@ -219,17 +227,6 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             raise ValueError(f"reset_mask must have {self.num_envs} flags, some true, not {mask}")
         return [int(env) for env in np.flatnonzero(mask)]
 
-    def _batched(self, obs: Any) -> Any:
-        space = self.single_observation_space
-        if (
-            isinstance(obs, np.ndarray)
-            and obs.dtype == space.dtype
-            and obs.shape[1:] == space.shape
-        ):
-            return obs
-        out: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, list(obs), out)
-
     def _check_open(self) -> None:
         if self.closed:
             raise ClosedEnvironmentError("this AsyncVectorEnv is closed")
@@ -239,9 +236,6 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if self._pending:
             name = self._pending[0]
             raise AlreadyPendingCallError(f"call {name}_wait() before {method}()", name)
-
-    def _begin(self, name: str, operation: Operation[Any]) -> None:
-        self._pending = name, Started(operation)
 
     def _finish(self, name: str, timeout: float | None) -> Any:
         self._check_open()

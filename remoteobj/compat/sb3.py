@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,9 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 
 from remoteobj._batch.arguments import OnCrash, Workers, is_integer
 from remoteobj._batch.batch import Batch
-from remoteobj._batch.batches import AsyncBatch
 from remoteobj._proxy.backend import Backend
-from remoteobj._proxy.waiting import Started
-from remoteobj.compat._beside_env import full_name, is_wrapped
-from remoteobj.compat._start_method import backend_for
+from remoteobj.compat._beside_env import call, full_name, is_wrapped
+from remoteobj.compat._drop_in_batch import DropInBatch
 
 __all__ = ["SubprocVecEnv"]
 
@@ -37,12 +36,13 @@ class SubprocVecEnv(VecEnv):
         on_crash: OnCrash = "raise",
     ) -> None:
         self.waiting = self.closed = False
-        self._batch = batch = AsyncBatch(
+        self._batch = batch = DropInBatch(
             env_fns,
             "same_step",
             api="gymnasium",
             workers=workers,
-            backend=backend_for(start_method, backend),
+            backend=backend,
+            start_method=start_method,
             timeout=timeout,
             on_crash=on_crash,
         )
@@ -60,8 +60,7 @@ class SubprocVecEnv(VecEnv):
     def step_async(self, actions: Any) -> None:
         if self.waiting:
             raise RuntimeError("call step_wait() or reset() before another step_async()")
-        fleet = self._batch._fleet
-        self._step = Started(fleet.step(fleet.whole, actions))
+        self._step = self._batch.start_step(actions)
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -111,7 +110,7 @@ class SubprocVecEnv(VecEnv):
         **method_kwargs: Any,
     ) -> list[Any]:
         return self._each(
-            indices, lambda envs: envs.call(method_name, *method_args, **method_kwargs)
+            indices, lambda envs: envs.apply(call, method_name, *method_args, **method_kwargs)
         )
 
     def env_is_wrapped(
@@ -121,7 +120,7 @@ class SubprocVecEnv(VecEnv):
         return self._each(indices, lambda envs: envs.apply(is_wrapped, full_name(wrapper_class)))
 
     def _each(self, indices: Any, command: Callable[[Batch], list[Any]]) -> list[Any]:
-        ids = [indices] if is_integer(indices) else list(self._get_indices(indices))
+        ids = [indices] if is_integer(indices) else list(map(index, self._get_indices(indices)))
         if len(set(ids)) == len(ids):
             return command(self._batch[ids])
         return [value for env in ids for value in command(self._batch[env])]
@@ -130,9 +129,7 @@ class SubprocVecEnv(VecEnv):
 def _as_arrays(obs: Any, space: Any) -> Any:
     """Stable-Baselines3 stacks everything, text and mixed dtypes included."""
     if isinstance(space, spaces.Dict):
-        if isinstance(obs, tuple):  # The envs' keys differ.
-            return {key: np.stack([each[key] for each in obs]) for key in space.spaces}
-        return {key: np.asarray(obs[key]) for key in space.spaces}
+        return {key: np.stack([each[key] for each in obs]) for key in space.spaces}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(np.asarray, obs))
-    return np.asarray(obs)
+        return tuple(map(np.stack, zip(*obs, strict=True)))
+    return obs if isinstance(obs, np.ndarray) else np.stack(obs)

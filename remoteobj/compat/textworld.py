@@ -14,6 +14,7 @@ from remoteobj._batch.arguments import OnCrash, Workers, is_integer
 from remoteobj._batch.batches import AsyncBatch, SyncBatch
 from remoteobj._errors import WorkerDied
 from remoteobj._proxy.backend import Backend
+from remoteobj.compat._drop_in_batch import DropInBatch
 
 __all__ = ["AsyncBatchEnv", "SyncBatchEnv", "make_gym_env"]
 
@@ -83,7 +84,7 @@ class AsyncBatchEnv(_BatchEnv):
         on_crash: OnCrash = "raise",
     ) -> None:
         options = {"workers": workers, "backend": backend, "timeout": timeout, "on_crash": on_crash}
-        super().__init__(AsyncBatch, env_fns, auto_reset, **options)
+        super().__init__(DropInBatch, env_fns, auto_reset, **options)
         self.envs = list(self._batch.envs)
 
 

@@ -15,6 +15,7 @@ MISUSES = [
     (lambda b: b.step(np.array(1)), TypeError, "list of actions"),
     (lambda b: b.step(1), TypeError, "list of actions"),
     (lambda b: b.step({"a": [1, 2]}), ValueError, "expected 3 actions"),
+    (lambda b: b.step({}), ValueError, "empty dict"),
     (lambda b: b.load("abc"), TypeError, "list of game files"),
     (lambda b: b.load(["a"]), ValueError, "expected 3 game files"),
     (lambda b: b.seed([1, 2]), ValueError, "expected 3 seeds"),

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from remoteobj import CallTimeout, ChildProxy
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy
 from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, hang, kill_self, wait_for
 
@@ -82,3 +82,49 @@ def test_deadlines_and_restarts_work_while_awaiting(make_async):
 
     step, error = asyncio.run(main())
     assert step.crashed[0] and step.crashed[3] and isinstance(error, CallTimeout)
+
+
+def test_a_waiting_step_keeps_its_rows_while_another_task_moves_an_env_on(make_async, tmp_path):
+    batch = make_async(echoes())
+
+    async def main():
+        await batch.areset()
+        whole = asyncio.create_task(batch.astep([1, 1, 1, partial(wait_for, tmp_path / "go")]))
+        await asyncio.sleep(0)
+        for action in range(2, 8):
+            await batch[0].acall("echo")
+            assert (await batch[0].astep([action])).obs[0, ACTION] == action
+        (tmp_path / "go").touch()
+        return await whole
+
+    assert asyncio.run(main()).obs[0, [TIME, ACTION]].tolist() == [1, 1]
+
+
+def test_commands_from_several_tasks_run_in_the_order_sent(make_async):
+    batch = make_async(echoes())
+    batch.reset()
+
+    async def main():
+        levels = [batch.acall("set_level", level) for level in (1, 2)]
+        return await asyncio.gather(
+            levels[0], batch.astep([5] * 4), levels[1], batch.astep([6] * 4)
+        )
+
+    _, first, _, second = asyncio.run(main())
+    assert first.infos["level"] == [1] * 4 and first.obs[:, ACTION].tolist() == [5] * 4
+    assert second.infos["level"] == [2] * 4 and second.obs[:, ACTION].tolist() == [6] * 4
+
+
+def test_a_timeout_on_a_loop_whose_timers_run_early():
+    class EarlyLoop(asyncio.SelectorEventLoop):
+        def call_later(self, delay, *args, **kwargs):
+            return super().call_later(delay * 0.9, *args, **kwargs)
+
+    with (
+        AsyncBatch(echoes(9), timeout=2) as batch,
+        asyncio.Runner(loop_factory=EarlyLoop) as runner,
+    ):
+        batch.reset()
+        batch.send([hang])
+        with pytest.raises(TimeoutError):
+            runner.run(batch.arecv(timeout=0.05))

@@ -38,6 +38,7 @@ def test_views(make_batch):
         (np.array([1, 2]), [1, 2]),
         (slice(None, None, -2), [3, 1]),
         (mask, [0, 3]),
+        (np.where(mask), [0, 3]),
         (mask.tolist(), [0, 3]),
     ]:
         view = batch[key]

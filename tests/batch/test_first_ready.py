@@ -89,3 +89,15 @@ def test_an_error_consumes_only_the_env_that_raised(make_batch):
     with pytest.raises(KeyError, match="env 1"):
         batch.recv()
     assert batch.recv().ids.tolist() == [0, 2, 3]
+
+
+def test_a_waiting_recv_sees_a_step_that_is_sent_later(stalled):
+    stalled.recv(3)
+
+    async def main():
+        receiving = asyncio.create_task(stalled.arecv(1))
+        await asyncio.sleep(0.01)
+        stalled.send([7], [2])
+        return await receiving
+
+    assert asyncio.run(main()).ids.tolist() == [2]

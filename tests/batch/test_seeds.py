@@ -59,7 +59,15 @@ def test_an_unseedable_env_warns_once(make_batch):
     class Unseedable(OldGym):
         seed = None
 
-    batch = make_batch([Unseedable] * 3)
+    class Wrapper:
+        def __init__(self):
+            self.env = Unseedable()
+            self.step = self.env.step
+
+        def reset(self, **kwargs):
+            return self.env.reset(**kwargs)
+
+    batch = make_batch([Unseedable, Unseedable, Wrapper])
     with pytest.warns(UserWarning, match="envs 0-2 cannot take a seed") as caught:
         batch.seed(0)
         batch.reset(seed=1)

@@ -102,3 +102,10 @@ def test_lists_by_agent(make_batch):
     batch[0].reset()
     assert batch.step([[0, 0]] * 2).rewards.shape == (2, 2)
     assert batch[1].last.rewards.shape == (1, 2)
+
+
+def test_a_misspelt_agent_is_an_error():
+    batch = SyncBatch(TEAMS)
+    batch.reset()
+    with pytest.raises(ValueError, match="scuot"):
+        batch.step(ACTIONS | {"scuot": [0, 0]})

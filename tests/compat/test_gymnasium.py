@@ -6,7 +6,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import (
+    AlreadyPendingCallError,
+    ClosedEnvironmentError,
+    NoAsyncCallError,
+    ResetNeeded,
+)
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as wrappers
@@ -175,7 +180,7 @@ def test_the_async_pairs_and_their_errors(closing, tmp_path):
     envs.step_async([4, 5])
     assert envs.step_wait(timeout=30)[0][:, ACTION].tolist() == [4, 5]
     for misuse, error in [
-        (lambda: envs.step([0, 0]), RuntimeError),
+        (lambda: envs.step([0, 0]), ResetNeeded),
         (lambda: envs.call("step", 0), ValueError),
         (lambda: envs.set_attr("level", [1]), ValueError),
         (lambda: envs.reset(options={"reset_mask": [True, True]}), TypeError),
@@ -218,7 +223,7 @@ def test_child_env(closing, backend):
         each.set_wrapper_attr("x_threshold", 0.0)
     assert env.has_wrapper_attr("gravity") and env.get_wrapper_attr("gravity") == 9.8
     assert_same(env.step(1), twin.step(1))
-    with pytest.raises(RuntimeError, match="reset"):
+    with pytest.raises(ResetNeeded):
         env.step(1)
 
 
@@ -226,3 +231,49 @@ def test_a_child_envs_methods_run_in_the_child(closing):
     env = closing(ChildEnv(echoes()[0]))
     env.get_wrapper_attr("set_level")(3)
     assert env.proxy.get_sync("level") == 3
+
+
+class Constant(gymnasium.Env):
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, obs):
+        self.observation_space, self.obs = space, obs
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, 0, False, False, {}
+
+
+CELL = spaces.MultiDiscrete([9, 9])
+LOOSE_OBSERVATIONS = [
+    (CELL, [(1, 2), (3, 4)]),
+    (spaces.Dict(cell=CELL), [{"cell": (1, 2)}, {"cell": (3, 4)}]),
+    (spaces.Box(0, 9, (2,), np.uint8), [np.array([1, 2]), np.array([3.0, 4])]),
+    (spaces.Box(0, 9, (1,)), [1, 2]),
+    (spaces.Box(0, 9, (2,)), [np.ones((2, 1)), np.zeros((2, 1))]),
+]
+
+
+@pytest.mark.parametrize(("space", "observations"), LOOSE_OBSERVATIONS)
+def test_observations_that_only_roughly_fit_their_space(closing, space, observations):
+    def exercise(envs):
+        first = envs.reset(options={"reset_mask": np.array([False, True])})
+        return first, envs.reset(), envs.step([0, 0])
+
+    env_fns = [partial(Constant, space, obs) for obs in observations]
+    kinds = AsyncVectorEnv, gymnasium.vector.AsyncVectorEnv
+    assert_same(*(exercise(closing(kind(env_fns))) for kind in kinds))
+
+
+def test_global_seeding_in_a_factory_is_left_alone(closing):
+    def make(rank):
+        np.random.seed(rank)
+        env = cartpole()
+        env.draw = lambda: np.random.randint(5000)
+        return env
+
+    envs = closing(AsyncVectorEnv([partial(make, 1), partial(make, 2)], max_concurrency=1))
+    envs.reset(seed=0)
+    assert envs.call(name="draw") == tuple(np.random.RandomState(n).randint(5000) for n in (1, 2))

@@ -13,7 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from remoteobj.compat.sb3 import SubprocVecEnv
-from tests.compat.test_gymnasium import BOX, Samples, counted_cartpole
+from tests.compat.test_gymnasium import BOX, LOOSE_OBSERVATIONS, Constant, Samples, counted_cartpole
 from tests.support.compare import assert_same
 from tests.support.envs import cartpole, echoes
 from tests.support.objects import kill_self
@@ -105,3 +105,16 @@ def test_ppo_learns_the_same_weights(closing):
         return model.policy.parameters_to_vector(), evaluate_policy(model, envs, 4)
 
     assert_same(train(SubprocVecEnv), train(Original))
+
+
+@pytest.mark.parametrize(("space", "observations"), LOOSE_OBSERVATIONS)
+def test_observations_that_only_roughly_fit_their_space(closing, space, observations):
+    env_fns = [partial(Constant, space, obs) for obs in observations]
+    assert_same(*(closing(kind(env_fns)).reset() for kind in (SubprocVecEnv, Original)))
+
+
+def test_a_method_named_load_is_just_a_method(closing):
+    envs = closing(SubprocVecEnv(echoes(9)))
+    envs.reset()
+    envs.env_method("load", "weights")
+    assert envs.step([0])[1].tolist() == [1] and envs.get_attr("game") == ["weights"]

@@ -101,7 +101,7 @@ def test_awkward_exceptions_keep_their_type(make_proxy):
         lambda: Decorates("once"),
         lambda: Structured(4),
         lambda: UnicodeDecodeError("ascii", b"\xff", 0, 1, "bad"),
-        lambda: ExceptionGroup("both", [KeyError(1), ValueError(2)]),
+        lambda: ExceptionGroup("both", [KeyError(1), TwoArguments("zork", 2)]),
     ]:
         error = proxy.apply(lambda _, make=make: raise_(make())).exception()
         assert (type(error), str(error)) == (type(make()), str(make()))
@@ -217,7 +217,7 @@ def test_an_uncollected_failure_is_logged_on_close(make_proxy, caplog):
         proxy.call("echo")
     (record,) = (record for record in caplog.records if record.name == "remoteobj")
     assert record.levelno == logging.ERROR and "fail()" in record.message
-    assert record.exc_info[1].args == ("forgotten",)
+    assert "KeyError: 'forgotten'" in record.message
 
 
 def test_a_failed_step_that_was_discarded_is_logged(make_batch, caplog):
@@ -235,3 +235,22 @@ def test_an_env_that_fails_to_close_stops_no_other(make_batch, tmp_path, caplog)
 
     make_batch([Stubborn, *echoes(9, 9, log=tmp_path / "log"), Stubborn]).close()
     assert (tmp_path / "log").read_text() == "closed\n" * 2 and "will not close" in caplog.text
+
+
+def test_a_factory_error_logs_nothing_else(make_batch, caplog):
+    with pytest.raises(ZeroDivisionError):
+        make_batch([lambda: 1 / 0])
+    assert not [record for record in caplog.records if record.name == "remoteobj"]
+
+
+def test_a_traceback_shows_the_source_of_a_function_sent_by_value(make_proxy):
+    error = make_proxy(Thing).apply(lambda _: {}["a telling line"]).exception()
+    assert 'lambda _: {}["a telling line"]' in printed(error)
+
+
+def test_a_reward_that_is_no_number_names_its_env(make_batch):
+    batch = make_batch([Scripted] * 2)
+    batch.reset(options={"obs": 0})
+    with pytest.raises(TypeError, match="(?s)reward must be a number, not 'x'.*env 1"):
+        batch.step([{"obs": 1, "reward": 2.0}, {"obs": 1, "reward": "x"}])
+    assert batch.last.rewards.tolist() == [2, 0]

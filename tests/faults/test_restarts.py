@@ -8,8 +8,9 @@ import pytest
 
 from remoteobj import WorkerDied
 from tests.support.compare import assert_same
-from tests.support.envs import ACTION, EPISODE, TIME, Echo, echoes
+from tests.support.envs import ACTION, EPISODE, TIME, Echo, OldGym, echoes
 from tests.support.objects import hang, kill_self, segfault
+from tests.support.processes import eventually
 
 
 @pytest.fixture
@@ -166,3 +167,41 @@ def test_what_is_remembered_stays_bounded(make):
         assert tracemalloc.get_traced_memory()[0] < 400_000  # All of them would be 4 MB.
     finally:
         tracemalloc.stop()
+
+
+def test_an_attribute_that_was_created_and_then_set_again(make):
+    batch = make(env_fns=echoes(9))
+    batch.set("new", 1, create=True)
+    batch.set("new", 2)
+    batch.reset()
+    assert batch.step([kill_self]).crashed[0] and batch.get("new") == [2]
+
+
+def test_repeated_commands_each_get_their_own_time(make):
+    batch = make(env_fns=echoes(9), timeout=1.5)
+    for path in "sleep", "unwrapped.sleep", "unwrapped.unwrapped.sleep":
+        batch.broadcast(path, 0.6)
+    batch.reset()
+    assert batch.step([kill_self]).crashed[0]
+
+
+def test_a_rebuilt_env_is_never_stepped_before_a_reset(make):
+    batch = make(env_fns=echoes(9))
+    batch.reset()
+    batch.send([kill_self])
+    assert eventually(lambda: not batch.envs[0].alive)
+    with pytest.raises(RuntimeError, match="rebuilt"):
+        batch.call("step", 0)
+    batch.call("reset")
+    with pytest.raises(WorkerDied, match="lost this step"):
+        batch.recv()
+    assert batch.get("steps") == [0]
+
+
+def test_four_value_apis_learn_of_the_truncation_from_the_info(make):
+    batch = make(env_fns=[OldGym])
+    batch.reset()
+    with pytest.raises(WorkerDied):
+        batch.apply(kill_self)
+    _, _, dones, infos = batch.step([0])
+    assert dones[0] and infos == {"TimeLimit.truncated": [True]}

@@ -1,17 +1,20 @@
 """Nothing outlives its proxy or its caller."""
 
+import contextlib
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
+import threading
 
 import numpy as np
 import psutil
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, WorkerDied
+from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, RemoteObjError, WorkerDied
 from tests.support.envs import Echo, echoes
 from tests.support.objects import Thing, hang, kill_self
 from tests.support.processes import (
@@ -157,11 +160,13 @@ def test_proxies_refuse_to_be_pickled_or_copied(make_proxy, make_batch):
 def test_a_fork_of_the_caller_can_neither_use_nor_close_the_workers(tmp_path):
     source = """
         import os, sys, remoteobj
+        from tests.support.envs import echoes
         from tests.support.objects import Thing
         proxy = remoteobj.ChildProxy(lambda: Thing("log"))
         future = proxy.call("sleep", 0.1, "parent's")
+        batch = remoteobj.SyncBatch(echoes(log="other log"))
         if not os.fork():
-            for use in future.result, lambda: proxy.call("echo"):
+            for use in future.result, lambda: proxy.call("echo"), lambda: batch.last:
                 try:
                     use()
                 except remoteobj.ClosedError as error:
@@ -173,7 +178,7 @@ def test_a_fork_of_the_caller_can_neither_use_nor_close_the_workers(tmp_path):
         os.wait()
         print(future.result(), proxy.alive, os.path.exists("log"))
     """
-    assert run_script(tmp_path, source) == "True\nTrue\nown\nparent's True False\n"
+    assert run_script(tmp_path, source) == "True\nTrue\nTrue\nown\nparent's True False\n"
 
 
 def test_a_caller_with_unusual_signal_settings(tmp_path):
@@ -191,3 +196,28 @@ def test_a_caller_with_unusual_signal_settings(tmp_path):
     """
     with start_script(tmp_path, source) as script:
         assert script.communicate()[0] == "-9\n"
+
+
+def test_errors_do_not_keep_a_batch_alive(tmp_path):
+    def use():
+        batch = AsyncBatch(echoes(9, 9, 9, log=tmp_path / "log"), timeout=2)
+        batch.envs[2].call("echo", threading.Lock())
+        for env, fault in enumerate([kill_self, hang]):
+            with contextlib.suppress(RemoteObjError):
+                batch[env].apply(fault)
+
+    use()
+    gc.collect()
+    assert (tmp_path / "log").read_text() == "closed\n"
+
+
+def test_exit_does_not_wait_for_a_daemon_thread_in_a_local_command(tmp_path):
+    source = """
+        import threading, time, remoteobj
+        started = threading.Event()
+        proxy = remoteobj.LocalProxy(object)
+        stuck = lambda _: (started.set(), time.sleep(1000))
+        threading.Thread(target=proxy.apply, args=[stuck], daemon=True).start()
+        print(started.wait())
+    """
+    assert run_script(tmp_path, source) == "True\n"

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from remoteobj import ChildProxy, ClosedError, LocalProxy, ProcessBackend, wait
 from tests.support.compare import assert_same
 from tests.support.objects import Thing
+from tests.support.processes import eventually
 from tests.support.values import AWKWARD_ARRAYS, nested_values
 
 
@@ -214,3 +215,18 @@ def test_nested_values_round_trip(child):
         assert_same(child.call_sync("echo", value), value)
 
     check()
+
+
+def test_assigning_to_a_proxy_is_refused(proxy):
+    with pytest.raises(AttributeError, match="use set"):
+        proxy.value = 5
+
+
+@pytest.mark.not_on_ray("a reply may arrive after the next command has started")
+def test_done_reads_all_that_has_arrived(child, tmp_path):
+    child.call("echo", bytes(30_000))
+    future = child.call("echo", bytes(20_000))
+    child.call("wait_for", tmp_path / "go")
+    assert eventually((tmp_path / "go.started").exists)
+    assert future.done()
+    (tmp_path / "go").touch()

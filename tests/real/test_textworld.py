@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import textworld
+import textworld.gym
 from textworld.envs.batch import SyncBatchEnv
 
 from tests.support.text_games import make_text_env, play_both
@@ -55,3 +56,12 @@ def test_a_killed_worker_comes_back_with_its_games(make_async, games):
     os.kill(batch.envs[2].pid, signal.SIGKILL)
     assert batch.step(["look"] * 3).crashed.tolist() == [False, False, True]
     assert batch.step(["look"] * 3).obs[2] == first[2]
+
+
+def test_registered_games_carry_over(make_async, games, monkeypatch):
+    registry = {}
+    for module in "textworld.gym", "textworld.gym.utils":  # Leave the real registry empty.
+        monkeypatch.setattr(f"{module}.registry", registry)
+    name = textworld.gym.register_games([str(games[0])])
+    obs, _ = make_async([lambda: textworld.gym.make(name)] * 2).reset()
+    assert name in registry and all("coin" in text for text in obs)

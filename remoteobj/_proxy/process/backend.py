@@ -29,7 +29,7 @@ _THREAD_VARIABLES = (
 )
 # A worker that sees these takes itself for a rank of the caller's MPI job, and hangs.
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
-_SUPERVISOR_EXIT_SECONDS = 3.0
+_SUPERVISOR_EXIT_SECONDS = 1.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _inherited_factories: Sequence[Factory] = ()
@@ -191,12 +191,15 @@ class _Supervisor:
     def close(self) -> None:
         if self.socket.fileno() < 0:
             return
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
-        if not self.has_ended(_SUPERVISOR_EXIT_SECONDS):
-            os.kill(self.pid, signal.SIGKILL)
-        with self.socket, suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
-            os.waitpid(self.pid, 0)
+        try:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+            self.has_ended(_SUPERVISOR_EXIT_SECONDS)
+        finally:  # Also after Ctrl-C, or it would be left a zombie.
+            if not self.has_ended(_SUPERVISOR_EXIT_SECONDS):
+                os.kill(self.pid, signal.SIGKILL)
+            with self.socket, suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
+                os.waitpid(self.pid, 0)
 
 
 class _ProcessTransport(Channel):

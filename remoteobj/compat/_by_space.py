@@ -1,0 +1,28 @@
+"""Batching observations as Gymnasium does: by their space, whatever the envs returned."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def batch_by_space(obs: Any, space: Space[Any]) -> Any:
+    """`obs` has an item for each env, which is `None` for one that was never reset."""
+    if isinstance(space, ARRAY_SPACES):
+        if not isinstance(obs, np.ndarray):
+            obs = [np.zeros(space.shape) if each is None else each for each in obs]
+            obs = np.array([np.asarray(each, space.dtype).ravel() for each in obs])
+        return obs.astype(space.dtype, copy=False).reshape(len(obs), *space.shape or ())
+    if isinstance(space, spaces.Dict):
+        return {key: batch_by_space(_column(obs, key), part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(batch_by_space(_column(obs, i), part) for i, part in enumerate(space.spaces))
+    out: Any = create_empty_array(space, len(obs))
+    return concatenate(space, list(obs), out)
+
+
+def _column(obs: Any, key: Any) -> list[Any]:
+    return [None if each is None else each[key] for each in obs]
