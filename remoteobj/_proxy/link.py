@@ -73,9 +73,10 @@ class Reply:
 
     def abort(self) -> None:
         """End any wait that includes this reply."""
-        self.lost = self.done = True
-        for wake in self.wakers:
-            wake()
+        with self.link.lock:
+            self.lost = self.done = True
+            for wake in self.wakers:
+                wake()
 
 
 class ErrandReply(Reply):

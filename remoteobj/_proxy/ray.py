@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from io import FileIO
 from typing import Any
 
 from remoteobj._proxy.backend import Backend, Factory, Pool
@@ -16,7 +15,7 @@ from remoteobj._proxy.host import Host
 from remoteobj._proxy.recipe import write_recipes
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.pickling import Packet, seal
-from remoteobj._wire.system import after_fork
+from remoteobj._wire.system import after_fork, pipe
 
 # No CPU is reserved, so that more envs than CPUs still start.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
@@ -138,10 +137,10 @@ class _RayTransport:
         self._cause = "it was killed"
         self._killed = False
         self.last_sent = 0
-        self.read_fd, self.write_fd = os.pipe()
+        self._bell, self._rope = pipe()
+        self.read_fd, self.write_fd = self._bell.fileno(), self._rope.fileno()
         for fd in self.read_fd, self.write_fd:
             os.set_blocking(fd, False)
-        self._bell, self._rope = FileIO(self.read_fd, "r"), FileIO(self.write_fd, "w")
 
     def send(self, number: int, packet: Packet) -> None:
         if self.has_ended():

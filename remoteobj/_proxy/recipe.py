@@ -90,9 +90,9 @@ def _lazily(spec: Any) -> Any:
     entry: Any = getattr(spec, "entry_point", None)
     if not isinstance(entry, type) or entry.__module__ == "__main__":
         return spec
-    if getattr(sys.modules.get(entry.__module__), entry.__name__, None) is not entry:
-        return spec
-    return replace(spec, entry_point=f"{entry.__module__}:{entry.__name__}")
+    module, name = entry.__module__, entry.__name__
+    importable = getattr(sys.modules.get(module), name, None) is entry
+    return replace(spec, entry_point=f"{module}:{name}") if importable else spec
 
 
 def _register(registered: dict[str, list[Packet]]) -> None:

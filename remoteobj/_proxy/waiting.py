@@ -7,7 +7,6 @@ replies are done, at its deadline, or as soon as one of them is lost with its wo
 
 import math
 import select
-import socket
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
 from remoteobj._proxy.link import RemoteLink, Reply
+from remoteobj._wire.system import pipe
 
 T = TypeVar("T")
 Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline.
@@ -157,13 +157,13 @@ def _sleep(
         return poller.poll(0 if seconds <= 0 or is_over(replies, count) else seconds * 1000)
     # Another thread may read our reply from the pipe, and must then wake us.
     try:
-        bell, rope = socket.socketpair()
+        bell, rope = pipe()
     except OSError:  # Out of descriptors: look again soon instead.
         return poller.poll(min(seconds, 0.005) * 1000)
 
     def ring() -> None:
-        with suppress(OSError):
-            rope.shutdown(socket.SHUT_WR)
+        with suppress(ValueError):  # An interrupted sleep may leave us registered, and closed.
+            rope.write(b"!")
 
     with bell, rope, waking(replies, ring):
         poller.register(bell, select.POLLIN)

@@ -4,6 +4,8 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from io import FileIO
+from itertools import chain, starmap
 
 
 def on_linux() -> bool:
@@ -29,6 +31,13 @@ def nameless_file() -> int:
         return os.memfd_create("remoteobj")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def pipe() -> tuple[FileIO, FileIO]:
+    """The reading and the writing end."""
+    # Lazily, so that Ctrl-C cannot come between making the descriptors and giving them owners.
+    reader, writer = map(FileIO, chain.from_iterable(starmap(os.pipe, [()])), "rw")
+    return reader, writer
 
 
 def after_fork(callback: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ from remoteobj._proxy.recipe import write_recipes
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.pickling import introduce
 from remoteobj._wire.shared import SharedFile
-from remoteobj._wire.system import require_posix, usable_cores
+from remoteobj._wire.system import pipe, require_posix, usable_cores
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -208,10 +208,10 @@ class _ProcessTransport(Channel):
     def __init__(self, boss: _Supervisor, transfer: SharedFile, ticket: int, index: int) -> None:
         self._supervisor, self._transfer, self._ticket = boss, transfer, ticket
         with ExitStack() as theirs, ExitStack() as ours:
-            their_reader, writer = control.pipe()
+            their_reader, writer = pipe()
             theirs.push(their_reader)
             ours.push(writer)
-            reader, their_writer = control.pipe()
+            reader, their_writer = pipe()
             theirs.push(their_writer)
             ours.push(reader)
             boss.order(control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()])

@@ -6,7 +6,6 @@ import socket
 import struct
 import subprocess
 import sys
-from io import FileIO
 from typing import Any
 
 from remoteobj._wire.shared import LANE_BYTES, Lane, SharedFile
@@ -45,11 +44,6 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     for end in first, second:
         end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
     return first, second
-
-
-def pipe() -> tuple[FileIO, FileIO]:
-    reader, writer = os.pipe()
-    return FileIO(reader, "r"), FileIO(writer, "w")
 
 
 def spawn(module: str, arguments: list[Any], fds: list[int], **options: Any) -> int:
