@@ -62,10 +62,10 @@ def sb3(workload: Workload) -> Iterator[Timer]:
 
 @contextmanager
 def textworld_batch(workload: Workload) -> Iterator[Timer]:
-    # It ends its workers when it is garbage collected.
     envs = importlib.import_module("textworld.envs.batch").AsyncBatchEnv(workload.factories, True)
     envs.reset()
     yield _stepping(envs.step, workload)
+    envs.envs.clear()  # It has no other way to end its workers.
 
 
 @contextmanager

@@ -56,7 +56,13 @@ def races() -> Iterator[Race]:
     yield _batch_race(
         "100 KB frames x16",
         Workload(Frames, 16),
-        [(TWO, ASYNC, 6), ("copy=False", PUFFER, 1), (TWO, SB3, None), (TWO, SYNC, None)],
+        [
+            (TWO, ASYNC, 6),
+            ("copy=False", PUFFER, 1),
+            ("copy=False", f"{PUFFER} / workers=1", None),
+            (TWO, SB3, None),
+            (TWO, SYNC, None),
+        ],
     )
     yield _batch_race(
         "HalfCheetah x16",
@@ -104,7 +110,7 @@ def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: fl
         "TextWorld AsyncBatchEnv": c.textworld_batch(work),
         LIMIT: c.limit(work),
     }
-    named = {each for comparison in comparisons for each in comparison[:2]}
+    named = {each.partition(" / ")[0] for comparison in comparisons for each in comparison[:2]}
     wanted = {key: value for key, value in everyone.items() if key.partition(" / ")[0] in named}
     return Race(name, wanted, comparisons, seconds)
 

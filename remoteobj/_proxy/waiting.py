@@ -91,7 +91,7 @@ def is_over(replies: Sequence[Reply], count: int) -> bool:
 
 def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
     if count == len(replies):
-        for reply in replies:
+        for reply in reversed(replies):  # The last sent tends to end last: one wake-up, not many.
             if not (reply.done or _arrives_quickly(reply, deadline)) or reply.lost:
                 break
         else:
