@@ -239,7 +239,7 @@ class Episode:
         return self._on_board(row, slot)
 
     def _raise_restore_error(self) -> None:
-        if error := self.restore_error:
+        if (error := self.restore_error) is not None:
             self.restore_error, self.state = None, State.NEEDS_RESET
             raise error
 
@@ -260,13 +260,7 @@ class Episode:
         return freeze(reward, self._local)
 
     def _freeze_info(self, info: Any) -> Any:
-        if type(info) is not dict:
+        if type(info) is not dict and info is not None:
             # Old multi-agent envs give a list of infos, one for each agent.
-            info = (
-                dict(info)
-                if isinstance(info, Mapping)
-                else {}
-                if info is None
-                else {"agents": info}
-            )
+            info = dict(info) if isinstance(info, Mapping) else {"agents": info}
         return freeze(info, self._local) if info else _NO_INFO

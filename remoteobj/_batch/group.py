@@ -121,7 +121,7 @@ class EnvGroup:
                     episode.run((verb, path, (args[0], True) if verb == "set" else args, kwargs))
                 except Exception as error:
                     add_note(error, f"Raised while repeating {path} after a restart.")
-                    episode.restore_error = episode.restore_error or error
+                    episode.restore_error = error
             episode.seed(past.seed)
             episode.kept_options = past.kept_options
             if past.last is not None:

@@ -68,7 +68,9 @@ class Job(Reply):
 
 def raise_errors(jobs: Sequence[Job]) -> None:
     """Raise the first error, a lost worker's before any other, and mention the rest on it."""
-    failed = sorted((job for job in jobs if job.done and job.error), key=lambda job: not job.lost)
+    failed = sorted(
+        (job for job in jobs if job.done and job.error is not None), key=lambda job: not job.lost
+    )
     if not failed:
         return
     first = failed[0].error

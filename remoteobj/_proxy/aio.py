@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
-from remoteobj._proxy.link import RemoteLink, Reply
+from remoteobj._proxy.link import Reply
+from remoteobj._proxy.remote_link import RemoteLink
 from remoteobj._proxy.waiting import Operation, is_over, links_of, waking
 
 T = TypeVar("T")

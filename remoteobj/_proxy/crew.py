@@ -18,12 +18,12 @@ from remoteobj._proxy.link import (
     ErrandReply,
     Link,
     LocalLink,
-    RemoteLink,
     Reply,
     Role,
     UnreadErrors,
     closed_before,
 )
+from remoteobj._proxy.remote_link import RemoteLink
 from remoteobj._proxy.waiting import Operation, Started, drive, until_done
 from remoteobj._wire.shared import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork

@@ -14,7 +14,8 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
-from remoteobj._proxy.link import RemoteLink, Reply
+from remoteobj._proxy.link import Reply
+from remoteobj._proxy.remote_link import RemoteLink
 from remoteobj._wire.system import pipe
 
 T = TypeVar("T")

@@ -254,3 +254,12 @@ def test_a_reward_that_is_no_number_names_its_env(make_batch):
     with pytest.raises(TypeError, match="(?s)reward must be a number, not 'x'.*env 1"):
         batch.step([{"obs": 1, "reward": 2.0}, {"obs": 1, "reward": "x"}])
     assert batch.last.rewards.tolist() == [2, 0]
+
+
+def test_an_exception_that_is_falsy_is_still_raised(make_batch):
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    with pytest.raises(Empty):
+        make_batch(echoes(9)).apply(lambda _: raise_(Empty()))
