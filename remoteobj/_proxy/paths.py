@@ -8,6 +8,7 @@ names that env libraries use. The outermost layer that itself defines a name own
 from typing import Any
 
 _INNER_NAMES = ("env", "_wrapped_env", "aec_env")
+_NOTHING = object()
 
 
 def check_path(path: object) -> None:
@@ -25,10 +26,7 @@ def layers(obj: Any) -> list[Any]:
 
 def get_path(obj: Any, path: str) -> Any:
     for name in path.split("."):
-        own = getattr(obj, "__dict__", None)
-        if own and ("env" in own or "_wrapped_env" in own or "aec_env" in own):
-            obj = _owners(obj, name)[0]
-        obj = getattr(obj, name)
+        obj = getattr(obj if _defines(obj, name) else _owners(obj, name)[0], name)
     return obj
 
 
@@ -55,7 +53,8 @@ def set_path(obj: Any, path: str, value: Any, create: bool) -> None:
 
 def _owners(obj: Any, name: str) -> list[Any]:
     """The layers that have `name`, best first; or else `obj` alone."""
-    stack = layers(obj)
+    if len(stack := layers(obj)) == 1:
+        return stack
     return (
         [layer for layer in stack if _defines(layer, name)]
         or [layer for layer in reversed(stack) if hasattr(layer, name)]
@@ -64,11 +63,9 @@ def _owners(obj: Any, name: str) -> list[Any]:
 
 
 def _inner(obj: Any) -> Any:
-    attributes = getattr(obj, "__dict__", None)
-    if attributes:
-        for name in _INNER_NAMES:
-            if name in attributes and _is_env(obj) and _is_env(attributes[name]):
-                return attributes[name]
+    for name in _INNER_NAMES:
+        if (inner := _held(obj, name)) is not _NOTHING and _is_env(obj) and _is_env(inner):
+            return inner
     return None
 
 
@@ -77,9 +74,29 @@ def _is_env(obj: Any) -> bool:
 
 
 def _defines(obj: Any, name: str) -> bool:
-    return name in (getattr(obj, "__dict__", None) or ()) or any(
-        name in vars(cls) for cls in type(obj).__mro__
-    )
+    return _class_defines(obj, name) or _held(obj, name) is not _NOTHING
+
+
+def _class_defines(obj: Any, name: str) -> bool:
+    for cls in type(obj).__mro__:  # noqa: SIM110  # `any` would add a tenth to a small call.
+        if name in cls.__dict__:
+            return True
+    return False
+
+
+def _held(obj: Any, name: str) -> Any:
+    """What the object's `__dict__` has under `name`.
+
+    Once that dict is asked for, CPython is slower at every use of the object's attributes, which
+    costs a cheap env 4% of its speed. So do without it where the answer is the same.
+    """
+    look_up: Any = type(obj).__getattribute__
+    if look_up is not object.__getattribute__ or _class_defines(obj, name):
+        return (getattr(obj, "__dict__", None) or {}).get(name, _NOTHING)
+    try:
+        return look_up(obj, name)
+    except AttributeError:
+        return _NOTHING
 
 
 def _is_read_only(obj: Any, name: str) -> bool:
