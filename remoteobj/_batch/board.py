@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from remoteobj._batch.collate import DICTS, stack
-from remoteobj._batch.rows import NO_SLOT
 from remoteobj._batch.spaces import can_vary, part
-from remoteobj._wire.frozen import freeze, thaw
+from remoteobj._wire.frozen import thaw
 from remoteobj._wire.shared import Memory
 
 SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.
@@ -60,6 +59,12 @@ def _arrays_in(node: Any) -> Iterator[_Array]:
             yield from _arrays_in(child)
 
 
+def _usual(dtype: Any) -> Any:
+    """The very object that new arrays have as their dtype, in place of an unpickled copy of it."""
+    is_plain = dtype.kind in "biufc" and dtype.isnative and not dtype.metadata
+    return np.dtype(dtype.char) if is_plain else dtype
+
+
 class Board:
     def __init__(self, memory: Memory, layout: Any, envs: int) -> None:
         self.layout, self.is_one_array = layout, type(layout) is _Array
@@ -67,11 +72,15 @@ class Board:
         places, size = [], 0
         for array in _arrays_in(layout):
             shape = SLOTS, envs, *array.shape
-            places.append((shape, array.dtype, size))
+            places.append((shape, _usual(array.dtype), size))
             size += math.prod(shape) * array.dtype.itemsize
             size += -size % 64
         buffer = memory.map(size)
         self.arrays = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in places]
+
+    def cells(self, env: int) -> list[Any]:
+        """For a board of one array, the env's place in each slot."""
+        return [self.arrays[0][slot, env, ...] for slot in range(SLOTS)]
 
     def write(self, slot: int, env: int, obs: Any, rest: list[Any], node: Any) -> bool:
         """Store the arrays of `obs` and add its other parts to `rest`; return whether it fits."""
@@ -96,6 +105,15 @@ class Board:
         """One env's observation, as a copy."""
         others = iter(thaw(rest) or ())
         return self._join(self.layout, (slot, env, ...), True, lambda _: next(others), None)
+
+    def read_block(self, slot: int, envs: tuple[int, ...], copy: bool) -> Any:
+        """For a board of one array, the observations of `envs`, all in one slot."""
+        first = envs[0]
+        end = first + len(envs)
+        if envs != self._ids[first:end]:
+            return self.arrays[0][slot, list(envs)]
+        block = self.arrays[0][slot, first:end]
+        return block.copy() if copy else block
 
     def read_stacked(
         self,
@@ -127,26 +145,3 @@ class Board:
         items = enumerate(node) if type(node) is tuple else node.items()
         joined = [(k, self._join(child, index, copy, other, part(space, k))) for k, child in items]
         return tuple(value for _, value in joined) if type(node) is tuple else type(node)(joined)
-
-
-def obs_writer(board: Board | None, env: int, local: bool) -> Callable[[Any, int], tuple[int, Any]]:
-    """A function that copies an observation to a slot, if it can, and returns SLOT and OBS."""
-
-    def write(obs: Any, slot: int) -> tuple[int, Any]:
-        rest: list[Any] = []
-        if board and slot != NO_SLOT and board.write(slot, env, obs, rest, board.layout):
-            return slot, freeze(rest, local) if rest else None
-        return NO_SLOT, freeze(obs, local)
-
-    if board is None or not board.is_one_array:
-        return write
-    cells = [board.arrays[0][slot, env, ...] for slot in range(SLOTS)]
-    ndarray, shape, dtype = np.ndarray, board.layout.shape, board.layout.dtype
-
-    def write_one_array(obs: Any, slot: int) -> tuple[int, Any]:
-        if type(obs) is ndarray and obs.shape == shape and obs.dtype == dtype and slot != NO_SLOT:
-            cells[slot][...] = obs
-            return slot, None
-        return NO_SLOT, freeze(obs, local)
-
-    return write_one_array

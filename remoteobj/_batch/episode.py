@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._batch.board import Board, obs_writer
+from remoteobj._batch.board import Board
 from remoteobj._batch.detection import Undecided, detect
-from remoteobj._batch.dialects import Dialect
+from remoteobj._batch.dialects import Dialect, Transition
 from remoteobj._batch.rows import (
     CRASHED,
     DONE,
@@ -49,6 +49,7 @@ class State(Enum):
 
 _RUNNING, _ENDED = State.RUNNING, State.ENDED  # Looking a member up is slow.
 _BY_AGENT = (list, tuple, np.ndarray)
+_ARRAY = np.ndarray
 _NO_INFO: dict[Any, Any] = {}
 
 
@@ -62,7 +63,11 @@ class Episode:
         self.restore_error: Exception | None = None
         self._rules, self._local = rules, rules.local
         self._native = False  # The dialect has nothing to translate.
-        self._store = obs_writer(None, env_id, rules.local)
+        self._board: Board | None = None
+        # If observations are one array on the board: their shape and dtype, and a view by slot.
+        self._shape: tuple[int, ...] | None = None
+        self._dtype: Any = None
+        self._cells: list[Any] = []
         self._seeds_globals = leads_worker and rules.seeds_globals
         self._no_reward: Any = 0.0
         self._seed: int | None = None
@@ -78,7 +83,10 @@ class Episode:
         return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
 
     def use_board(self, board: Board) -> None:
-        self._store = obs_writer(board, self.id, self._local)
+        self._board = board
+        if board.is_one_array:
+            self._cells = board.cells(self.id)
+            self._shape, self._dtype = self._cells[0].shape, self._cells[0].dtype
 
     def seed(self, seed: int | None) -> None:
         """Keep `seed` for the next reset."""
@@ -92,12 +100,28 @@ class Episode:
         self.kept_options = options if keep_options else None
         return self._begin(options, slot)
 
-    def step(self, action: Any, slot: int) -> Row:
+    def step(self, action: Any, slot: int) -> Row | float:
+        """Return a row, or if nothing else is to be told, the reward. Every call here shows."""
         if self.state is not _RUNNING:
             return self._step_between_episodes(slot)
-        if self._native:
-            return self._record(self.env.step(action), slot)
-        return self._record(self.dialect.step(self.env, action), slot)
+        result = self.env.step(action) if self._native else self.dialect.step(self.env, action)
+        if not (self._native and type(result) is tuple and len(result) == 5):
+            result = self.dialect.read_step(self.env, result)
+        obs, reward, terminated, truncated, info = result
+        if not (
+            terminated is False
+            and truncated is False
+            and type(obs) is _ARRAY
+            and obs.shape == self._shape
+            and obs.dtype is self._dtype
+            and slot != NO_SLOT
+        ):
+            return self._record((obs, reward, terminated, truncated, info), slot)
+        self._cells[slot][...] = obs
+        if type(reward) is float and type(info) is dict and not info:
+            return reward
+        reward, info = self._freeze_reward(reward), self._freeze_info(info)
+        return self.id, slot, None, reward, False, False, info, 0, None
 
     def lose(self, last: Row, tells_truncation: bool) -> None:
         """Make the next step report that the episode which had reached `last` is over."""
@@ -143,7 +167,8 @@ class Episode:
             self.state = _RUNNING
         elif name == "step" and not parent:
             self.state = _RUNNING
-            return result, self._record(result, NO_SLOT, may_reset=False)
+            transition = self.dialect.read_step(self.env, result)
+            return result, self._record(transition, NO_SLOT, may_reset=False)
         return result, None
 
     def _owns(self, path: str) -> bool:
@@ -184,19 +209,14 @@ class Episode:
         self.state, self._last = _RUNNING, None
         return row
 
-    def _record(self, result: Any, slot: int, may_reset: bool = True) -> Row:
-        """Turn what the env's `step` returned into a row. This runs for every env and step."""
-        if not (self._native and type(result) is tuple and len(result) == 5):
-            result = self.dialect.read_step(self.env, result)
-        obs, reward, terminated, truncated, info = result
+    def _record(self, transition: Transition, slot: int, may_reset: bool = True) -> Row:
+        obs, reward, terminated, truncated, info = transition
         marks = 0
         if terminated is not False or truncated is not False:
             terminated, truncated, done = self._read_flags(terminated, truncated)
             if done:
                 self.state, self._last, marks = _ENDED, None, DONE
-        if type(reward) is not float:
-            reward = self._freeze_reward(reward)
-        info = _NO_INFO if type(info) is dict and not info else self._freeze_info(info)
+        reward, info = self._freeze_reward(reward), self._freeze_info(info)
         if marks and self._rules.auto_reset != "next_step":
             # Copy first: it will be replayed, or the env may reuse this array in reset().
             obs = freeze(obs, self._local)
@@ -243,12 +263,20 @@ class Episode:
             self.restore_error, self.state = None, State.NEEDS_RESET
             raise error
 
+    def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
+        """Copy `obs` to `slot` if it fits there. Return the row's SLOT and OBS."""
+        board = self._board
+        rest: list[Any] = []
+        if board and slot != NO_SLOT and board.write(slot, self.id, obs, rest, board.layout):
+            return slot, freeze(rest, self._local) if rest else None
+        return NO_SLOT, freeze(obs, self._local)
+
     def _on_board(self, row: Row, slot: int) -> Row:
         """`row` as new rows are stored, so that the caller can still read them all at once."""
         return self.id, *self._store(thaw(row[OBS]), slot), *row[REWARD:]
 
     def _freeze_reward(self, reward: Any) -> Any:
-        if type(reward) is np.float64:
+        if type(reward) is float or type(reward) is np.float64:
             return float(reward)
         if type(reward) is not int and not self.dialect._by_agent:
             try:

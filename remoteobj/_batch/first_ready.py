@@ -12,7 +12,7 @@ from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.jobs import Job
 from remoteobj._batch.plan import Plan
 from remoteobj._batch.results import Step
-from remoteobj._batch.rows import ENV
+from remoteobj._batch.sheets import row_of, sheet_of
 from remoteobj._batch.stepping import make_step, start_step
 from remoteobj._proxy.link import Reply
 from remoteobj._proxy.waiting import Operation, settle_ready
@@ -81,9 +81,8 @@ def _raise_first_error(fleet: Fleet, ready: dict[int, Job]) -> None:
 
 
 def _take(fleet: Fleet, ready: dict[int, Job]) -> Step:
-    rows = {(job, row[ENV]): row for job in set(ready.values()) for row in job.rows}
     try:
-        return make_step(fleet, [rows[job, env] for env, job in ready.items()])
+        return make_step(fleet, sheet_of([row_of(job.sheet, env) for env, job in ready.items()]))
     finally:  # Also rows that cannot be read, or they would block the others for ever.
         for env in ready:
             fleet.in_flight.pop(env, None)

@@ -19,6 +19,7 @@ from remoteobj._batch.plan import Plan
 from remoteobj._batch.records import Records
 from remoteobj._batch.recovery import Recovery
 from remoteobj._batch.results import Step
+from remoteobj._batch.sheets import sheet_of
 from remoteobj._errors import SerializationError
 from remoteobj._proxy.backend import Backend, Factory
 from remoteobj._proxy.crew import Crew
@@ -108,7 +109,7 @@ class Fleet:
             self.crew.check_open()
         for worker, _ in plan.shares:
             self.crew.links[worker].catch_up()
-        return self.records.make_step([self.records.detached(env) for env in plan.ids])
+        return self.records.make_step(sheet_of([self.records.detached(env) for env in plan.ids]))
 
     def submit(
         self, verb: str, path: str, method: str, worker: int, ids: Sequence[int], *args: Any

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from remoteobj._batch.board import Board
 from remoteobj._batch.detection import Undecided
 from remoteobj._batch.episode import Episode, Rules, State
-from remoteobj._batch.rows import NO_SLOT, Answer, News, Row
+from remoteobj._batch.rows import NO_SLOT, News, Row
+from remoteobj._batch.sheets import EMPTY, Answer, fill_sheet, sheet_of
 from remoteobj._proxy.backend import Factory
 from remoteobj._proxy.host import close_object, escapes
 from remoteobj._proxy.paths import get_path, layers
@@ -83,24 +84,25 @@ class EnvGroup:
         for episode in self._episodes.values():
             episode.use_board(board)
 
-    def step(self, ids: Sequence[int], actions: Any, slot: int) -> Answer:
-        episodes, actions = self._episodes, thaw(actions)
-        rows, failures = [], {}
-        for index, env in enumerate(ids):  # Iterating over an array ends in a slow IndexError.
+    def step(self, ids: tuple[int, ...], actions: Any, slot: int) -> Answer:
+        episodes, rows, failures = self._episodes, [], {}
+        # Not strict, because running an array to its end raises a slow IndexError.
+        for env, action in zip(ids, thaw(actions)):  # noqa: B905
             try:
-                rows.append(episodes[env].step(actions[index], slot))
+                rows.append(episodes[env].step(action, slot))
             except self._escapes:
                 raise
             except BaseException as error:
                 failures[env] = Failure(error)
         if failures or self._undecided:
-            return rows, self._news(ids, {}, failures)
-        return rows, None
+            stepped = tuple(env for env in ids if env not in failures)
+            return fill_sheet(stepped, slot, rows), self._news(ids, {}, failures)
+        return fill_sheet(ids, slot, rows), None
 
     def seed(self, ids: Sequence[int], seeds: Sequence[int | None]) -> Answer:
         for env, seed in zip(ids, seeds, strict=True):
             self._episodes[env].seed(seed)
-        return [], self._news(ids, {}, {})
+        return EMPTY, self._news(ids, {}, {})
 
     def reset(self, ids: Sequence[int], starts: Sequence[Any], keep: bool, slot: int) -> Answer:
         def reset(episode: Episode, start: tuple[int | None, Any]) -> tuple[None, Row]:
@@ -149,7 +151,7 @@ class EnvGroup:
                 raise
             except BaseException as error:
                 failures[env] = Failure(error)
-        return rows, self._news(ids, values, failures)
+        return sheet_of(rows), self._news(ids, values, failures)
 
     def _news(
         self, ids: Sequence[int], values: dict[int, Any], failures: dict[int, Failure]

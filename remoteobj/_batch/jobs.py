@@ -10,7 +10,8 @@ from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.group import FrozenCommand
 from remoteobj._batch.records import Records
 from remoteobj._batch.recovery import Recovery
-from remoteobj._batch.rows import ENV, Answer, News, Row, was_stepped
+from remoteobj._batch.rows import News, was_stepped
+from remoteobj._batch.sheets import ALL_MARKS, IDS, Answer, Sheet
 from remoteobj._errors import SerializationError
 from remoteobj._proxy.link import Reply
 from remoteobj._wire.failure import add_note
@@ -18,7 +19,7 @@ from remoteobj._wire.frozen import thaw
 
 
 class Job(Reply):
-    rows: Sequence[Row] = ()
+    sheet: Sheet
     errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
     to_remember: Sequence[FrozenCommand] = ()  # One for each env, if they succeed.
     single = False  # The value is one env's, not a list.
@@ -36,11 +37,11 @@ class Job(Reply):
         self._records, self._recovery = records, recovery
 
     def accept(self, value: Answer) -> None:
-        self.rows, news = value
-        latest, recovery = self._records.latest, self._recovery
-        for row in self.rows:
-            latest[row[ENV]] = row
-        if recovery and recovery.streaks[self.worker] and any(map(was_stepped, self.rows)):
+        sheet, news = value
+        self.sheet, latest, recovery = sheet, self._records.latest, self._recovery
+        for env in sheet[IDS]:
+            latest[env] = sheet
+        if recovery and recovery.streaks[self.worker] and any(map(was_stepped, sheet[ALL_MARKS])):
             recovery.streaks[self.worker] = 0
         if news is not None:
             self._read(news)

@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from remoteobj._batch.jobs import Job
-from remoteobj._batch.rows import ENV, Row
-
 
 class Plan:
     """Some envs in a given order, split by worker."""
@@ -16,7 +13,7 @@ class Plan:
         for place, env in enumerate(ids):
             places.setdefault(worker_of[env], []).append(place)
         self.shares = [(w, tuple(ids[place] for place in each)) for w, each in places.items()]
-        self.in_order = ids == tuple(env for _, share in self.shares for env in share)
+        self._in_order = ids == tuple(env for _, share in self.shares for env in share)
         self._places = list(places.values())
         self._slices = [slice(each[0], each[-1] + 1) for each in self._places]
 
@@ -25,15 +22,6 @@ class Plan:
 
     def split(self, items: Any) -> Iterable[Any]:
         """From a list or array with an item for each env, those of each worker."""
-        if self.in_order:
+        if self._in_order:
             return map(items.__getitem__, self._slices)
         return [[items[place] for place in each] for each in self._places]
-
-    def rows(self, jobs: Sequence[Job]) -> Sequence[Row]:
-        rows: list[Row] = []
-        for job in jobs:
-            rows += job.rows
-        if self.in_order:
-            return rows
-        by_env = {row[ENV]: row for row in rows}
-        return [by_env[env] for env in self.ids]

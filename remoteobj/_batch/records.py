@@ -9,30 +9,16 @@ from remoteobj._batch.agents import Agents
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.board import SLOTS, Board, learn_layout
 from remoteobj._batch.collate import DICTS, read_only, stack
-from remoteobj._batch.results import AgentMask, Columns, Reset, Step
-from remoteobj._batch.rows import (
-    DONE,
-    ENV,
-    FINAL,
-    MARKS,
-    NO_SLOT,
-    OBS,
-    SLOT,
-    Api,
-    News,
-    Row,
-    blank_row,
-    with_own_obs,
-)
+from remoteobj._batch.results import AgentMask, Reset, Step
+from remoteobj._batch.rows import DONE, NO_SLOT, OBS, SLOT, Api, News, Row, blank_row, with_own_obs
+from remoteobj._batch.sheets import ALL_MARKS, IDS, SHEET_SLOT, Sheet, row_of, sheet_of
 from remoteobj._wire.frozen import freeze, thaw
 from remoteobj._wire.shared import Memory
-
-_NO_COLUMNS: Columns = [()] * (FINAL + 1)
 
 
 class Records:
     def __init__(self, envs: int, local: bool, stack: bool, copy: bool) -> None:
-        self.latest = [blank_row(env) for env in range(envs)]
+        self.latest = [sheet_of([blank_row(env)]) for env in range(envs)]  # Each env's sheet.
         self.needs_reset = set(range(envs))
         self.unseedable: set[int] = set()
         self.api = Api(None, True, False)
@@ -75,13 +61,14 @@ class Records:
             )
 
     def ended(self) -> list[int]:
-        return [row[ENV] for row in self.latest if row[MARKS] & DONE]
+        latest = self.latest
+        return [e for e, sheet in enumerate(latest) if sheet[ALL_MARKS][sheet[IDS].index(e)] & DONE]
 
     def free_slot(self, ids: Sequence[int]) -> int:
         """A slot of the board that holds the latest result of none of these envs."""
         if self.board is not None:
             latest = self.latest
-            held = {latest[env][SLOT] for env in ids}
+            held = {latest[env][SHEET_SLOT] for env in ids}
             for slot in range(SLOTS):
                 if slot not in held:
                     return slot
@@ -101,35 +88,39 @@ class Records:
 
     def close_board(self) -> None:
         if self.board is not None:
-            self.latest[:] = map(self.detached, range(len(self.latest)))
+            self.latest[:] = [sheet_of([self.detached(env)]) for env in range(len(self.latest))]
             self.board = None
 
     def detached(self, env: int) -> Row:
         """The env's latest row, with no part on the board."""
         while True:
-            board, row = self.board, self.latest[env]
+            board, sheet = self.board, self.latest[env]
+            row = row_of(sheet, env)
             if row[SLOT] == NO_SLOT:
                 return row
             assert board is not None
             obs = board.read_one(row[SLOT], env, row[OBS])
-            if self.latest[env] is row:  # Or another thread stepped on, and the slot was free.
+            if self.latest[env] is sheet:  # Or another thread stepped on, and the slot was free.
                 return with_own_obs(row, freeze(obs, self.local))
 
-    def make_reset(self, rows: Sequence[Row]) -> Reset:
-        columns, obs, mask = self._read(rows)
-        return Reset(obs, columns, mask)
+    def make_reset(self, sheet: Sheet) -> Reset:
+        return Reset(sheet, *self._read(sheet))
 
-    def make_step(self, rows: Sequence[Row]) -> Step:
-        columns, obs, mask = self._read(rows)
-        return Step(obs, columns, mask, self.api.tells_truncation)
+    def make_step(self, sheet: Sheet) -> Step:
+        obs, mask = self._read(sheet)
+        return Step(sheet, obs, mask, self.api.tells_truncation)
 
-    def _read(self, rows: Sequence[Row]) -> tuple[Columns, Any, AgentMask | None]:
-        columns = list(zip(*rows, strict=False)) or _NO_COLUMNS
+    def _read(self, sheet: Sheet) -> tuple[Any, AgentMask | None]:
         if len(self._api_examples) > 1:
             self.check_one_api()
-        envs, slots, frozen = columns[ENV], columns[SLOT], columns[OBS]
+        envs, slot, _, _, _, odd = sheet
         board, space, mask = self.board, self.observation_space, None
         stacks = self._stack and bool(envs)
+        if stacks and not odd and board and board.is_one_array:
+            obs = board.read_block(slot, envs, self._copy)
+            return obs if self._copy else read_only(obs), None
+        slots = [odd[env][SLOT] if env in odd else slot for env in envs]
+        frozen = [odd[env][OBS] if env in odd else None for env in envs]
         on_board = stacks and NO_SLOT not in slots and not self.api.by_agent
         if on_board and board and (self.stacks_parts or board.is_one_array):
             obs = board.read_stacked(slots, envs, frozen, space, self._copy)
@@ -139,11 +130,11 @@ class Records:
                 mask = self._agents.mask(obs)
             if stacks and (self.stacks_parts or type(obs[0]) not in (tuple, *DICTS)):
                 obs = stack(obs, space) if mask is None else self._agents.stack(obs, mask)
-        return columns, obs if self._copy else read_only(obs), mask
+        return obs if self._copy else read_only(obs), mask
 
     def _observation(self, env: int, slot: int, frozen: Any) -> Any:
         if slot == NO_SLOT:
             return thaw(frozen)
         if (board := self.board) is None:  # Another thread has just closed the batch.
-            return thaw(self.latest[env][OBS])
+            return thaw(row_of(self.latest[env], env)[OBS])
         return board.read_one(slot, env, frozen)

@@ -11,23 +11,26 @@ from remoteobj._batch.collate import dict_of_lists, float_array
 from remoteobj._batch.rows import (
     CRASHED,
     DONE,
-    ENV,
     FINAL,
-    INFO,
-    MARKS,
+    IS_TERMINATED,
+    IS_TRUNCATED,
     REPLAYED,
-    REWARD,
     TERMINATED,
     TRUNCATED,
     WAS_RESET,
 )
+from remoteobj._batch.sheets import ALL_MARKS, IDS, INFOS, ODD, REWARDS, Sheet, row_of
 from remoteobj._wire.frozen import thaw
 
-Columns = Sequence[tuple[Any, ...]]  # Rows, transposed.
 AgentMask = dict[Any, NDArray[np.bool_]]
 
 _PLAIN_NUMBERS = {float, int}
 _BOOL, _FLOAT = np.dtype(np.bool_), np.dtype(np.float64)
+# For each mark, a table that translates bytes of marks into flags.
+_HAS = {
+    mark: bytes(bool(marks & mark) for marks in range(256))
+    for mark in (DONE, REPLAYED, WAS_RESET, CRASHED, IS_TERMINATED, IS_TRUNCATED)
+}
 
 
 class _Result:
@@ -42,19 +45,20 @@ class _Result:
 
     _unpacks_as: tuple[str, ...] = ("obs", "infos")
 
-    def __init__(self, obs: Any, columns: Columns, agent_mask: AgentMask | None) -> None:
-        self.obs, self.agent_mask, self._columns = obs, agent_mask, columns
-        self.infos = dict_of_lists(self.env_infos) if any(columns[INFO]) else {}
+    def __init__(self, sheet: Sheet, obs: Any, agent_mask: AgentMask | None) -> None:
+        self.obs, self.agent_mask, self._sheet = obs, agent_mask, sheet
+        self.infos = dict_of_lists(self.env_infos) if sheet[INFOS] else {}
 
     @cached_property
     def ids(self) -> NDArray[np.intp]:
         """Which env each row is from."""
-        return np.array(self._columns[ENV], np.intp)
+        return np.array(self._sheet[IDS], np.intp)
 
     @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
-        return list(map(thaw, self._columns[INFO]))
+        infos = self._sheet[INFOS]
+        return [thaw(infos[env]) if env in infos else {} for env in self._sheet[IDS]]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getattribute__, self._unpacks_as)
@@ -88,21 +92,22 @@ class Step(_Result):
     _unpacks_as: tuple[str, ...] = ("obs", "rewards", "terminated", "truncated", "infos")
 
     def __init__(
-        self, obs: Any, columns: Columns, agent_mask: AgentMask | None, tells_truncation: bool
+        self, sheet: Sheet, obs: Any, agent_mask: AgentMask | None, tells_truncation: bool
     ) -> None:
-        _Result.__init__(self, obs, columns, agent_mask)
+        _Result.__init__(self, sheet, obs, agent_mask)
         if not tells_truncation:
             self._unpacks_as = ("obs", "rewards", "dones", "infos")
-        rewards, terminated, truncated = columns[REWARD], columns[TERMINATED], columns[TRUNCATED]
+        ids, _, rewards, marks, _, odd = sheet
         if agent_mask is not None:
+            rows = [row_of(sheet, env) for env in ids]
             self.rewards = _by_agent(self._env_rewards, agent_mask, np.float64)
-            self.terminated = _by_agent(terminated, agent_mask, np.bool_)
-            self.truncated = _by_agent(truncated, agent_mask, np.bool_)
+            self.terminated = _by_agent([row[TERMINATED] for row in rows], agent_mask, np.bool_)
+            self.truncated = _by_agent([row[TRUNCATED] for row in rows], agent_mask, np.bool_)
             return
-        plain = _PLAIN_NUMBERS.issuperset(map(type, rewards))
+        plain = not odd or _PLAIN_NUMBERS.issuperset(map(type, rewards))
         self.rewards = np.array(rewards, _FLOAT) if plain else float_array(self._env_rewards)
-        self.terminated = np.frombuffer(bytearray(terminated), _BOOL)
-        self.truncated = np.frombuffer(bytearray(truncated), _BOOL)
+        self.terminated = np.frombuffer(marks.translate(_HAS[IS_TERMINATED]), _BOOL)
+        self.truncated = np.frombuffer(marks.translate(_HAS[IS_TRUNCATED]), _BOOL)
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:
@@ -127,24 +132,28 @@ class Step(_Result):
     @cached_property
     def final_obs(self) -> tuple[Any, ...]:
         """The last observation of an episode that was ended and reset in this step, or `None`."""
-        return tuple(final and thaw(final[0]) for final in self._columns[FINAL])
+        return tuple(final and thaw(final[0]) for final in self._finals())
 
     @cached_property
     def final_infos(self) -> tuple[dict[Any, Any] | None, ...]:
         """The info that goes with `final_obs`."""
-        return tuple(final and thaw(final[1]) for final in self._columns[FINAL])
+        return tuple(final and thaw(final[1]) for final in self._finals())
 
     @property
     def _env_rewards(self) -> list[Any]:
         """The rewards in the envs' own types."""
-        return list(map(thaw, self._columns[REWARD]))
+        return list(map(thaw, self._sheet[REWARDS]))
 
     def _marked_rows(self) -> list[int]:
         """The rows that are more than an ordinary step."""
-        return [index for index, marks in enumerate(self._columns[MARKS]) if marks]
+        return [index for index, marks in enumerate(self._sheet[ALL_MARKS]) if marks]
 
     def _marked(self, mark: int) -> NDArray[np.bool_]:
-        return np.array([marks & mark for marks in self._columns[MARKS]], np.bool_)
+        return np.frombuffer(self._sheet[ALL_MARKS].translate(_HAS[mark]), _BOOL)
+
+    def _finals(self) -> list[Any]:
+        odd = self._sheet[ODD]
+        return [odd[env][FINAL] if env in odd else None for env in self._sheet[IDS]]
 
 
 def _by_agent(values: Sequence[Any], mask: AgentMask, dtype: Any) -> dict[Any, Any]:

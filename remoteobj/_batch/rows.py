@@ -15,6 +15,7 @@ Row = tuple[Any, ...]
 ENV, SLOT, OBS, REWARD, TERMINATED, TRUNCATED, INFO, MARKS, FINAL = range(9)
 NO_SLOT = -1
 DONE, REPLAYED, WAS_RESET, CRASHED = 1, 2, 4, 8  # The bits of MARKS.
+IS_TERMINATED, IS_TRUNCATED = 16, 32  # A sheet keeps the flags among them.
 
 
 def blank_row(env: int) -> Row:
@@ -25,9 +26,9 @@ def with_own_obs(row: Row, frozen_obs: Any) -> Row:
     return row[ENV], NO_SLOT, frozen_obs, *row[REWARD:]
 
 
-def was_stepped(row: Row) -> bool:
-    """Whether the env's own `step` produced this row."""
-    return not row[MARKS] & (REPLAYED | CRASHED) and row[MARKS] != WAS_RESET
+def was_stepped(marks: int) -> bool:
+    """Whether the env's own `step` produced a row with these marks."""
+    return not marks & (REPLAYED | CRASHED) and marks != WAS_RESET
 
 
 class Api(NamedTuple):
@@ -47,6 +48,3 @@ class News:
     ready: dict[int, bool] = field(default_factory=dict)
     apis: dict[int, Api] = field(default_factory=dict)
     unseedable: list[int] = field(default_factory=list)
-
-
-Answer = tuple[list[Row], News | None]

@@ -12,7 +12,8 @@ from remoteobj._batch.jobs import Job
 from remoteobj._batch.plan import Plan
 from remoteobj._batch.recovery import share_board
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.rows import NO_SLOT, Row
+from remoteobj._batch.rows import NO_SLOT
+from remoteobj._batch.sheets import IDS, Sheet, join, row_of
 from remoteobj._proxy.waiting import Operation, until_done
 
 
@@ -46,8 +47,8 @@ def reset(
         ]
         yield from fleet.gather(jobs)
         _warn_of_seeds(fleet)
-        _open_board(fleet, rows := plan.rows(jobs))
-        return fleet.records.make_reset(rows)
+        _open_board(fleet, sheet := join([job.sheet for job in jobs], plan.ids))
+        return fleet.records.make_reset(sheet)
     finally:
         fleet.under_way.pop(token, None)
 
@@ -62,7 +63,7 @@ def step(fleet: Fleet, plan: Plan, actions: Any) -> Operation[Step]:
             if job.error is not None:
                 yield from fleet.gather(jobs, is_step=True)
                 break
-        return make_step(fleet, plan.rows(jobs))
+        return make_step(fleet, join([job.sheet for job in jobs], plan.ids))
     finally:
         fleet.under_way.pop(token, None)
 
@@ -91,10 +92,10 @@ def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operati
     return jobs
 
 
-def make_step(fleet: Fleet, rows: Sequence[Row]) -> Step:
+def make_step(fleet: Fleet, sheet: Sheet) -> Step:
     if not fleet.records.has_seen_obs:
-        _open_board(fleet, rows)
-    return fleet.records.make_step(rows)
+        _open_board(fleet, sheet)
+    return fleet.records.make_step(sheet)
 
 
 def _unfinished_jobs(fleet: Fleet, plan: Plan) -> list[Job]:
@@ -116,8 +117,8 @@ def _free_slot(fleet: Fleet, plan: Plan, token: object, earlier: list[Job]) -> i
     return fleet.records.free_slot(plan.ids)
 
 
-def _open_board(fleet: Fleet, rows: Sequence[Row]) -> None:
-    if rows and fleet.records.open_board(rows[0], fleet.crew.memory):
+def _open_board(fleet: Fleet, sheet: Sheet) -> None:
+    if sheet[IDS] and fleet.records.open_board(row_of(sheet, sheet[IDS][0]), fleet.crew.memory):
         share_board(fleet.crew, fleet.records, fleet.crew.links)
 
 
