@@ -9,7 +9,7 @@ import numpy as np
 
 from remoteobj._batch.board import Board
 from remoteobj._batch.detection import Undecided, detect
-from remoteobj._batch.dialects import Dialect, Transition
+from remoteobj._batch.dialects import Dialect, Transition, expect
 from remoteobj._batch.rows import (
     CRASHED,
     DONE,
@@ -104,24 +104,23 @@ class Episode:
         """Return a row, or if nothing else is to be told, the reward. Every call here shows."""
         if self.state is not _RUNNING:
             return self._step_between_episodes(slot)
-        result = self.env.step(action) if self._native else self.dialect.step(self.env, action)
-        if not (self._native and type(result) is tuple and len(result) == 5):
-            result = self.dialect.read_step(self.env, result)
-        obs, reward, terminated, truncated, info = result
-        if not (
-            terminated is False
-            and truncated is False
-            and type(obs) is _ARRAY
-            and obs.shape == self._shape
-            and obs.dtype is self._dtype
-            and slot != NO_SLOT
-        ):
-            return self._record((obs, reward, terminated, truncated, info), slot)
-        self._cells[slot][...] = obs
-        if type(reward) is float and type(info) is dict and not info:
-            return reward
-        reward, info = self._freeze_reward(reward), self._freeze_info(info)
-        return self.id, slot, None, reward, False, False, info, 0, None
+        if self._native:
+            result = self.env.step(action)
+        else:
+            result = self.dialect.read_step(self.env, self.dialect.step(self.env, action))
+        match result:
+            case obs, reward, False, False, info if (
+                type(obs) is _ARRAY
+                and obs.shape == self._shape
+                and obs.dtype is self._dtype
+                and slot != NO_SLOT
+            ):
+                self._cells[slot][...] = obs
+                if type(reward) is float and type(info) is dict and not info:
+                    return reward
+                reward, info = self._freeze_reward(reward), self._freeze_info(info)
+                return self.id, slot, None, reward, False, False, info, 0, None
+        return self._record(expect(result, 5, "step"), slot)
 
     def lose(self, last: Row, tells_truncation: bool) -> None:
         """Make the next step report that the episode which had reached `last` is over."""
@@ -265,6 +264,10 @@ class Episode:
 
     def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
         """Copy `obs` to `slot` if it fits there. Return the row's SLOT and OBS."""
+        is_array = type(obs) is _ARRAY
+        if is_array and obs.shape == self._shape and obs.dtype is self._dtype and slot != NO_SLOT:
+            self._cells[slot][...] = obs
+            return slot, None
         board = self._board
         rest: list[Any] = []
         if board and slot != NO_SLOT and board.write(slot, self.id, obs, rest, board.layout):

@@ -12,12 +12,13 @@ from remoteobj._batch.board import Board
 from remoteobj._batch.detection import Undecided
 from remoteobj._batch.episode import Episode, Rules, State
 from remoteobj._batch.rows import NO_SLOT, News, Row
-from remoteobj._batch.sheets import EMPTY, Answer, fill_sheet, sheet_of
+from remoteobj._batch.sheets import EMPTY, INFOS, ODD, Answer, fill_sheet, sheet_of
 from remoteobj._proxy.backend import Factory
 from remoteobj._proxy.host import close_object, escapes
 from remoteobj._proxy.paths import get_path, layers
 from remoteobj._wire.failure import Failure, add_note
 from remoteobj._wire.frozen import freeze, thaw
+from remoteobj._wire.pickling import Plain
 from remoteobj._wire.shared import Memory
 
 # A command whose arguments and keyword arguments are frozen together.
@@ -97,7 +98,8 @@ class EnvGroup:
         if failures or self._undecided:
             stepped = tuple(env for env in ids if env not in failures)
             return fill_sheet(stepped, slot, rows), self._news(ids, {}, failures)
-        return fill_sheet(ids, slot, rows), None
+        sheet = fill_sheet(ids, slot, rows)
+        return (sheet, None) if sheet[INFOS] or sheet[ODD] else Plain((sheet, None))
 
     def seed(self, ids: Sequence[int], seeds: Sequence[int | None]) -> Answer:
         for env, seed in zip(ids, seeds, strict=True):

@@ -13,7 +13,7 @@ class Plan:
         for place, env in enumerate(ids):
             places.setdefault(worker_of[env], []).append(place)
         self.shares = [(w, tuple(ids[place] for place in each)) for w, each in places.items()]
-        self._in_order = ids == tuple(env for _, share in self.shares for env in share)
+        self.in_order = ids == tuple(env for _, share in self.shares for env in share)
         self._places = list(places.values())
         self._slices = [slice(each[0], each[-1] + 1) for each in self._places]
 
@@ -22,6 +22,6 @@ class Plan:
 
     def split(self, items: Any) -> Iterable[Any]:
         """From a list or array with an item for each env, those of each worker."""
-        if self._in_order:
+        if self.in_order:
             return map(items.__getitem__, self._slices)
         return [[items[place] for place in each] for each in self._places]

@@ -106,6 +106,7 @@ class Step(_Result):
             return
         plain = not odd or _PLAIN_NUMBERS.issuperset(map(type, rewards))
         self.rewards = np.array(rewards, _FLOAT) if plain else float_array(self._env_rewards)
+        marks = bytearray(marks)
         self.terminated = np.frombuffer(marks.translate(_HAS[IS_TERMINATED]), _BOOL)
         self.truncated = np.frombuffer(marks.translate(_HAS[IS_TRUNCATED]), _BOOL)
 
@@ -149,7 +150,7 @@ class Step(_Result):
         return [index for index, marks in enumerate(self._sheet[ALL_MARKS]) if marks]
 
     def _marked(self, mark: int) -> NDArray[np.bool_]:
-        return np.frombuffer(self._sheet[ALL_MARKS].translate(_HAS[mark]), _BOOL)
+        return np.frombuffer(bytearray(self._sheet[ALL_MARKS]).translate(_HAS[mark]), _BOOL)
 
     def _finals(self) -> list[Any]:
         odd = self._sheet[ODD]

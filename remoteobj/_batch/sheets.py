@@ -38,7 +38,7 @@ def fill_sheet(ids: tuple[int, ...], slot: int, rows: list[Any]) -> Sheet:
                 and type(terminated) is type(truncated) is bool
             ):
                 odd[env] = row
-    return ids, slot, rows, all_marks, infos, odd
+    return ids, slot, rows, bytes(all_marks), infos, odd
 
 
 def sheet_of(rows: Sequence[Row]) -> Sheet:
@@ -60,7 +60,7 @@ def join(sheets: Sequence[Sheet], wanted: tuple[int, ...]) -> Sheet:
     """One sheet for the envs `wanted`, in that order."""
     ids, slot, rewards, marks, infos, odd = sheets[0] if sheets else EMPTY
     if len(sheets) > 1:
-        rewards, marks, infos, odd = rewards.copy(), marks.copy(), infos.copy(), odd.copy()
+        rewards, infos, odd = [*rewards], {**infos}, {**odd}
         for more_ids, other_slot, more_rewards, more_marks, more_infos, more_odd in sheets[1:]:
             if other_slot == slot:
                 ids += more_ids

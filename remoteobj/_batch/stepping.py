@@ -15,6 +15,8 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.rows import NO_SLOT
 from remoteobj._batch.sheets import IDS, Sheet, join, row_of
 from remoteobj._proxy.waiting import Operation, until_done
+from remoteobj._wire.frozen import freeze_small_array, is_small_array
+from remoteobj._wire.pickling import Plain
 
 
 def seed(fleet: Fleet, plan: Plan, seeds: list[int | None]) -> Operation[None]:
@@ -71,9 +73,11 @@ def step(fleet: Fleet, plan: Plan, actions: Any) -> Operation[Step]:
 def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operation[list[Job]]:
     records, links, recovery = fleet.records, fleet.crew.links, fleet.recovery
     fleet.crew.check_open()
-    shares = []
-    for share in plan.split(per_env(actions, len(plan.ids), records.action_space)):
-        shares.append(fleet.freeze(share, "step()"))
+    actions = per_env(actions, len(plan.ids), records.action_space)
+    if is_plain := plan.in_order and is_small_array(actions):
+        shares = [*map(freeze_small_array, plan.split(actions))]
+    else:
+        shares = [fleet.freeze(share, "step()") for share in plan.split(actions)]
     if earlier := _unfinished_jobs(fleet, plan):  # Some may decide whether a reset is due.
         yield from until_done([job for job in earlier if job.path.endswith(("load", "reset"))])
         fleet.crew.check_open()
@@ -88,7 +92,8 @@ def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operati
     for worker, ids in plan.shares:  # `Fleet.submit`, without its calls.
         jobs.append(job := Job("call", "step", worker, ids, records, recovery))
         link = recovery.working_link(worker) if recovery else links[worker]
-        link.submit(job, ("call", "step", (ids, shares[len(jobs) - 1], slot), {}))
+        command: Any = "call", "step", (ids, shares[len(jobs) - 1], slot), {}
+        link.submit(job, Plain(command) if is_plain else command)
     return jobs
 
 

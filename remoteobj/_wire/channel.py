@@ -9,6 +9,7 @@ and write here records its effect in such a way, and every other step can be rep
 """
 
 import os
+import select
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +26,7 @@ Deliver = Callable[[int, Packet], None]
 
 _LARGE = 32 * 1024  # From this size on, shared memory beats the pipe.
 _LONGEST_READ = 64 * 1024  # What a pipe holds.
+_WHOLE_OR_NOTHING = getattr(select, "PIPE_BUF", 0)  # A pipe never takes part of such a write.
 
 
 class Channel:
@@ -46,10 +48,18 @@ class Channel:
     def send(self, number: int, packet: Packet) -> None:
         """Queue a copy of `packet`, and start writing it if nothing is ahead."""
         data, buffers = packet
-        if not buffers and len(data) < _LARGE:
-            frame = HEADER.pack(number, self.last_read, PLAIN, len(data)) + data
-        else:
+        if buffers or len(data) >= _LARGE:
             frame = self._frame_bundle(number, framing.bundle(packet))
+        else:
+            frame = HEADER.pack(number, self.last_read, PLAIN, len(data)) + data
+        if len(frame) <= _WHOLE_OR_NOTHING and not self.backlog:
+            previous = self.last_sent
+            try:
+                self.last_sent = number
+                self._write(frame)
+                return
+            except (BlockingIOError, BrokenPipeError):
+                self.last_sent = previous
         first = not self.backlog
         self.last_sent = number
         self.backlog.append([frame, 0])

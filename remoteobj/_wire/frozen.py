@@ -10,12 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._wire.pickling import PICKLING_ERRORS, dumps, seal, serialization_error, unseal
+from remoteobj._wire.pickling import (
+    ATOMS,
+    PICKLING_ERRORS,
+    dumps,
+    seal,
+    serialization_error,
+    unseal,
+)
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SCALARS: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
 _SCALAR_CODES = {kind: code for code, kind in _SCALARS.items()}
-_SMALL_ARRAY_BYTES = 16 * 1024
+_NDARRAY, _SMALL_BYTES = np.ndarray, 16 * 1024
 _SMALL_ARRAY, _ARRAY, _SCALAR, _TUPLE, _PICKLED, _KEPT = range(6)
 
 
@@ -27,22 +33,33 @@ def freeze(value: Any, local: bool = False) -> Any:
         return _freeze_object(value, local)
 
 
+def is_small_array(value: Any) -> bool:
+    """Whether `freeze_small_array` will do, which makes a snapshot that is fit for `Plain`."""
+    if type(value) is not _NDARRAY or value.dtype.isbuiltin != 1:
+        return False
+    return value.nbytes <= _SMALL_BYTES and value.dtype.kind in "biufc"
+
+
+def freeze_small_array(array: Any) -> Any:
+    return _SMALL_ARRAY, array.shape, array.dtype.char, array.tobytes()
+
+
 def _freeze(value: Any, local: bool) -> Any:
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return value
-    if kind is np.ndarray and not value.dtype.hasobject:
-        if value.nbytes <= _SMALL_ARRAY_BYTES and value.dtype.isbuiltin == 1 and value.itemsize:
-            return _SMALL_ARRAY, value.shape, value.dtype.char, value.tobytes()
-        return _ARRAY, value.copy()
+    if kind is _NDARRAY and not value.dtype.hasobject:
+        return freeze_small_array(value) if is_small_array(value) else (_ARRAY, value.copy())
     if kind is dict:
-        return {k: v if type(v) in _ATOMS else _freeze(v, local) for k, v in value.items()}
+        return {k: v if type(v) in ATOMS else _freeze(v, local) for k, v in value.items()}
     if kind is list:
-        return [v if type(v) in _ATOMS else _freeze(v, local) for v in value]
+        return [v if type(v) in ATOMS else _freeze(v, local) for v in value]
     if kind in _SCALAR_CODES:
+        if local:  # It never changes.
+            return value
         return _SCALAR, _SCALAR_CODES[kind], float(value) if kind is np.float64 else value.item()
     if kind is tuple:
-        return _TUPLE, [v if type(v) in _ATOMS else _freeze(v, local) for v in value]
+        return _TUPLE, [v if type(v) in ATOMS else _freeze(v, local) for v in value]
     return _freeze_object(value, local)
 
 
@@ -58,14 +75,14 @@ def _freeze_object(value: Any, local: bool) -> Any:
 def thaw(frozen: Any) -> Any:
     kind = type(frozen)
     if kind is dict:
-        return {k: v if type(v) in _ATOMS else thaw(v) for k, v in frozen.items()}
+        return {k: v if type(v) in ATOMS else thaw(v) for k, v in frozen.items()}
     if kind is list:
-        return [v if type(v) in _ATOMS else thaw(v) for v in frozen]
+        return [v if type(v) in ATOMS else thaw(v) for v in frozen]
     if kind is not tuple:
         return frozen
     tag = frozen[0]
     if tag == _SMALL_ARRAY:
-        return np.ndarray(frozen[1], frozen[2], bytearray(frozen[3]))
+        return _NDARRAY(frozen[1], frozen[2], bytearray(frozen[3]))
     if tag == _SCALAR:
         return _SCALARS[frozen[1]](frozen[2])
     if tag == _ARRAY:

@@ -1,6 +1,7 @@
-"""Values to packets and back: plain pickle where that is right, cloudpickle elsewhere."""
+"""Values to packets and back: marshal or plain pickle where that is right, else cloudpickle."""
 
 import io
+import marshal
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -19,11 +20,26 @@ Packet = tuple[Any, Sequence[Any]]
 # Pickling runs the user's code, which may raise anything or even try to exit.
 PICKLING_ERRORS = (Exception, SystemExit)
 
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
+
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def dumps(value: object) -> Packet:
-    """Pickle `value`. The packet's buffers are views of its arrays, not copies."""
+class Plain(tuple[Any, ...]):
+    """A promise of nothing but `ATOMS` in tuples, lists and dicts. It arrives as a tuple.
+
+    It travels by marshal, which takes a tenth off a cheap step, but which would turn an array or a
+    NumPy scalar into bytes without a word.
+    """
+
+    __slots__ = ()
+
+
+def dumps(value: Any) -> Packet:
+    """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
+    if type(value) is Plain:
+        return marshal.dumps(value[:], 2), ()
     buffers: list[pickle.PickleBuffer] = []
     try:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)
@@ -53,6 +69,8 @@ def dumps_carefully(value: object, modules: set[str] | None = None) -> Packet:
 def loads(packet: Packet) -> Any:
     """Unpickle a packet, whose buffers become the memory of the arrays."""
     data, buffers = packet
+    if data[0] != _PICKLE_STARTS_WITH:
+        return marshal.loads(data)
     return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
 
 
