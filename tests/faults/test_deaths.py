@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import time
 
 import psutil
@@ -144,3 +145,19 @@ def test_workers_carry_on_without_their_supervisor():
         assert batch.step([2, 2]).obs[:, ACTION].tolist() == [2, -1]
         pids = [stuck, *(env.pid for env in batch.envs)]
     assert eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_without_a_supervisor_a_reused_pid_is_left_alone(monkeypatch):
+    with subprocess.Popen(["sleep", "60"], process_group=0) as stranger:
+        try:
+            with ChildProxy(Thing) as proxy:
+                supervisor = psutil.Process(proxy.pid).ppid()
+                os.kill(supervisor, signal.SIGKILL)
+                assert eventually(lambda: is_gone(supervisor))
+                status = "remoteobj._proxy.process.control.read_status"
+                monkeypatch.setattr(status, lambda *_: (stranger.pid, None))
+                proxy._link().kill()
+            with pytest.raises(subprocess.TimeoutExpired):
+                stranger.wait(0.2)
+        finally:
+            stranger.kill()

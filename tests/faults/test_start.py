@@ -201,6 +201,36 @@ def test_what_an_env_prints_or_logs_shows(tmp_path):
     assert output == ("printed\nwritten\nunfinished", "logged\n")
 
 
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_the_callers_terminal_never_stops_a_worker(tmp_path, start):
+    """It would stop a background job that reads from it, or writes to it under `stty tostop`."""
+    source = f"""
+        import os, pty, termios, remoteobj
+
+        def use_terminal(_):
+            print("printed")
+            try:
+                return open("/dev/tty").read()
+            except OSError:
+                return "no terminal"
+
+        pid, terminal = pty.fork()
+        if not pid:
+            modes = termios.tcgetattr(1)
+            modes[3] |= termios.TOSTOP
+            termios.tcsetattr(1, termios.TCSANOW, modes)
+            backend = remoteobj.ProcessBackend(start={start!r})
+            with remoteobj.ChildProxy(object, timeout=10, backend=backend) as proxy:
+                print(proxy.apply_sync(use_terminal), flush=True)
+            os._exit(0)
+        os.waitpid(pid, 0)
+        print(os.read(terminal, 4096).decode().splitlines())
+    """
+    assert run_script(tmp_path, source, env={"PYTHONWARNINGS": "ignore"}) == (
+        "['printed', 'no terminal']\n"
+    )
+
+
 def test_descriptors_above_1024(make_async):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))

@@ -105,15 +105,15 @@ class _ProcessPool:
         if self._supervisor is None:
             self._supervisor = _Supervisor(self._run_supervisor, self._backend._start_timeout)
         transport = _ProcessTransport(self._supervisor, self.transfer, next(self._tickets), index)
-        # With no core to spare, a spinning caller only holds up the worker that shares its core.
-        transport.rewards_spinning = len(self._factories) < usable_cores()
+        # With more workers than cores, a spinning caller only holds up those that wait for a turn.
+        transport.rewards_spinning = len(self._factories) <= usable_cores()
         return transport
 
     def _run_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
         fds = [theirs.fileno(), self.transfer.fd, self.memory.fd]
         if self._backend._start == "fresh":
             arguments = [os.getpid(), *fds, self._preload]
-            options = {"env": self._environ, "cwd": self._folder, "start_new_session": True}
+            options = {"env": self._environ, "cwd": self._folder, "process_group": 0}
             return control.spawn(supervisor.__name__, arguments, fds, **options)
         control.flush_output()
         caller = os.getpid()
@@ -229,12 +229,11 @@ class _ProcessTransport(Channel):
         self._signal(control.KILL)
 
     def _signal(self, what: int) -> None:
-        # The supervisor knows if the pid is still this worker's. Without it, the session tells.
+        # The supervisor knows if the pid is still this worker's. Without it, a lock tells.
         if self._supervisor.socket.fileno() < 0 or not self._supervisor.order(what, self._ticket):
             pid, _ = control.read_status(self._transfer, self._ticket)
-            with suppress(ProcessLookupError):
-                if pid and os.getsid(pid) == self._supervisor.pid:
-                    supervisor.signal_worker(pid, what)
+            if pid and control.is_living_worker(self._transfer, pid):
+                supervisor.signal_worker(pid, what)
 
     def obituary(self) -> tuple[int | None, str, str]:
         pid, code = control.read_status(self._transfer, self._ticket)

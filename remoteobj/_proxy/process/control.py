@@ -1,11 +1,13 @@
 """What the caller, the supervisor and the workers agree on."""
 
+import errno
 import json
 import os
 import socket
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 from remoteobj._wire.shared import LANE_BYTES, Lane, SharedFile
@@ -28,6 +30,26 @@ def read_status(file: SharedFile, ticket: int) -> tuple[int, int | None]:
     entry = os.pread(file.fd, _STATUS.size, _status_offset(ticket))
     pid, ended, code = _STATUS.unpack(entry.ljust(_STATUS.size, b"\0"))
     return pid, code if ended else None
+
+
+def claim_pid(file: SharedFile) -> None:
+    """Hold a lock that no fork inherits, and that ends with this process."""
+    import fcntl  # Windows lacks it, and can still use `SyncBatch`.
+
+    with suppress(OSError):
+        fcntl.lockf(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, os.getpid())
+
+
+def is_living_worker(file: SharedFile, pid: int) -> bool:
+    """Whether `pid` is still that of a worker, and not of a stranger who has got it since."""
+    import fcntl
+
+    try:
+        fcntl.lockf(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, pid)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    fcntl.lockf(file.fd, fcntl.LOCK_UN, 1, pid)
+    return False
 
 
 def _status_offset(ticket: int) -> int:

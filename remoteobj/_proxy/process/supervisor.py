@@ -38,7 +38,7 @@ def main_in_fork(environ: dict[str, str], caller: int, *fds: int) -> NoReturn:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    os.setsid()
+    os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environ.clear()
     os.environ.update(environ)
@@ -50,6 +50,19 @@ def signal_worker(pid: int, order: int) -> None:
         os.kill(pid, signal.SIGKILL if order == control.KILL else worker.INTERRUPT_SIGNAL)
         if order == control.KILL:
             os.killpg(pid, signal.SIGKILL)
+
+
+def _leave_terminal() -> None:
+    """Or a worker would be stopped as a background job when it uses the caller's terminal.
+
+    A new session would do the same. But Linux may then schedule the workers as a group apart from
+    the caller, and neither could yield its core to the other.
+    """
+    import fcntl
+    import termios
+
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 
 def _is_single_threaded() -> bool:
@@ -72,6 +85,7 @@ class _Child(NamedTuple):
 
 class Supervisor:
     def __init__(self, caller: int, orders: int, transfer: int, memory: int) -> None:
+        _leave_terminal()
         for fd in orders, transfer, memory:
             os.set_inheritable(fd, False)
         self._caller = caller

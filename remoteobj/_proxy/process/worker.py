@@ -28,6 +28,7 @@ def main(index: int, requests: int, replies: int, transfer: int, memory: int) ->
     supervisor, host, exitcode = os.getppid(), Host(), 0
     for fd in requests, replies, transfer, memory:
         os.set_inheritable(fd, False)
+    control.claim_pid(SharedFile(transfer))
     lanes = control.lanes(SharedFile(transfer), index)
     channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *lanes)
     SharedFile.inherited = SharedFile(memory)
