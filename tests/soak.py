@@ -35,7 +35,10 @@ class Injected(Exception):
 
 
 class Witness(gymnasium.Env):
-    """Echoes its id, step count, action and level, at a width that takes a while to write."""
+    """Echoes its id, step count, action and level, at a width that takes a while to write.
+
+    Two steps in three have no info, and so take the uneventful path.
+    """
 
     def __init__(self, env_id):
         self.id, self.level = env_id, 0
@@ -56,7 +59,7 @@ class Witness(gymnasium.Env):
 
     def _observe(self, action):
         facts = [self.id, self.time, action, self.level]
-        return np.tile(facts, (500, 1)), {"facts": facts}
+        return np.tile(facts, (500, 1)), {} if self.time % 3 else {"facts": facts}
 
 
 class Run:
@@ -71,7 +74,7 @@ class Run:
         while True:
             with suppress(WorkerDied, CallTimeout):
                 self.batch.broadcast("set_level", self.level)
-                self.facts = self.batch.reset().infos["facts"]
+                self.facts = self.batch.reset().obs[:, 0].tolist()
                 self.ended = [False] * ENVS
                 assert self.facts == [[env, 0, -1, self.level] for env in range(ENVS)]
                 return
@@ -82,7 +85,7 @@ class Run:
         if fault:
             actions[self.dice.choice([e for e in range(ENVS) if not self.ended[e]])] = fault
         if self.action % 80:
-            step = self.batch.step(actions)
+            step = self.batch.step(actions if fault else np.array(actions))
         else:
             self.batch.send(actions)
             step = self.batch.recv()
@@ -91,8 +94,9 @@ class Run:
 
     def check(self, step, actions):
         assert step.ids.tolist() == list(range(ENVS))
-        for env, facts in enumerate(step.infos["facts"]):
-            assert (step.obs[env] == facts).all(), "a torn or stale observation"
+        for env, facts in enumerate(step.obs[:, 0].tolist()):
+            assert (step.obs[env] == facts).all(), "a torn observation"
+            assert step.env_infos[env] == ({} if facts[1] % 3 else {"facts": facts})
             fresh, previous = [env, 0, -1, self.level], self.facts[env]
             if step.replayed[env] or step.crashed[env]:
                 assert step.dones[env] and (self.ended[env] or not step.replayed[env])
@@ -108,7 +112,7 @@ class Run:
                 assert (step.final_obs[env] == expected).all()
                 expected = fresh
             assert facts == expected, f"a wrong reply: {facts}, not {expected}"
-        self.facts = step.infos["facts"]
+        self.facts = step.obs[:, 0].tolist()
         self.ended = (step.dones & (self.mode != "same_step")).tolist()
 
     def calm(self, steps):

@@ -101,14 +101,14 @@ class Episode:
         return self._begin(options, slot)
 
     def step(self, action: Any, slot: int) -> Row | float:
-        """Return a row, or if nothing else is to be told, the reward. Every call here shows."""
+        """Return a row, or just the reward if the step was uneventful."""
         if self.state is not _RUNNING:
             return self._step_between_episodes(slot)
         if self._native:
             result = self.env.step(action)
         else:
             result = self.dialect.read_step(self.env, self.dialect.step(self.env, action))
-        match result:
+        match result:  # The usual case calls nothing more: this runs for every env and step.
             case obs, reward, False, False, info if (
                 type(obs) is _ARRAY
                 and obs.shape == self._shape

@@ -1,4 +1,4 @@
-"""What a worker tells the caller.
+"""What a worker tells the caller: rows, which travel in sheets, and news.
 
 A row is one env's result. It is a plain tuple, for speed, and everything in it is frozen, so it
 can be kept, replayed and turned into any number of results that the user may edit.

@@ -89,7 +89,7 @@ def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operati
         records.check_ready(plan.ids)
     slot = _free_slot(fleet, plan, token, earlier)
     jobs = []
-    for worker, ids in plan.shares:  # `Fleet.submit`, without its calls.
+    for worker, ids in plan.shares:  # `Fleet.submit`, but with a command that can be `Plain`.
         jobs.append(job := Job("call", "step", worker, ids, records, recovery))
         link = recovery.working_link(worker) if recovery else links[worker]
         command: Any = "call", "step", (ids, shares[len(jobs) - 1], slot), {}

@@ -26,7 +26,9 @@ def layers(obj: Any) -> list[Any]:
 
 def get_path(obj: Any, path: str) -> Any:
     for name in path.split("."):
-        obj = getattr(obj if _defines(obj, name) else _owners(obj, name)[0], name)
+        if name not in type(obj).__dict__ and not _defines(obj, name):  # The first is quick.
+            obj = _owners(obj, name)[0]
+        obj = getattr(obj, name)
     return obj
 
 
@@ -78,10 +80,7 @@ def _defines(obj: Any, name: str) -> bool:
 
 
 def _class_defines(obj: Any, name: str) -> bool:
-    for cls in type(obj).__mro__:  # noqa: SIM110  # `any` would add a tenth to a small call.
-        if name in cls.__dict__:
-            return True
-    return False
+    return any(name in cls.__dict__ for cls in type(obj).__mro__)
 
 
 def _held(obj: Any, name: str) -> Any:

@@ -55,7 +55,7 @@ class Channel:
         if len(frame) <= _WHOLE_OR_NOTHING and not self.backlog:
             previous = self.last_sent
             try:
-                self.last_sent = number
+                self.last_sent = number  # No interrupt can come between this and the write.
                 self._write(frame)
                 return
             except (BlockingIOError, BrokenPipeError):
@@ -104,19 +104,17 @@ class Channel:
         """
         moved = self.flush() if self.backlog else False
         inbox = self._inbox
-        had = len(inbox)
-        # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
-        if not had or (missing := frame_size(inbox) - had) > 0:
-            reads = self._short_reads
-            if had:
-                reads = map(self._reader.read, (min(missing, _LONGEST_READ),))
-            for chunk in reads:
+        had, reads = len(inbox), self._short_reads
+        if had:  # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
+            missing = frame_size(inbox) - had
+            reads = map(self._reader.read, [min(missing, _LONGEST_READ)] if missing > 0 else [])
+        for chunk in reads:
+            if not chunk:
                 if chunk is None:
                     return moved
-                inbox += chunk
-                break
-            if len(inbox) == had:
                 raise EOFError
+            inbox += chunk
+            break
         while len(inbox) >= HEADER_SIZE:
             number, peer_has_read, kind, size = HEADER.unpack_from(inbox)
             end = HEADER_SIZE + size

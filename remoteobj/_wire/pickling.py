@@ -21,6 +21,7 @@ Packet = tuple[Any, Sequence[Any]]
 PICKLING_ERRORS = (Exception, SystemExit)
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_SHORT_ATOMS = ATOMS - {str, bytes}  # Marshal stops at 2 GiB.
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
 
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -38,8 +39,8 @@ class Plain(tuple[Any, ...]):
 
 def dumps(value: Any) -> Packet:
     """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
-    if type(value) is Plain:
-        return marshal.dumps(value[:], 2), ()
+    if (kind := type(value)) is Plain or kind in _SHORT_ATOMS:
+        return marshal.dumps(value[:] if kind is Plain else value, 2), ()
     buffers: list[pickle.PickleBuffer] = []
     try:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)

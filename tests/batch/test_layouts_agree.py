@@ -1,5 +1,6 @@
 """Every layout gives the same trajectory, whatever is done in whatever order."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,7 +25,7 @@ def play(batch, name, ids, number):
     actions = [number + env for env in ids]
     try:
         result = {
-            "step": lambda: view.step(actions),
+            "step": lambda: view.step(np.array(actions) if number % 2 else actions),
             "reset": lambda: view.reset(seed=number if number % 2 else None),
             "seed": lambda: view.seed(number),
             "level": lambda: view.broadcast("set_level", number),
@@ -41,10 +42,12 @@ def play(batch, name, ids, number):
 
 
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
-def test_layouts_agree(make_async, mode):
-    serial, parallel = SyncBatch(echoes(*LENGTHS), mode), make_async(echoes(*LENGTHS), mode)
+@pytest.mark.parametrize("quiet", [False, True])
+def test_layouts_agree(make_async, mode, quiet):
+    envs = echoes(*LENGTHS, quiet=quiet)
+    serial, parallel = SyncBatch(envs, mode), make_async(envs, mode)
 
-    @settings(max_examples=40)
+    @settings(max_examples=25)
     @given(st.lists(moves, min_size=5, max_size=30))
     def check(script):
         for batch in serial, parallel:
@@ -55,5 +58,24 @@ def test_layouts_agree(make_async, mode):
             assert_same(play(parallel, *move), play(serial, *move))
         parallel.get("id")
         assert_same(fields(parallel.last), fields(serial.last))
+
+    check()
+
+
+@pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
+def test_envs_without_infos_give_the_same_results(mode):
+    """Their steps take a shorter path."""
+
+    def without_infos(result):
+        if isinstance(result, dict):
+            return {name: value for name, value in result.items() if "infos" not in name}
+        return result[0] if isinstance(result, tuple) else result
+
+    @given(st.lists(moves, min_size=5, max_size=30))
+    def check(script):
+        batches = [SyncBatch(echoes(*LENGTHS, quiet=quiet), mode) for quiet in (False, True)]
+        for move in [("reset", range(5), 1), *script]:
+            assert_same(*(without_infos(play(batch, *move)) for batch in batches))
+        assert_same(*(without_infos(fields(batch.last)) for batch in batches))
 
     check()

@@ -67,6 +67,24 @@ def test_shapes_and_dtypes_may_change_between_steps(make_batch):
         assert_same(obs, {"x": np.stack([array] * 2), "y": np.ones((2, 1))})
 
 
+def test_a_lone_array_may_change_between_steps(make_batch):
+    batch = make_batch([Scripted] * 2)
+    first = np.arange(2, dtype=np.float32)
+    for array in first, first.astype(">f4"), first.view(np.int32), first[:1], first[None], first:
+        obs = observe(batch, [array] * 2)
+        assert obs.dtype == array.dtype and obs.tolist() == [array.tolist()] * 2
+
+
+def test_rewards_of_any_type_beside_plain_observations(make_batch):
+    batch = make_batch([Scripted] * 2)
+    observe(batch, [np.zeros(1)] * 2)
+    for reward in 3, 3.0, np.float64(3), np.float32(3), np.int8(3), np.array(3.0), True:
+        step = batch.step([{"obs": np.ones(1), "reward": each} for each in (reward, 0.5)])
+        assert_same(step.rewards, np.array([reward, 0.5], np.float64))
+        assert_same(batch.last.rewards, step.rewards)
+        assert all(array.flags.writeable for array in [*step][:4])
+
+
 def test_parts_that_can_vary_never_stack_by_luck(make_batch):
     space = Dict(pair=Tuple([Box(0, 1), Sequence(Box(0, 1), stack=True)]))
     obs = {"pair": (np.zeros(1), np.ones((3, 1)))}

@@ -56,10 +56,11 @@ class TestAtEveryPoint:
                 assert (proxy.call_sync("echo", np.full(size, point)) == point).all()
 
     @pytest.mark.parametrize("kind", [SyncBatch, AsyncBatch])
-    def test_step(self, kind):
-        with kind(echoes(10**6, 10**6)) as batch:
+    @pytest.mark.parametrize("quiet", [False, True])
+    def test_step(self, kind, quiet):
+        with kind(echoes(10**6, 10**6, quiet=quiet)) as batch:
             batch.reset()
-            for point in interrupted_everywhere(lambda: batch.step([0, 0])):
+            for point in interrupted_everywhere(lambda: batch.step(np.zeros(2, int))):
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")

@@ -70,3 +70,24 @@ def test_an_object_that_merely_holds_an_env_is_no_wrapper():
     assert proxy.hasattr_sync("env.level") and not proxy.hasattr_sync("level")
     with pytest.raises(AttributeError):
         proxy.get_sync("level")
+
+
+def test_a_wrapper_whose_class_also_names_the_inner_env():
+    class Declared(Middle):
+        env = None
+
+    assert LocalProxy(lambda: Declared(Echo(env_id=7))).get_sync("id") == 7
+
+
+def test_a_computed_attribute_is_computed_once():
+    class Counting:
+        reads = 0
+
+        def __getattr__(self, name):
+            if name != "next":
+                raise AttributeError(name)
+            self.reads += 1
+            return self.reads
+
+    proxy = LocalProxy(Counting)
+    assert [proxy.get_sync("next"), proxy.get_sync("next")] == [1, 2]

@@ -14,14 +14,15 @@ class Echo(Thing, gymnasium.Env):
     """Observes its id, episode, time, last action and a random number. Reuses its objects.
 
     An action that is a function is called first, which is how tests inject faults.
+    A `quiet` one has no infos, so that most of its steps take the uneventful path.
     """
 
     observation_space = gymnasium.spaces.Box(-1, 2**31, (5,), np.int64)
     action_space = gymnasium.spaces.Discrete(100)
 
-    def __init__(self, env_id=0, length=3, log=None):
+    def __init__(self, env_id=0, length=3, log=None, quiet=False):
         super().__init__(log)
-        self.id, self.length = env_id, length
+        self.id, self.length, self.quiet = env_id, length, quiet
         self.level, self.game = 0, None
         self.episode = self.time = self.steps = 0
         self.resets = []
@@ -59,7 +60,7 @@ class Echo(Thing, gymnasium.Env):
         self._obs[:] = self.id, self.episode, self.time, action, self.np_random.integers(2**31)
         self._info["times"].append(self.time)
         self._info["level"] = self.level
-        return self._obs, self._info
+        return self._obs, {} if self.quiet else self._info
 
 
 def echoes(*lengths, **options):

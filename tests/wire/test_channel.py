@@ -99,6 +99,15 @@ def test_large_messages_use_shared_memory_until_it_is_full(monkeypatch):
     assert_same(line.received, list(enumerate(values, 1)))
 
 
+def test_small_messages_queue_behind_a_full_pipe():
+    with wire() as line:
+        while len(line.sender.backlog) < 3:
+            line.sender.send(line.sender.last_sent + 1, dumps(line.sender.last_sent))
+        line.feed(line.tap.read(4096))  # There is room now, but not for jumping the queue.
+        line.feed(line.encode(line.sender.last_sent))
+    assert line.received == [(n + 1, n) for n in range(line.sender.last_sent)]
+
+
 def test_an_interrupted_delivery_is_repeated():
     with wire() as line:
         line.spout.write(line.encode(np.arange(3)) + line.encode("next"))
