@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 import gymnasium
 
 import remoteobj
+from benchmarks.bare import BareLoop
 from benchmarks.workloads import Target, Workload
 from remoteobj._timing import seconds_per_call
 from remoteobj._wire.system import usable_cores
@@ -91,6 +93,12 @@ def pufferlib(workload: Workload, workers: int) -> Iterator[Timer]:
         yield time_then_rest
 
 
+@contextmanager
+def bare_loop(workload: Workload, copy: bool = True) -> Iterator[Timer]:
+    with closing(BareLoop(workload, copy)) as loop:
+        yield _stepping(loop.step, workload)
+
+
 class _FreeRunner:
     """Some of a workload's envs, in a plain loop."""
 
@@ -134,6 +142,23 @@ def limit(workload: Workload) -> Iterator[Timer]:
 def our_call(method: str, **options: Any) -> Iterator[Timer]:
     with remoteobj.ChildProxy(Target, **options) as proxy:
         yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))
+
+
+@contextmanager
+def our_pinned_call(apart: bool) -> Iterator[Timer]:
+    """A small call, with the caller and the worker on two cores or on one."""
+    cores = sorted(os.sched_getaffinity(0))
+    with remoteobj.ChildProxy(Target) as proxy:
+        proxy.apply_sync(lambda _: os.sched_setaffinity(0, [cores[-1 if apart else 0]]))
+
+        def timer(seconds: float) -> float:
+            os.sched_setaffinity(0, cores[:1])
+            try:
+                return seconds_per_call(partial(proxy.call_sync, "small", 1), seconds)
+            finally:
+                os.sched_setaffinity(0, cores)
+
+        yield timer
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from remoteobj._wire.system import usable_cores
 
 ASYNC, SYNC, SB3, PUFFER = "AsyncVectorEnv", "SyncVectorEnv", "SB3 SubprocVecEnv", "PufferLib"
 TWO, EACH, BEST, LIMIT = "workers=2", "default layout", "best", "the limit"
+BARE, BARE_VIEWS = "bare loop", "bare loop, no copy"
 Comparisons = list[tuple[str, str, float | None]]
 
 
@@ -51,6 +52,7 @@ def races() -> Iterator[Race]:
             (TWO, SB3, None),
             (TWO, PUFFER, None),
             (TWO, SYNC, None),
+            (TWO, BARE, None),
         ],
     )
     yield _batch_race(
@@ -60,6 +62,7 @@ def races() -> Iterator[Race]:
             (TWO, ASYNC, 6),
             ("copy=False", PUFFER, 1),
             ("copy=False", f"{PUFFER} / workers=1", None),
+            ("copy=False", BARE_VIEWS, None),
             (TWO, SB3, None),
             (TWO, SYNC, None),
         ],
@@ -70,7 +73,9 @@ def races() -> Iterator[Race]:
         [(TWO, ASYNC, 2.5), (TWO, SYNC, None), (TWO, PUFFER, None), (TWO, LIMIT, None)],
     )
     yield _batch_race(
-        "Pong x8", gym("ale_py:ALE/Pong-v5", 8), [(BEST, ASYNC, 1.1), (BEST, LIMIT, 0.85)]
+        "Pong x8",
+        gym("ale_py:ALE/Pong-v5", 8),
+        [(BEST, ASYNC, 1.1), (BEST, LIMIT, 0.85), (BEST, BARE, None), (BARE, LIMIT, None)],
     )
     text: Comparisons = [(BEST, "TextWorld AsyncBatchEnv", 1.1), (BEST, LIMIT, 0.85)]
     yield _batch_race("TextWorld x16", textworld(16), text, seconds=0.6)
@@ -88,7 +93,9 @@ def races() -> Iterator[Race]:
     yield Race("CartPole, per env", contenders, [("640 envs", "64 envs", 0.77)])
 
     for name, start in {
-        "small call": partial(c.our_call, "small"),
+        # Pinned, because whether the two share a core changes the time by a factor of four.
+        "small call, one core": partial(c.our_pinned_call, apart=False),
+        "small call, two cores": partial(c.our_pinned_call, apart=True),
         "CartPole x8": partial(c.ours, gym("CartPole-v1", 8), workers=2),
         "CartPole x8, default layout": partial(c.ours, gym("CartPole-v1", 8)),
     }.items():
@@ -109,6 +116,8 @@ def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: fl
         **{f"{PUFFER} / workers={n}": c.pufferlib(work, n) for n in (0, 1, 2)},
         "TextWorld AsyncBatchEnv": c.textworld_batch(work),
         LIMIT: c.limit(work),
+        BARE: c.bare_loop(work),
+        BARE_VIEWS: c.bare_loop(work, copy=False),
     }
     named = {each.partition(" / ")[0] for comparison in comparisons for each in comparison[:2]}
     wanted = {key: value for key, value in everyone.items() if key.partition(" / ")[0] in named}
@@ -147,7 +156,8 @@ def _crowded(contender: AbstractContextManager[Timer]) -> Iterator[Timer]:
         command = [sys.executable, "-S", "-c", "print(flush=True)\nfor _ in range(10**9): pass"]
         burners = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(usable_cores())]
         try:
-            for burner in burners:
+            for core, burner in zip(sorted(os.sched_getaffinity(0)), burners, strict=True):
+                os.sched_setaffinity(burner.pid, [core])
                 assert burner.stdout is not None
                 burner.stdout.readline()
             return timer(seconds)
