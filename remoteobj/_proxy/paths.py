@@ -5,6 +5,7 @@ names that env libraries use. The outermost layer that itself defines a name own
 `getattr` would find names that a wrapper only forwards, and a write there would change nothing.
 """
 
+from types import GetSetDescriptorType
 from typing import Any
 
 _INNER_NAMES = ("env", "_wrapped_env", "aec_env")
@@ -76,11 +77,14 @@ def _is_env(obj: Any) -> bool:
 
 
 def _defines(obj: Any, name: str) -> bool:
-    return _class_defines(obj, name) or _held(obj, name) is not _NOTHING
+    return _in_class(obj, name) is not _NOTHING or _held(obj, name) is not _NOTHING
 
 
-def _class_defines(obj: Any, name: str) -> bool:
-    return any(name in cls.__dict__ for cls in type(obj).__mro__)
+def _in_class(obj: Any, name: str) -> Any:
+    for cls in type(obj).__mro__:
+        if name in cls.__dict__:
+            return cls.__dict__[name]
+    return _NOTHING
 
 
 def _held(obj: Any, name: str) -> Any:
@@ -90,12 +94,13 @@ def _held(obj: Any, name: str) -> Any:
     costs a cheap env 4% of its speed. So do without it where the answer is the same.
     """
     look_up: Any = type(obj).__getattribute__
-    if look_up is not object.__getattribute__ or _class_defines(obj, name):
-        return (getattr(obj, "__dict__", None) or {}).get(name, _NOTHING)
-    try:
-        return look_up(obj, name)
-    except AttributeError:
-        return _NOTHING
+    has_own_dict = type(_in_class(obj, "__dict__")) is GetSetDescriptorType
+    if look_up is object.__getattribute__ and has_own_dict and _in_class(obj, name) is _NOTHING:
+        try:
+            return look_up(obj, name)
+        except AttributeError:
+            return _NOTHING
+    return (getattr(obj, "__dict__", None) or {}).get(name, _NOTHING)
 
 
 def _is_read_only(obj: Any, name: str) -> bool:

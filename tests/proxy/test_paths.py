@@ -79,6 +79,17 @@ def test_a_wrapper_whose_class_also_names_the_inner_env():
     assert LocalProxy(lambda: Declared(Echo(env_id=7))).get_sync("id") == 7
 
 
+@pytest.mark.parametrize("members", [{"__slots__": ("_target",)}, {"__dict__": "by property"}])
+def test_paths_see_through_an_object_that_lends_anothers_dict(members):
+    env = wrapped()
+    forwarding = {"__getattr__": lambda _, name: getattr(env, name)}
+    if "__dict__" in members:
+        members = {"__dict__": property(lambda _: vars(env))}
+    proxy = LocalProxy(type("Transparent", (), members | forwarding))
+    proxy.set_sync("level", 6, create=True)
+    assert proxy.get_sync("level") == env.unwrapped.level == 6
+
+
 def test_a_computed_attribute_is_computed_once():
     class Counting:
         reads = 0
