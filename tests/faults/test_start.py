@@ -201,8 +201,8 @@ def test_what_an_env_prints_or_logs_shows(tmp_path):
     assert output == ("printed\nwritten\nunfinished", "logged\n")
 
 
-@pytest.mark.parametrize("start", ["fresh", "fork"])
-def test_the_callers_terminal_never_stops_a_worker(tmp_path, start):
+@pytest.mark.parametrize(("start", "can_leave"), [("fresh", True), ("fork", True), ("fork", False)])
+def test_the_callers_terminal_never_stops_a_worker(tmp_path, start, can_leave):
     """It would stop a background job that reads from it, or writes to it under `stty tostop`."""
     source = f"""
         import os, pty, termios, remoteobj
@@ -210,7 +210,7 @@ def test_the_callers_terminal_never_stops_a_worker(tmp_path, start):
         def use_terminal(_):
             print("printed")
             try:
-                return open("/dev/tty").read()
+                return os.read(os.open("/dev/tty", os.O_RDONLY), 1)
             except OSError:
                 return "no terminal"
 
@@ -219,12 +219,15 @@ def test_the_callers_terminal_never_stops_a_worker(tmp_path, start):
             modes = termios.tcgetattr(1)
             modes[3] |= termios.TOSTOP
             termios.tcsetattr(1, termios.TCSANOW, modes)
-            backend = remoteobj.ProcessBackend(start={start!r})
+            if not {can_leave}:
+                termios.TIOCNOTTY = termios.TIOCNXCL  # Which does nothing here.
+            environ = {{"PYTHONWARNINGS": "nonsense"}}  # Makes a new interpreter print at once.
+            backend = remoteobj.ProcessBackend(start={start!r}, start_timeout=20, environ=environ)
             with remoteobj.ChildProxy(object, timeout=10, backend=backend) as proxy:
                 print(proxy.apply_sync(use_terminal), flush=True)
             os._exit(0)
         os.waitpid(pid, 0)
-        print(os.read(terminal, 4096).decode().splitlines())
+        print(os.read(terminal, 4096).decode().splitlines()[-2:])
     """
     assert run_script(tmp_path, source, env={"PYTHONWARNINGS": "ignore"}) == (
         "['printed', 'no terminal']\n"

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -33,7 +34,7 @@ def read_status(file: SharedFile, ticket: int) -> tuple[int, int | None]:
 
 
 def claim_pid(file: SharedFile) -> None:
-    """Hold a lock that no fork inherits, and that ends with this process."""
+    """Hold a lock that no fork inherits, until this process ends or closes a copy of the file."""
     import fcntl  # Windows lacks it, and can still use `SyncBatch`.
 
     with suppress(OSError):
@@ -41,7 +42,7 @@ def claim_pid(file: SharedFile) -> None:
 
 
 def is_living_worker(file: SharedFile, pid: int) -> bool:
-    """Whether `pid` is still that of a worker, and not of a stranger who has got it since."""
+    """Whether `pid` is surely still a worker's, and not that of a stranger who has got it since."""
     import fcntl
 
     try:
@@ -78,9 +79,15 @@ def spawn(module: str, arguments: list[Any], fds: list[int], **options: Any) -> 
     state = json.dumps([list(map(str, sys.path)), list(map(str, sys.argv[:1])), arguments])
     # -P: a `json.py` in the working folder must not stand in for the real one.
     command = [sys.executable, *flags, "-P", "-c", code, state]
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, **options)
-    process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
-    return process.pid
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        # The child inherits this, or `stty tostop` would stop it if it printed while starting.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, **options)
+        process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
+        return process.pid
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def flush_output() -> None:

@@ -61,6 +61,8 @@ def _leave_terminal() -> None:
     import fcntl
     import termios
 
+    for number in signal.SIGTTIN, signal.SIGTTOU:  # In case the terminal cannot be opened.
+        signal.signal(number, signal.SIG_IGN)
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
