@@ -107,10 +107,11 @@ class Episode:
         if self._native:
             result = self.env.step(action)
         else:
-            result = self.dialect.read_step(self.env, self.dialect.step(self.env, action))
+            result = tuple(self.dialect.read_step(self.env, self.dialect.step(self.env, action)))
         match result:  # The usual case calls nothing more: this runs for every env and step.
             case obs, reward, False, False, info if (
-                type(obs) is _ARRAY
+                type(result) is tuple
+                and type(obs) is _ARRAY
                 and obs.shape == self._shape
                 and obs.dtype is self._dtype
                 and slot != NO_SLOT

@@ -11,7 +11,7 @@ from remoteobj._batch.group import FrozenCommand
 from remoteobj._batch.records import Records
 from remoteobj._batch.recovery import Recovery
 from remoteobj._batch.rows import News, was_stepped
-from remoteobj._batch.sheets import ALL_MARKS, IDS, Answer, Sheet
+from remoteobj._batch.sheets import ALL_MARKS, Answer, Sheet
 from remoteobj._errors import SerializationError
 from remoteobj._proxy.link import Reply
 from remoteobj._wire.failure import add_note
@@ -38,9 +38,8 @@ class Job(Reply):
 
     def accept(self, value: Answer) -> None:
         sheet, news = value
-        self.sheet, latest, recovery = sheet, self._records.latest, self._recovery
-        for env in sheet[IDS]:
-            latest[env] = sheet
+        self.sheet, recovery = sheet, self._recovery
+        self._records.latest.keep(sheet)
         if recovery and recovery.streaks[self.worker] and any(map(was_stepped, sheet[ALL_MARKS])):
             recovery.streaks[self.worker] = 0
         if news is not None:

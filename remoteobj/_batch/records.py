@@ -7,18 +7,19 @@ from typing import Any
 
 from remoteobj._batch.agents import Agents
 from remoteobj._batch.arguments import name_envs
-from remoteobj._batch.board import SLOTS, Board, learn_layout
+from remoteobj._batch.board import Board, learn_layout
 from remoteobj._batch.collate import DICTS, read_only, stack
+from remoteobj._batch.latest import Latest
 from remoteobj._batch.results import AgentMask, Reset, Step
-from remoteobj._batch.rows import DONE, NO_SLOT, OBS, SLOT, Api, News, Row, blank_row, with_own_obs
-from remoteobj._batch.sheets import ALL_MARKS, IDS, SHEET_SLOT, Sheet, row_of, sheet_of
+from remoteobj._batch.rows import NO_SLOT, OBS, SLOT, Api, News, Row, with_own_obs
+from remoteobj._batch.sheets import Sheet, row_of
 from remoteobj._wire.frozen import freeze, thaw
 from remoteobj._wire.shared import Memory
 
 
 class Records:
     def __init__(self, envs: int, local: bool, stack: bool, copy: bool) -> None:
-        self.latest = [sheet_of([blank_row(env)]) for env in range(envs)]  # Each env's sheet.
+        self.envs, self.latest = envs, Latest(envs)
         self.needs_reset = set(range(envs))
         self.unseedable: set[int] = set()
         self.api = Api(None, True, False)
@@ -60,20 +61,6 @@ class Records:
                 "since the start, a load() or a failed reset()"
             )
 
-    def ended(self) -> list[int]:
-        latest = self.latest
-        return [e for e, sheet in enumerate(latest) if sheet[ALL_MARKS][sheet[IDS].index(e)] & DONE]
-
-    def free_slot(self, ids: Sequence[int]) -> int:
-        """A slot of the board that holds the latest result of none of these envs."""
-        if self.board is not None:
-            latest = self.latest
-            held = {latest[env][SHEET_SLOT] for env in ids}
-            for slot in range(SLOTS):
-                if slot not in held:
-                    return slot
-        return NO_SLOT
-
     def open_board(self, row: Row, memory: Memory | None) -> bool:
         """Lay out the board after the first observation; return whether there now is one."""
         with self._lock:
@@ -83,24 +70,24 @@ class Records:
             layout = learn_layout(thaw(row[OBS]), self.observation_space)
             if layout is not None and memory is not None:
                 with suppress(OSError):  # No room to map it: rows carry observations as well.
-                    self.board = Board(memory, layout, len(self.latest))
+                    self.board = Board(memory, layout, self.envs)
             return self.board is not None
 
     def close_board(self) -> None:
         if self.board is not None:
-            self.latest[:] = [sheet_of([self.detached(env)]) for env in range(len(self.latest))]
+            self.latest.keep_rows(map(self.detached, range(self.envs)))
             self.board = None
 
     def detached(self, env: int) -> Row:
         """The env's latest row, with no part on the board."""
         while True:
-            board, sheet = self.board, self.latest[env]
+            board, sheet = self.board, self.latest.sheet(env)
             row = row_of(sheet, env)
             if row[SLOT] == NO_SLOT:
                 return row
             assert board is not None
             obs = board.read_one(row[SLOT], env, row[OBS])
-            if self.latest[env] is sheet:  # Or another thread stepped on, and the slot was free.
+            if self.latest.sheet(env) is sheet:  # Or another thread may have reused the slot.
                 return with_own_obs(row, freeze(obs, self.local))
 
     def make_reset(self, sheet: Sheet) -> Reset:
@@ -136,5 +123,5 @@ class Records:
         if slot == NO_SLOT:
             return thaw(frozen)
         if (board := self.board) is None:  # Another thread has just closed the batch.
-            return thaw(row_of(self.latest[env], env)[OBS])
+            return thaw(self.latest.row(env)[OBS])
         return board.read_one(slot, env, frozen)

@@ -20,7 +20,7 @@ class Recovery:
         self._seeds: dict[int, int] = {}
         self.kept_options: dict[int, Any] = {}
         self._crew, self._records = crew, records
-        self._commands: list[dict[str, FrozenCommand]] = [{} for _ in records.latest]
+        self._commands: list[dict[str, FrozenCommand]] = [{} for _ in range(records.envs)]
         self._restarts = [0] * len(crew.links)
         self._restored = list(crew.links)
 
@@ -72,6 +72,6 @@ class Recovery:
 def share_board(crew: Crew, records: Records, links: Sequence[Link]) -> None:
     """Tell workers of the board. One that never hears keeps its observations in its rows."""
     if board := records.board:
-        arguments = crew.memory, board.layout, len(records.latest)
+        arguments = crew.memory, board.layout, records.envs
         for link in links:
             link.submit(ErrandReply("call", "share"), ("call", "share", arguments, {}))

@@ -16,11 +16,12 @@ IDS, SHEET_SLOT, REWARDS, ALL_MARKS, INFOS, ODD = range(6)
 Answer = tuple[Sheet, News | None]
 
 _FLAGS = IS_TERMINATED | IS_TRUNCATED
+_NUMBERS = (float, int)
 
 
-def fill_sheet(ids: tuple[int, ...], slot: int, rows: list[Any]) -> Sheet:
-    """Use up `rows`, in which a bare reward stands for an uneventful step."""
-    all_marks, infos, odd = bytearray(len(ids)), {}, {}
+def fill_sheet(ids: tuple[int, ...], slot: int, rows: Sequence[Row | float]) -> Sheet:
+    """Among `rows`, a bare reward stands for an uneventful step."""
+    rewards, all_marks, infos, odd = [*rows], bytearray(len(ids)), {}, {}
     for place, row in enumerate(rows):
         if type(row) is tuple:
             env, own_slot, obs, reward, terminated, truncated, info, marks, final = row
@@ -28,22 +29,19 @@ def fill_sheet(ids: tuple[int, ...], slot: int, rows: list[Any]) -> Sheet:
                 marks |= IS_TERMINATED
             if truncated is True:
                 marks |= IS_TRUNCATED
-            rows[place], all_marks[place] = reward, marks
+            rewards[place], all_marks[place] = reward, marks
             if info:
                 infos[env] = info
-            if not (
-                own_slot == slot != NO_SLOT
-                and obs is final is None
-                and (type(reward) is float or type(reward) is int)
-                and type(terminated) is type(truncated) is bool
-            ):
+            is_in_slot = own_slot == slot and slot != NO_SLOT and obs is None
+            is_simple = type(reward) in _NUMBERS and type(terminated) is type(truncated) is bool
+            if not is_in_slot or not is_simple or final is not None:
                 odd[env] = row
-    return ids, slot, rows, bytes(all_marks), infos, odd
+    return ids, slot, rewards, bytes(all_marks), infos, odd
 
 
 def sheet_of(rows: Sequence[Row]) -> Sheet:
     slot = max((row[SLOT] for row in rows), default=NO_SLOT)
-    return fill_sheet(tuple(row[ENV] for row in rows), slot, list(rows))
+    return fill_sheet(tuple(row[ENV] for row in rows), slot, rows)
 
 
 def row_of(sheet: Sheet, env: int) -> Row:
@@ -51,7 +49,10 @@ def row_of(sheet: Sheet, env: int) -> Row:
     row: Row | None = odd.get(env)
     if row is not None:
         return row
-    marks = all_marks[place := ids.index(env)]
+    place = env - ids[0]  # Ids are mostly consecutive.
+    if not (0 <= place < len(ids) and ids[place] == env):
+        place = ids.index(env)
+    marks = all_marks[place]
     flags = bool(marks & IS_TERMINATED), bool(marks & IS_TRUNCATED)
     return env, slot, None, rewards[place], *flags, infos.get(env, {}), marks & ~_FLAGS, None
 
@@ -70,6 +71,7 @@ def join(sheets: Sequence[Sheet], wanted: tuple[int, ...]) -> Sheet:
                 odd |= more_odd
     if ids == wanted:
         return ids, slot, rewards, marks, infos, odd
+    # Another order is wanted, or a sheet was left out because it has another slot.
     source = {env: sheet for sheet in sheets for env in sheet[IDS]}
     return sheet_of([row_of(source[env], env) for env in wanted])
 

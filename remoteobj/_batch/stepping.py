@@ -75,9 +75,9 @@ def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operati
     fleet.crew.check_open()
     actions = per_env(actions, len(plan.ids), records.action_space)
     if is_plain := plan.in_order and is_small_array(actions):
-        shares = [*map(freeze_small_array, plan.split(actions))]
+        frozen = [*map(freeze_small_array, plan.split(actions))]
     else:
-        shares = [fleet.freeze(share, "step()") for share in plan.split(actions)]
+        frozen = [fleet.freeze(share, "step()") for share in plan.split(actions)]
     if earlier := _unfinished_jobs(fleet, plan):  # Some may decide whether a reset is due.
         yield from until_done([job for job in earlier if job.path.endswith(("load", "reset"))])
         fleet.crew.check_open()
@@ -89,10 +89,10 @@ def start_step(fleet: Fleet, plan: Plan, actions: Any, token: object) -> Operati
         records.check_ready(plan.ids)
     slot = _free_slot(fleet, plan, token, earlier)
     jobs = []
-    for worker, ids in plan.shares:  # `Fleet.submit`, but with a command that can be `Plain`.
+    for index, (worker, ids) in enumerate(plan.shares):  # As `Fleet.submit`, but maybe `Plain`.
         jobs.append(job := Job("call", "step", worker, ids, records, recovery))
         link = recovery.working_link(worker) if recovery else links[worker]
-        command: Any = "call", "step", (ids, shares[len(jobs) - 1], slot), {}
+        command: Any = "call", "step", (ids, frozen[index], slot), {}
         link.submit(job, Plain(command) if is_plain else command)
     return jobs
 
@@ -114,12 +114,12 @@ def _unfinished_jobs(fleet: Fleet, plan: Plan) -> list[Job]:
 
 def _free_slot(fleet: Fleet, plan: Plan, token: object, earlier: list[Job]) -> int:
     """Where these envs may write: nowhere, while another command's rows may be on the board."""
-    if earlier:
+    if earlier or fleet.records.board is None:
         return NO_SLOT
     for other_token, other in fleet.under_way.copy().items():
         if other_token is not token and plan.overlaps(other.ids):
             return NO_SLOT
-    return fleet.records.free_slot(plan.ids)
+    return fleet.records.latest.free_slot(plan.shares)
 
 
 def _open_board(fleet: Fleet, sheet: Sheet) -> None:

@@ -22,6 +22,7 @@ PICKLING_ERRORS = (Exception, SystemExit)
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SHORT_ATOMS = ATOMS - {str, bytes}  # Marshal stops at 2 GiB.
+_MARSHAL_VERSION = 2  # The last that does not spend time on shared references.
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
 
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -39,8 +40,10 @@ class Plain(tuple[Any, ...]):
 
 def dumps(value: Any) -> Packet:
     """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
-    if (kind := type(value)) is Plain or kind in _SHORT_ATOMS:
-        return marshal.dumps(value[:] if kind is Plain else value, 2), ()
+    if type(value) is Plain:
+        return marshal.dumps(tuple(value), _MARSHAL_VERSION), ()
+    if type(value) in _SHORT_ATOMS:
+        return marshal.dumps(value, _MARSHAL_VERSION), ()
     buffers: list[pickle.PickleBuffer] = []
     try:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)

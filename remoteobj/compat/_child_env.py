@@ -50,7 +50,7 @@ class ChildEnv(Env[Any, Any]):
         return result.obs[0], result.env_infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._batch.records.needs_reset or self._batch.records.ended():
+        if self._batch.records.needs_reset or self._batch.records.latest.ended():
             raise ResetNeeded("no episode is running: call reset() before step()")
         step = self._batch.step([action])
         info = step.env_infos[0] | ({"crashed": True} if step.crashed[0] else {})

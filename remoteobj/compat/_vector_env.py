@@ -167,7 +167,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         records = self._batch.records
         if records.needs_reset:
             raise ResetNeeded(f"reset {name_envs(sorted(records.needs_reset))} before a step")
-        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := records.ended()):
+        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := records.latest.ended()):
             raise ResetNeeded(
                 f"{name_envs(ended)} finished and auto-reset is disabled: call "
                 'reset(options={"reset_mask": ...}) before the next step'

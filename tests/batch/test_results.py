@@ -1,10 +1,12 @@
 """What becomes of observations, rewards and infos."""
 
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Sequence, Tuple
 
+from remoteobj import SyncBatch
 from tests.support.compare import assert_same
 from tests.support.envs import Scripted
 from tests.support.values import AWKWARD_ARRAYS, arrays_in
@@ -124,3 +126,17 @@ def test_envs_of_one_worker_may_share_an_array(make_batch):
     batch.reset(options={"obs": np.zeros(1)})
     step = batch.step([{"obs": [n]} for n in range(4)])
     assert step.obs.tolist() == np.array(step.infos["seen"]).tolist() == [[0], [1], [2], [3]]
+
+
+def test_an_env_that_stays_behind_keeps_only_its_own_result():
+    batch = SyncBatch([Scripted] * 32)
+    batch.reset(options={"obs": ""})
+    tracemalloc.start()
+    try:
+        for first in range(32):
+            batch[first:].step([{"obs": f"{first:100000}"} for _ in range(first, 32)])
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 2 * 32 * 100_000
+    assert [int(obs) for obs in batch.last.obs] == list(range(32))

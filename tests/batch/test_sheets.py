@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remoteobj._batch.rows import DONE, NO_SLOT, REPLAYED, WAS_RESET
+from remoteobj._batch.latest import Latest
+from remoteobj._batch.rows import DONE, NO_SLOT, REPLAYED, REWARD, SLOT, WAS_RESET
 from remoteobj._batch.sheets import IDS, INFOS, ODD, fill_sheet, join, row_of, sheet_of
 from remoteobj._wire.frozen import freeze
 from remoteobj._wire.pickling import Plain, dumps, loads
@@ -41,3 +42,14 @@ def test_a_sheet_with_no_infos_or_odd_rows_is_plain(result):
     assert row_of(sheet, 4) == (4, 1, None, 0.25, False, False, {}, 0, None)
     if not (sheet[INFOS] or sheet[ODD]):
         assert_same(loads(dumps(Plain(sheet))), sheet)
+
+
+@given(st.lists(st.just([0, 1, 2, 3]) | st.lists(st.integers(0, 3), min_size=1, unique=True)))
+def test_a_step_is_never_given_the_slot_of_a_latest_result(views):
+    latest, expected = Latest(4), {}
+    for turn, ids in enumerate(map(tuple, views)):
+        slot = latest.free_slot([(0, ids)])
+        assert slot == NO_SLOT or all(latest.row(env)[SLOT] != slot for env in ids)
+        latest.keep(fill_sheet(ids, slot, [float(turn)] * len(ids)))
+        expected.update(dict.fromkeys(ids, turn))
+        assert {env: latest.row(env)[REWARD] for env in expected} == expected
