@@ -64,13 +64,13 @@ class _Actor:
         self._host = Host()
         self._is_new = True
 
-    def answer(self, request: Packet) -> Packet:
+    def answer(self, request: bytes | Packet) -> bytes | Packet:
         if self._is_new:  # Only now is the caller's connection among the sockets.
             self._is_new = False
             _keep_sockets_from_children()
         if self._host.finished:
             _import_ray().actor.exit_actor()
-        return seal(self._host.answer(_writable(request)))
+        return _for_ray(self._host.answer(_from_ray(request)))
 
 
 def _keep_sockets_from_children() -> None:
@@ -91,8 +91,15 @@ def _keep_sockets_from_children() -> None:
     after_fork(close_them)
 
 
-def _writable(packet: Packet) -> Packet:
-    return packet[0], [bytearray(buffer) for buffer in packet[1]]
+def _for_ray(packet: Packet) -> bytes | Packet:
+    """Ray passes bytes as they are, and pickles a tuple once more."""
+    return seal(packet) if packet[1] else bytes(packet[0])
+
+
+def _from_ray(message: bytes | Packet) -> Packet:
+    if isinstance(message, bytes):
+        return message, ()
+    return message[0], [bytearray(buffer) for buffer in message[1]]
 
 
 class _RayPool:
@@ -146,7 +153,7 @@ class _RayTransport:
         if self.has_ended():
             self.last_sent = number
             return
-        reference = self._actor.answer.remote(seal(packet))
+        reference = self._actor.answer.remote(_for_ray(packet))
         outcome: list[Any] = []
         # What `reference.future()` is made of, less a lock that Ctrl-C can leave held.
         reference._on_completed(partial(self._ring, outcome))
@@ -167,7 +174,7 @@ class _RayTransport:
                 self._cause = " ".join(str(result).split())
                 self.kill()
                 raise EOFError
-            deliver(number, _writable(result))
+            deliver(number, _from_ray(result))
             self._calls.popleft()
             moved = True
         return moved
