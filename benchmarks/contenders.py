@@ -165,6 +165,7 @@ def our_pinned_call(apart: bool) -> Iterator[Timer]:
 def textworld_call(method: str) -> Iterator[Timer]:
     child = importlib.import_module("textworld.envs.batch.batch_env")._ChildEnv(Target)
     yield partial(seconds_per_call, partial(child.call_sync, method, 1))
+    del child  # The import keeps this frame alive, and later forks would each try to end the child.
 
 
 @contextmanager
