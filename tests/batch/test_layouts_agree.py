@@ -47,7 +47,7 @@ def test_layouts_agree(make_async, mode, quiet):
     envs = echoes(*LENGTHS, quiet=quiet)
     serial, parallel = SyncBatch(envs, mode), make_async(envs, mode)
 
-    @settings(max_examples=25)
+    @settings(max_examples=40)
     @given(st.lists(moves, min_size=5, max_size=30))
     def check(script):
         for batch in serial, parallel:

@@ -60,7 +60,8 @@ class TestAtEveryPoint:
     def test_step(self, kind, quiet):
         with kind(echoes(10**6, 10**6, quiet=quiet)) as batch:
             batch.reset()
-            for point in interrupted_everywhere(lambda: batch.step(np.zeros(2, int))):
+            actions = np.zeros(2, int) if quiet else [0, 0]  # Each kind travels in its own way.
+            for point in interrupted_everywhere(lambda: batch.step(actions)):
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
