@@ -9,8 +9,8 @@ interrupt can tear.
 from collections.abc import Iterable
 
 from remoteobj._batch.board import SLOTS
-from remoteobj._batch.rows import DONE, ENV, MARKS, NO_SLOT, Row, blank_row
-from remoteobj._batch.sheets import IDS, SHEET_SLOT, Sheet, row_of, sheet_of
+from remoteobj._batch.rows import DONE, ENV, NO_SLOT, Row, blank_row
+from remoteobj._batch.sheets import ALL_MARKS, IDS, SHEET_SLOT, Sheet, row_of, sheet_of
 
 
 class Latest:
@@ -41,7 +41,13 @@ class Latest:
         return row_of(self.sheet(env), env)
 
     def ended(self) -> list[int]:
-        return [env for env in self._boxes if self.row(env)[MARKS] & DONE]
+        sheets = {id(sheet): sheet for [sheet] in self._boxes.values()}.values()
+        return sorted(
+            env
+            for sheet in sheets
+            for env, marks in zip(sheet[IDS], sheet[ALL_MARKS], strict=True)
+            if marks & DONE
+        )
 
     def free_slot(self, shares: Iterable[tuple[int, tuple[int, ...]]]) -> int:
         """A slot of the board that holds the latest result of no env in these workers' shares."""

@@ -53,3 +53,13 @@ def test_a_step_is_never_given_the_slot_of_a_latest_result(views):
         latest.keep(fill_sheet(ids, slot, [float(turn)] * len(ids)))
         expected.update(dict.fromkeys(ids, turn))
         assert {env: latest.row(env)[REWARD] for env in expected} == expected
+
+
+def test_ended_envs_are_listed_in_order_whichever_sheet_has_them():
+    latest = Latest(4)
+    for marks in {3: DONE, 0: DONE, 1: 0}, {2: DONE | REPLAYED, 1: WAS_RESET}:
+        rows = [(env, 1, None, 0.0, False, False, {}, each, None) for env, each in marks.items()]
+        latest.keep(sheet_of(rows))
+    assert latest.ended() == [0, 2, 3]
+    latest.keep(fill_sheet((3,), 0, [1.0]))
+    assert latest.ended() == [0, 2]
