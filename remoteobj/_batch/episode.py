@@ -265,7 +265,7 @@ class Episode:
 
     def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
         """Copy `obs` to `slot` if it fits there. Return the row's SLOT and OBS."""
-        is_array = type(obs) is _ARRAY
+        is_array = type(obs) is _ARRAY  # `Board.write` would do, but cost a cheap step 1%.
         if is_array and obs.shape == self._shape and obs.dtype is self._dtype and slot != NO_SLOT:
             self._cells[slot][...] = obs
             return slot, None

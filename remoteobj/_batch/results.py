@@ -19,12 +19,11 @@ from remoteobj._batch.rows import (
     TRUNCATED,
     WAS_RESET,
 )
-from remoteobj._batch.sheets import ALL_MARKS, IDS, INFOS, ODD, REWARDS, Sheet, row_of
+from remoteobj._batch.sheets import ALL_MARKS, IDS, INFOS, ODD, PLAIN_TYPES, REWARDS, Sheet, row_of
 from remoteobj._wire.frozen import thaw
 
 AgentMask = dict[Any, NDArray[np.bool_]]
 
-_PLAIN_NUMBERS = {float, int}
 _BOOL, _FLOAT = np.dtype(np.bool_), np.dtype(np.float64)
 # For each mark, a table that translates bytes of marks into flags.
 _HAS = {
@@ -97,18 +96,16 @@ class Step(_Result):
         _Result.__init__(self, sheet, obs, agent_mask)
         if not tells_truncation:
             self._unpacks_as = ("obs", "rewards", "dones", "infos")
-        ids, _, rewards, marks, _, odd = sheet
+        ids, _, rewards, _, _, odd = sheet
         if agent_mask is not None:
             rows = [row_of(sheet, env) for env in ids]
             self.rewards = _by_agent(self._env_rewards, agent_mask, np.float64)
             self.terminated = _by_agent([row[TERMINATED] for row in rows], agent_mask, np.bool_)
             self.truncated = _by_agent([row[TRUNCATED] for row in rows], agent_mask, np.bool_)
             return
-        plain = not odd or _PLAIN_NUMBERS.issuperset(map(type, rewards))
+        plain = not odd or PLAIN_TYPES.issuperset(map(type, rewards))
         self.rewards = np.array(rewards, _FLOAT) if plain else float_array(self._env_rewards)
-        marks = bytearray(marks)
-        self.terminated = np.frombuffer(marks.translate(_HAS[IS_TERMINATED]), _BOOL)
-        self.truncated = np.frombuffer(marks.translate(_HAS[IS_TRUNCATED]), _BOOL)
+        self.terminated, self.truncated = self._marked(IS_TERMINATED), self._marked(IS_TRUNCATED)
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:

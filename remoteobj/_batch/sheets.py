@@ -14,9 +14,9 @@ from remoteobj._batch.rows import ENV, IS_TERMINATED, IS_TRUNCATED, NO_SLOT, SLO
 Sheet = tuple[Any, ...]
 IDS, SHEET_SLOT, REWARDS, ALL_MARKS, INFOS, ODD = range(6)
 Answer = tuple[Sheet, News | None]
+PLAIN_TYPES = {float, int}  # Of rewards that need no thawing.
 
 _FLAGS = IS_TERMINATED | IS_TRUNCATED
-_NUMBERS = (float, int)
 
 
 def fill_sheet(ids: tuple[int, ...], slot: int, rows: Sequence[Row | float]) -> Sheet:
@@ -33,7 +33,7 @@ def fill_sheet(ids: tuple[int, ...], slot: int, rows: Sequence[Row | float]) -> 
             if info:
                 infos[env] = info
             is_in_slot = own_slot == slot and slot != NO_SLOT and obs is None
-            is_simple = type(reward) in _NUMBERS and type(terminated) is type(truncated) is bool
+            is_simple = type(reward) in PLAIN_TYPES and type(terminated) is type(truncated) is bool
             if not is_in_slot or not is_simple or final is not None:
                 odd[env] = row
     return ids, slot, rewards, bytes(all_marks), infos, odd
