@@ -3,22 +3,30 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 HERMETIC := $(BIN)/python tools/hermetic.py
+# More jobs than cores, because most tests wait for a process or a time limit.
+PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults
 
-.PHONY: demo test test-core lint soak stress bench bench-ray
+.PHONY: demo test test-all test-rest test-core lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q
+	$(BIN)/python -c 'from examples.games import make_games; make_games()'
+	$(PYTEST)
+
+test-all: test test-rest
+
+test-rest: $(VENV)/.test-all
+	$(PYTEST) --extended
 	$(HERMETIC) $(BIN)/pytest -q --ray
 
 # For other Pythons: make test-core PYTHON=python3.13 VENV=.venv-3.13
 test-core: $(VENV)/.test-core
-	$(BIN)/pytest -q $(CORE_TESTS)
+	$(PYTEST) $(CORE_TESTS)
 
-lint: $(VENV)/.test
+lint: $(VENV)/.test-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -39,12 +47,13 @@ bench-ray: $(VENV)/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.test-core $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: setup.cfg | $(BIN)/python
+EXTRAS := demo test-core test test-all bench
+$(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(PIP) --editable '.[$*]'
 	touch $@
 
 # First and pinned, so that a CPU build is used where pip is set up to find one.
-$(VENV)/.test $(VENV)/.bench: | $(VENV)/.torch
+$(VENV)/.test-all $(VENV)/.bench: | $(VENV)/.torch
 $(VENV)/.torch: | $(BIN)/python
 	$(PIP) torch==2.13.0
 	touch $@

@@ -1,6 +1,7 @@
 """Fixtures that run one test over every implementation.
 
-`pytest --ray` runs the tests that use them on Ray instead, along with `tests/on_ray`.
+There are three suites, which share no test. Plain `pytest` runs the quick one. `--extended` runs
+`tests/extended` and the fixtures' slow variants, and `--ray` their Ray variants and `tests/on_ray`.
 """
 
 import contextlib
@@ -22,43 +23,59 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# For each fixture: its variants on this machine, and on Ray.
+# Batches fork their workers from the test where they can, which saves starting an interpreter.
+FORKED = "fork", "each", "two"
 VARIANTS = {
-    "backend": (["fresh", "fork", "portable"], ["ray"]),
-    "make_proxy": (["local", "fresh"], ["ray"]),
-    "make_batch": (["sync", "each", "two"], ["ray"]),
-    "make_async": (["each", "two", "portable"], ["ray"]),
+    "quick": {
+        "backend": ["fresh", "fork"],
+        "make_proxy": ["local", "fresh"],
+        "make_batch": ["sync", "each", "two"],
+        "make_async": ["each", "two"],
+    },
+    "extended": {
+        "backend": ["portable"],
+        "make_batch": ["fresh"],
+        "make_async": ["fresh", "portable"],
+    },
+    "on_ray": {name: ["ray"] for name in ("backend", "make_proxy", "make_batch", "make_async")},
 }
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ray", action="store_true", help="test the Ray backend")
+    for flag, suite in ("--extended", "extended"), ("--ray", "on_ray"):
+        parser.addoption(flag, action="store_const", dest="suite", const=suite, default="quick")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "not_on_ray(reason): a guarantee that Ray cannot give")
-    if config.getoption("--ray") and "REMOTEOBJ_HERMETIC" not in os.environ:
+    config.addinivalue_line("markers", "not_forked(reason): needs workers that start afresh")
+    if config.option.suite == "on_ray" and "REMOTEOBJ_HERMETIC" not in os.environ:
         raise pytest.UsageError("run the Ray tests through tools/hermetic.py")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return True if collection_path.name == "on_ray" and not config.getoption("--ray") else None
+    return collection_path.name in VARIANTS.keys() - {config.option.suite} or None
 
 
 def pytest_generate_tests(metafunc):
-    for name, variants in VARIANTS.items():
+    for name, variants in VARIANTS[metafunc.config.option.suite].items():
+        if metafunc.definition.get_closest_marker("not_forked"):
+            variants = [each for each in variants if each not in FORKED]
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, variants[metafunc.config.getoption("--ray")], indirect=True)
+            metafunc.parametrize(name, variants, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    def runs_on_ray(item):
-        shared = VARIANTS.keys() & item.fixturenames or "on_ray" in item.path.parts
-        return shared and not item.get_closest_marker("not_on_ray")
+    suite = config.option.suite
 
-    if config.getoption("--ray"):
-        config.hook.pytest_deselected(items=[item for item in items if not runs_on_ray(item)])
-        items[:] = filter(runs_on_ray, items)
+    def belongs(item):
+        if suite == "on_ray" and item.get_closest_marker("not_on_ray"):
+            return False
+        return VARIANTS[suite].keys() & item.fixturenames or item.path.parent.name == suite
+
+    if suite != "quick":
+        config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+        items[:] = filter(belongs, items)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +83,7 @@ def nothing_left_running(request):
     """Every test also checks that its processes end."""
     before = descendants()
     yield
-    if not request.config.getoption("--ray") and descendants() - before:
+    if request.config.option.suite != "on_ray" and descendants() - before:
         gc.collect()
         assert eventually(lambda: not descendants() - before)
 
@@ -76,7 +93,7 @@ def _backend(name, monkeypatch, **options):
         return remoteobj.RayBackend(**options)
     if name == "portable":
         monkeypatch.setenv("_REMOTEOBJ_PORTABLE", "1")
-    return remoteobj.ProcessBackend(start="fork" if name == "fork" else "fresh", **options)
+    return remoteobj.ProcessBackend(start="fork" if name in FORKED else "fresh", **options)
 
 
 @pytest.fixture

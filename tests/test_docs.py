@@ -5,10 +5,9 @@ import docutils.core
 import pytest
 
 import remoteobj
-from tests.support.docs import README, snippets
-from tests.support.processes import ROOT, finish, start_script
+from tests.support.docs import PAGES, README, needs_torch, run_snippets, snippets
+from tests.support.processes import ROOT
 
-PAGES = sorted((ROOT / "docs").glob("*.md"))
 RUNNABLE = [page for page in (README, *PAGES) if snippets(page) and page.name != "ray.md"]
 
 
@@ -16,8 +15,7 @@ RUNNABLE = [page for page in (README, *PAGES) if snippets(page) and page.name !=
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_snippets_run(page, games, tmp_path):
     (tmp_path / "games").symlink_to(games[0].parent)
-    script = "\n".join([*snippets(page), "print('finished')"])
-    assert finish(start_script(tmp_path, script), 170)[0].endswith("finished\n")
+    run_snippets(tmp_path, [block for block in snippets(page) if not needs_torch(block)])
 
 
 def test_docstring_examples_run():

@@ -125,7 +125,8 @@ def test_an_import_that_hangs_times_out(tmp_path):
     assert run_script(tmp_path, source) == "[]\n"
 
 
-def test_registered_envs_carry_over(make_async, monkeypatch):
+@pytest.mark.not_forked("a fork inherits the registry")
+def test_registered_envs_carry_over(backend, closing, monkeypatch):
     class Local(Echo):
         pass
 
@@ -139,7 +140,8 @@ def test_registered_envs_carry_over(make_async, monkeypatch):
     lock = threading.Lock()
     monkeypatch.setitem(gymnasium.registry, "Stuck-v0", type(spec)("Stuck-v0", lambda: lock))
     names = "Imported-v0", "Local-v0", "Lambda-v0"
-    batch = make_async([lambda name=name: gymnasium.make(name) for name in names])
+    env_fns = [lambda name=name: gymnasium.make(name) for name in names]
+    batch = closing(AsyncBatch(env_fns, backend=backend()))
     assert batch.get("unwrapped.__class__") == [Echo, Local, Echo]
 
 
