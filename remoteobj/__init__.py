@@ -1,8 +1,10 @@
 """Any object in another process, and batches of environments built on that."""
 
+from remoteobj._backends.process import ProcessBackend
+from remoteobj._backends.ray import RayBackend
 from remoteobj._batch.batches import AsyncBatch, SyncBatch
-from remoteobj._batch.dialects import Dialect
 from remoteobj._batch.results import Reset, Step
+from remoteobj._envs.dialects import Dialect
 from remoteobj._errors import (
     CallTimeout,
     ClosedError,
@@ -12,9 +14,7 @@ from remoteobj._errors import (
     WorkerDied,
 )
 from remoteobj._proxy.future import Future, wait
-from remoteobj._proxy.process.backend import ProcessBackend
-from remoteobj._proxy.proxies import ChildProxy, LocalProxy
-from remoteobj._proxy.ray import RayBackend
+from remoteobj._proxy.proxy import ChildProxy, LocalProxy
 
 __all__ = [
     "AsyncBatch",

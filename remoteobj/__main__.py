@@ -1,6 +1,6 @@
 """`python -m remoteobj`."""
 
-from remoteobj._tune import main
+from remoteobj._cli import main
 
 if __name__ == "__main__":
     main()

@@ -19,7 +19,7 @@ def test_snippets_run(page, games, tmp_path):
 
 
 def test_docstring_examples_run():
-    failed, attempted = doctest.testmod(remoteobj._proxy.proxies)
+    failed, attempted = doctest.testmod(remoteobj._proxy.proxy)
     assert attempted and not failed
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._batch.collate import DICTS, stack
 from remoteobj._batch.results import AgentMask
-from remoteobj._batch.spaces import is_a
+from remoteobj._data.collate import DICTS, stack
+from remoteobj._data.spaces import is_a
 
 
 class Agents:

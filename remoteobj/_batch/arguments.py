@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from remoteobj._proxy.backend import Factory
+from remoteobj._backends.base import Factory
 from remoteobj._wire.system import usable_cores
 
 AutoReset = bool | Literal["next_step", "same_step"]

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from remoteobj._batch import arguments, first_ready, stepping
-from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.handles import EnvHandle, EnvHandles
-from remoteobj._batch.plan import Plan
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.seeds import seeds_for
+from remoteobj._batch.scheduler import Fleet
+from remoteobj._batch.selection import Plan
+from remoteobj._data.seeds import seeds_for
+from remoteobj._host.host import Command
+from remoteobj._host.paths import check_path
 from remoteobj._proxy import aio
-from remoteobj._proxy.crew import Lease, Unique
-from remoteobj._proxy.host import Command
-from remoteobj._proxy.paths import check_path
-from remoteobj._proxy.proxies import apply_command
-from remoteobj._proxy.waiting import Operation, deadline_after, drive
+from remoteobj._proxy.group import Lease, Unique
+from remoteobj._proxy.proxy import apply_command
+from remoteobj._proxy.wait import Operation, deadline_after, drive
 
 
 class Batch(Unique):

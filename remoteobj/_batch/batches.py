@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
+from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._batch import arguments
 from remoteobj._batch.batch import Batch
-from remoteobj._batch.detection import check_api
-from remoteobj._batch.dialects import Dialect
-from remoteobj._batch.episode import Rules
-from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.handles import EnvHandle
-from remoteobj._batch.records import Records
-from remoteobj._proxy.backend import Backend, Factory, check_limit
-from remoteobj._proxy.crew import Lease
-from remoteobj._proxy.proxies import Closing, choose_backend
+from remoteobj._batch.reader import Records
+from remoteobj._batch.scheduler import Fleet
+from remoteobj._envs.detection import check_api
+from remoteobj._envs.dialects import Dialect
+from remoteobj._envs.runner import Rules
+from remoteobj._proxy.group import Lease
+from remoteobj._proxy.proxy import Closing, choose_backend
 
 
 class _WholeBatch(Batch, Closing):

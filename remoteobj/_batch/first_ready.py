@@ -8,14 +8,14 @@ import math
 from time import monotonic
 from typing import Any
 
-from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.jobs import Job
-from remoteobj._batch.plan import Plan
 from remoteobj._batch.results import Step
-from remoteobj._batch.sheets import row_of, sheet_of
+from remoteobj._batch.scheduler import Fleet
+from remoteobj._batch.selection import Plan
 from remoteobj._batch.stepping import make_step, start_step
-from remoteobj._proxy.link import Reply
-from remoteobj._proxy.waiting import Operation, settle_ready
+from remoteobj._data.sheets import row_of, sheet_of
+from remoteobj._proxy.wait import Operation, settle_ready
+from remoteobj._proxy.worker import Reply
 
 
 def send(fleet: Fleet, plan: Plan, actions: Any) -> Operation[None]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from remoteobj._batch.arguments import env_id, select
-from remoteobj._batch.fleet import Fleet
+from remoteobj._batch.scheduler import Fleet
 from remoteobj._errors import SerializationError
-from remoteobj._proxy.crew import Lease
-from remoteobj._proxy.host import Command
-from remoteobj._proxy.link import Link, Reply
-from remoteobj._proxy.proxies import Proxy
+from remoteobj._host.host import Command
+from remoteobj._proxy.group import Lease
+from remoteobj._proxy.proxy import Proxy
+from remoteobj._proxy.worker import Link, Reply
 
 
 class EnvHandle(Proxy):

@@ -7,15 +7,15 @@ or a future that was never collected.
 from collections.abc import Sequence
 
 from remoteobj._batch.arguments import name_envs
-from remoteobj._batch.group import FrozenCommand
-from remoteobj._batch.records import Records
-from remoteobj._batch.recovery import Recovery
-from remoteobj._batch.rows import News, was_stepped
-from remoteobj._batch.sheets import ALL_MARKS, Answer, Sheet
+from remoteobj._batch.reader import Records
+from remoteobj._batch.shard_proxy import Recovery
+from remoteobj._data.messages import News, was_stepped
+from remoteobj._data.sheets import ALL_MARKS, Answer, Sheet
+from remoteobj._envs.shard import FrozenCommand
 from remoteobj._errors import SerializationError
-from remoteobj._proxy.link import Reply
-from remoteobj._wire.failure import add_note
-from remoteobj._wire.frozen import thaw
+from remoteobj._proxy.worker import Reply
+from remoteobj._wire.copies import thaw
+from remoteobj._wire.exceptions import add_note
 
 
 class Job(Reply):

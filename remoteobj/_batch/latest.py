@@ -8,9 +8,9 @@ interrupt can tear.
 
 from collections.abc import Iterable
 
-from remoteobj._batch.board import SLOTS
-from remoteobj._batch.rows import DONE, ENV, NO_SLOT, Row, blank_row
-from remoteobj._batch.sheets import ALL_MARKS, IDS, SHEET_SLOT, Sheet, row_of, sheet_of
+from remoteobj._data.messages import DONE, ENV, NO_SLOT, Row, blank_row
+from remoteobj._data.obs_buffer import SLOTS
+from remoteobj._data.sheets import ALL_MARKS, IDS, SHEET_SLOT, Sheet, row_of, sheet_of
 
 
 class Latest:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._batch.collate import dict_of_lists, float_array
-from remoteobj._batch.rows import (
+from remoteobj._data.collate import dict_of_lists, float_array
+from remoteobj._data.messages import (
     CRASHED,
     DONE,
     FINAL,
@@ -19,8 +19,8 @@ from remoteobj._batch.rows import (
     TRUNCATED,
     WAS_RESET,
 )
-from remoteobj._batch.sheets import ALL_MARKS, IDS, INFOS, ODD, PLAIN_TYPES, REWARDS, Sheet, row_of
-from remoteobj._wire.frozen import thaw
+from remoteobj._data.sheets import ALL_MARKS, IDS, INFOS, ODD, PLAIN_TYPES, REWARDS, Sheet, row_of
+from remoteobj._wire.copies import thaw
 
 AgentMask = dict[Any, NDArray[np.bool_]]
 

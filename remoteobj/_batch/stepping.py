@@ -7,16 +7,16 @@ from typing import Any
 
 from remoteobj._batch.actions import per_env
 from remoteobj._batch.arguments import name_envs
-from remoteobj._batch.fleet import Fleet
 from remoteobj._batch.jobs import Job
-from remoteobj._batch.plan import Plan
-from remoteobj._batch.recovery import share_board
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.rows import NO_SLOT
-from remoteobj._batch.sheets import IDS, Sheet, join, row_of
-from remoteobj._proxy.waiting import Operation, until_done
-from remoteobj._wire.frozen import freeze_small_array, is_small_array
-from remoteobj._wire.pickling import Plain
+from remoteobj._batch.scheduler import Fleet
+from remoteobj._batch.selection import Plan
+from remoteobj._batch.shard_proxy import share_board
+from remoteobj._data.messages import NO_SLOT
+from remoteobj._data.sheets import IDS, Sheet, join, row_of
+from remoteobj._proxy.wait import Operation, until_done
+from remoteobj._wire.copies import freeze_small_array, is_small_array
+from remoteobj._wire.serialize import Plain
 
 
 def seed(fleet: Fleet, plan: Plan, seeds: list[int | None]) -> Operation[None]:

@@ -1,1 +1,1 @@
-"""Runs commands on an object, here or in a worker. Knows nothing of episodes or rewards."""
+"""Runs in the caller: workers, the calls sent to them, and waiting for those."""

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
-from remoteobj._proxy.link import Reply
-from remoteobj._proxy.remote_link import RemoteLink
-from remoteobj._proxy.waiting import Operation, is_over, links_of, waking
+from remoteobj._proxy.remote_worker import RemoteLink
+from remoteobj._proxy.wait import Operation, is_over, links_of, waking
+from remoteobj._proxy.worker import Reply
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import Any
 
 from remoteobj._proxy import aio
-from remoteobj._proxy.crew import Lease, Unique
-from remoteobj._proxy.link import Reply
-from remoteobj._proxy.waiting import block, block_for, deadline_after, settle_ready
+from remoteobj._proxy.group import Lease, Unique
+from remoteobj._proxy.wait import block, block_for, deadline_after, settle_ready
+from remoteobj._proxy.worker import Reply
 
 Uncollected = OrderedDict[Reply, None]
 

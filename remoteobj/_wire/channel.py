@@ -19,8 +19,8 @@ from typing import Any
 
 from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
-from remoteobj._wire.pickling import Packet
-from remoteobj._wire.shared import Lane
+from remoteobj._wire.serialize import Packet
+from remoteobj._wire.shm import Lane
 
 Deliver = Callable[[int, Packet], None]
 

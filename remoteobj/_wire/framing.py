@@ -11,7 +11,7 @@ unpickled still reaches the right command. The body is one of:
 import struct
 from typing import Any
 
-from remoteobj._wire.pickling import Packet
+from remoteobj._wire.serialize import Packet
 
 PLAIN, BUNDLE, SHARED = range(3)
 # Number, the last number that the sender has finished reading, kind of body, size of body.

@@ -3,7 +3,7 @@
 from inspect import ismethod
 from typing import Any
 
-from remoteobj._proxy.paths import get_path, layers
+from remoteobj._host.paths import get_path, layers
 
 
 def call(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.error import ResetNeeded
 
+from remoteobj._backends.base import Backend
 from remoteobj._batch.arguments import OnCrash, Workers
-from remoteobj._proxy.backend import Backend
-from remoteobj._proxy.proxies import Proxy
+from remoteobj._proxy.proxy import Proxy
 from remoteobj.compat._beside_env import call, get_all, get_unless_method
 from remoteobj.compat._drop_in_batch import DropInBatch
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from remoteobj._backends.base import Backend
+from remoteobj._backends.process import ProcessBackend
 from remoteobj._batch import stepping
 from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.results import Step
-from remoteobj._proxy.backend import Backend
-from remoteobj._proxy.process.backend import ProcessBackend
-from remoteobj._proxy.waiting import Started
+from remoteobj._proxy.wait import Started
 
 
 class DropInBatch(AsyncBatch):

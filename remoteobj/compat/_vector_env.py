@@ -20,11 +20,11 @@ from gymnasium.vector.utils import (
     iterate,
 )
 
+from remoteobj._backends.base import Backend
 from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, one_per_env
 from remoteobj._batch.results import Reset, Step
-from remoteobj._proxy.backend import Backend
-from remoteobj._proxy.proxies import apply_command
-from remoteobj._proxy.waiting import Started
+from remoteobj._proxy.proxy import apply_command
+from remoteobj._proxy.wait import Started
 from remoteobj.compat._beside_env import call_or_get, get_all
 from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
 from remoteobj.compat._drop_in_batch import DropInBatch

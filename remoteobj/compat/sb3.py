@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
+from remoteobj._backends.base import Backend
 from remoteobj._batch.arguments import OnCrash, Workers, is_integer
 from remoteobj._batch.batch import Batch
-from remoteobj._proxy.backend import Backend
 from remoteobj.compat._beside_env import call, full_name, is_wrapped
 from remoteobj.compat._drop_in_batch import DropInBatch
 

@@ -10,10 +10,10 @@ import numpy as np
 import textworld
 from textworld.gym.envs.textworld_batch import TextworldBatchGymEnv, _make_env
 
+from remoteobj._backends.base import Backend
 from remoteobj._batch.arguments import OnCrash, Workers, is_integer
 from remoteobj._batch.batches import AsyncBatch, SyncBatch
 from remoteobj._errors import WorkerDied
-from remoteobj._proxy.backend import Backend
 from remoteobj.compat._drop_in_batch import DropInBatch
 
 __all__ = ["AsyncBatchEnv", "SyncBatchEnv", "make_gym_env"]

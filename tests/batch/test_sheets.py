@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remoteobj._batch.latest import Latest
-from remoteobj._batch.rows import DONE, NO_SLOT, REPLAYED, REWARD, SLOT, WAS_RESET
-from remoteobj._batch.sheets import IDS, INFOS, ODD, fill_sheet, join, row_of, sheet_of
-from remoteobj._wire.frozen import freeze
-from remoteobj._wire.pickling import Plain, dumps, loads
+from remoteobj._data.messages import DONE, NO_SLOT, REPLAYED, REWARD, SLOT, WAS_RESET
+from remoteobj._data.sheets import IDS, INFOS, ODD, fill_sheet, join, row_of, sheet_of
+from remoteobj._wire.copies import freeze
+from remoteobj._wire.serialize import Plain, dumps, loads
 from tests.support.compare import assert_same
 
 flags = st.sampled_from([False, False, True, True, {np.int64(0): True}])

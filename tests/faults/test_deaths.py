@@ -107,7 +107,7 @@ def test_a_command_past_its_timeout_is_killed(backend, stuck):
 @pytest.mark.parametrize("stuck", HANGS)
 def test_close_ends_a_stuck_worker(backend, stuck, monkeypatch):
     for grace in "_FINISH_SECONDS", "_CLOSE_SECONDS":
-        monkeypatch.setattr(f"remoteobj._proxy.crew.{grace}", 0.3)
+        monkeypatch.setattr(f"remoteobj._proxy.group.{grace}", 0.3)
     proxy = ChildProxy(Thing, backend=backend())
     future = proxy.apply(stuck)
     proxy.close()
@@ -154,7 +154,7 @@ def test_without_a_supervisor_a_reused_pid_is_left_alone(monkeypatch):
                 supervisor = psutil.Process(proxy.pid).ppid()
                 os.kill(supervisor, signal.SIGKILL)
                 assert eventually(lambda: is_gone(supervisor))
-                status = "remoteobj._proxy.process.control.read_status"
+                status = "remoteobj._backends.posix.control.read_status"
                 monkeypatch.setattr(status, lambda *_: (stranger.pid, None))
                 proxy._link().kill()
             with pytest.raises(subprocess.TimeoutExpired):

@@ -170,7 +170,7 @@ def test_thread_counts_and_mpi_variables(backend, monkeypatch):
         with AsyncBatch([Echo] * workers, backend=backend(**options)) as batch:
             return batch.apply(lambda _: dict(os.environ))[0]
 
-    monkeypatch.setattr("remoteobj._proxy.process.backend.usable_cores", lambda: 8)
+    monkeypatch.setattr("remoteobj._backends.process.usable_cores", lambda: 8)
     for name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("MKL_NUM_THREADS", "7")

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remoteobj._wire import shared
+from remoteobj._wire import shm
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.pickling import dumps, loads
-from remoteobj._wire.shared import Lane, SharedFile
+from remoteobj._wire.serialize import dumps, loads
+from remoteobj._wire.shm import Lane, SharedFile
 from tests.support.compare import assert_same
 from tests.support.values import arrays_in, nested_values
 
@@ -90,7 +90,7 @@ def test_arrays_arrive_writable_and_aligned(value):
 
 
 def test_large_messages_use_shared_memory_until_it_is_full(monkeypatch):
-    monkeypatch.setattr(shared, "LANE_BYTES", 250_000)
+    monkeypatch.setattr(shm, "LANE_BYTES", 250_000)
     values = [np.full(100_000, index, np.uint8) for index in range(4)]
     with wire() as line:
         frames = list(map(line.encode, values))

@@ -1,0 +1,96 @@
+"""All that a backend implements: launch a `Pool`, which starts workers behind `Transport`s."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence, Sized
+from numbers import Real
+from typing import Any, Protocol
+
+from remoteobj._wire.channel import Deliver
+from remoteobj._wire.serialize import Packet
+from remoteobj._wire.shm import Memory
+
+Factory = Callable[[], Any]
+
+
+class Transport(Protocol):
+    """The line to one worker, which answers each packet through a `Host`. Nothing blocks."""
+
+    read_fd: int  # Readable when `exchange` has work to do.
+    write_fd: int
+    last_sent: int  # Set at the very moment that `send` commits to a message.
+    rewards_spinning: bool
+
+    @property
+    def backlog(self) -> Sized:
+        """Not empty while `exchange` should also be called when `write_fd` is writable."""
+
+    def send(self, number: int, packet: Packet) -> None:
+        """Queue a copy of `packet`."""
+
+    def exchange(self, deliver: Deliver) -> bool:
+        """Deliver replies in order, at least once each, and return whether anything moved.
+
+        Raise EOFError when the worker is gone.
+        """
+
+    def has_ended(self) -> bool:
+        """Whether the worker is known to be gone, even if `read_fd` does not show it."""
+
+    def interrupt(self) -> None:
+        """If possible, make the worker drop what it is doing, close its object and end."""
+
+    def kill(self) -> None:
+        """End the worker and what it started."""
+
+    def obituary(self) -> tuple[int | None, str, str]:
+        """After the end: the exit code, what happened, and the likely reason or ""."""
+
+    def release(self) -> None:
+        """Close this process's descriptors, leaving the worker alone."""
+
+
+class Pool(Protocol):
+    """The workers of one proxy or batch."""
+
+    @property
+    def memory(self) -> Memory | None:
+        """Memory that the caller and all these workers can map, if there is any."""
+
+    @property
+    def recipes(self) -> Sequence[Factory]:
+        """For each worker, something picklable that builds its object there."""
+
+    def start(self, index: int) -> Transport:
+        """Start worker `index`, or its replacement, without waiting for it."""
+
+    def slow_start_advice(self) -> str:
+        """What to tell a user whose worker did not start in time."""
+
+    def close(self) -> None:
+        """End what is left, then `release`."""
+
+    def release(self) -> None:
+        """Close this process's descriptors, leaving the workers alone."""
+
+
+class Backend(ABC):
+    def __init__(self, initializer: Callable[[], object] | None, start_timeout: float | None):
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be a function of no arguments, not {initializer!r}")
+        self._initializer = initializer
+        self._start_timeout = check_limit("start_timeout", start_timeout)
+
+    @abstractmethod
+    def _launch(self, factories: Sequence[Factory]) -> Pool: ...
+
+
+def check_limit(name: str, seconds: object) -> float:
+    """A time limit in seconds, infinite for `None`."""
+    if seconds is None:
+        return math.inf
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {seconds!r}")
+    if not float(seconds) > 0:
+        raise ValueError(f"{name} must be above 0, or None for no limit, not {seconds!r}")
+    return float(seconds)

@@ -1,0 +1,202 @@
+"""`RayBackend`: each worker is a Ray actor. Ray schedules them and carries the packets."""
+
+import atexit
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from remoteobj._backends.base import Backend, Factory, Pool
+from remoteobj._backends.bootstrap import write_recipes
+from remoteobj._host.host import Host
+from remoteobj._proxy.group import close_all
+from remoteobj._wire.channel import Deliver
+from remoteobj._wire.serialize import Packet, seal
+from remoteobj._wire.system import after_fork, pipe
+
+# No CPU is reserved, so that more envs than CPUs still start.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# These would run commands out of order, twice, on an empty actor, or after the caller is gone.
+_REFUSED_OPTIONS = {"max_concurrency", "max_restarts", "max_task_retries", "lifetime", "name"}
+
+
+class RayBackend(Backend):
+    """Runs workers as Ray actors, in the current Ray session or else in a new local one.
+
+    `actor_options` are Ray's own, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and
+    `scheduling_strategy`. `initializer()` runs in each actor before its factory. An actor that is
+    not placed and built within `start_timeout` seconds is killed.
+    """
+
+    def __init__(
+        self,
+        *,
+        initializer: Callable[[], object] | None = None,
+        start_timeout: float | None = 300.0,
+        **actor_options: Any,
+    ) -> None:
+        super().__init__(initializer, start_timeout)
+        _import_ray()
+        if refused := sorted(_REFUSED_OPTIONS.intersection(actor_options)):
+            raise ValueError(
+                f"RayBackend cannot take {refused}: remoteobj orders, restarts and ends its own "
+                'actors. To survive crashes, give the batch on_crash="restart".'
+            )
+        self._options = _DEFAULT_OPTIONS | actor_options
+
+    def _launch(self, factories: Sequence[Factory]) -> Pool:
+        return _RayPool(write_recipes(factories, self._initializer)[0], self._options)
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("RayBackend needs Ray, which the extra `ray` installs") from error
+    return ray
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._host = Host()
+        self._is_new = True
+
+    def answer(self, request: bytes | Packet) -> bytes | Packet:
+        if self._is_new:  # Only now is the caller's connection among the sockets.
+            self._is_new = False
+            _keep_sockets_from_children()
+        if self._host.finished:
+            _import_ray().actor.exit_actor()
+        return _for_ray(self._host.answer(_from_ray(request)))
+
+
+def _keep_sockets_from_children() -> None:
+    """Ray learns of an actor's death when its sockets close, so no child may hold them open."""
+    inodes = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if fd > 2 and stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+                os.set_inheritable(fd, False)
+                inodes[fd] = status.st_ino
+
+    def close_them() -> None:
+        for fd, inode in inodes.items():
+            with suppress(OSError):
+                if os.fstat(fd).st_ino == inode:
+                    os.close(fd)
+
+    after_fork(close_them)
+
+
+def _for_ray(packet: Packet) -> bytes | Packet:
+    """Ray passes bytes as they are, and pickles a tuple once more."""
+    return seal(packet) if packet[1] else bytes(packet[0])
+
+
+def _from_ray(message: bytes | Packet) -> Packet:
+    if isinstance(message, bytes):
+        return message, ()
+    return message[0], [bytearray(buffer) for buffer in message[1]]
+
+
+class _RayPool:
+    memory = None
+
+    def __init__(self, recipes: Sequence[Factory], options: dict[str, Any]) -> None:
+        self.recipes, self._options = recipes, options
+        self._ray = ray = _import_ray()
+        self._actor_class = ray.remote(_Actor).options(**options)
+        if not ray.is_initialized():
+            ray.init()
+        # Again, so that at exit the objects are closed before Ray shuts down.
+        atexit.unregister(close_all)
+        atexit.register(close_all)
+
+    def start(self, index: int) -> "_RayTransport":
+        return _RayTransport(self._ray, self._actor_class.remote())
+
+    def slow_start_advice(self) -> str:
+        free = {k: v for k, v in self._ray.available_resources().items() if "node:" not in k}
+        return (
+            f"Each actor asked for {self._options}, and the cluster has {free} free. Ask for "
+            "less, add nodes, or pass a longer RayBackend(start_timeout=...)."
+        )
+
+    def close(self) -> None:
+        """The actors have ended, and the session may have other users."""
+
+    def release(self) -> None:
+        """Only the transports hold descriptors."""
+
+
+class _RayTransport:
+    """Ray tells of a reply on a thread of its own, which passes that on through a pipe."""
+
+    rewards_spinning = False
+    backlog = ()
+
+    def __init__(self, ray: Any, actor: Any) -> None:
+        self._ray, self._actor = ray, actor
+        self._calls: deque[tuple[int, list[Any], Any]] = deque()
+        self._cause = "it was killed"
+        self._killed = False
+        self.last_sent = 0
+        self._bell, self._rope = pipe()
+        self.read_fd, self.write_fd = self._bell.fileno(), self._rope.fileno()
+        for fd in self.read_fd, self.write_fd:
+            os.set_blocking(fd, False)
+
+    def send(self, number: int, packet: Packet) -> None:
+        if self.has_ended():
+            self.last_sent = number
+            return
+        reference = self._actor.answer.remote(_for_ray(packet))
+        outcome: list[Any] = []
+        # What `reference.future()` is made of, less a lock that Ctrl-C can leave held.
+        reference._on_completed(partial(self._ring, outcome))
+        self.last_sent = number
+        self._calls.append((number, outcome, reference))
+
+    def _ring(self, outcome: list[Any], result: Any) -> None:
+        outcome.append(result)
+        with suppress(OSError, ValueError):
+            self._rope.write(b"!")
+
+    def exchange(self, deliver: Deliver) -> bool:
+        self._bell.read(4096)
+        moved = False
+        while self._calls and self._calls[0][1]:
+            number, (result,), _ = self._calls[0]
+            if isinstance(result, BaseException):
+                self._cause = " ".join(str(result).split())
+                self.kill()
+                raise EOFError
+            deliver(number, _from_ray(result))
+            self._calls.popleft()
+            moved = True
+        return moved
+
+    def has_ended(self) -> bool:
+        return self._killed or not self._ray.is_initialized()
+
+    def interrupt(self) -> None:
+        """Ray cannot interrupt a running method."""
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            with suppress(self._ray.exceptions.RayError, ValueError):  # From an earlier session.
+                self._ray.kill(self._actor)
+        self._killed = True
+        self._ring([], None)
+
+    def obituary(self) -> tuple[int | None, str, str]:
+        cause = self._cause if self._ray.is_initialized() else "Ray was shut down"
+        return None, "was lost", cause.rstrip(".")
+
+    def release(self) -> None:
+        self._calls.clear()
+        self._bell.close()
+        self._rope.close()

@@ -1,0 +1,1 @@
+"""Runs in the caller and in workers: the forms in which results pass between them. No I/O."""

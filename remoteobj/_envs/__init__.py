@@ -1,0 +1,1 @@
+"""Runs in a worker: its envs, their episodes and their APIs."""

@@ -1,0 +1,85 @@
+"""Finding an env's dialect, without ever calling the env just to look."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from remoteobj._envs.dialects import (
+    DIALECTS,
+    Dialect,
+    Gym,
+    PettingZoo,
+    Smac,
+    TextWorld,
+    Transition,
+    wrong_api,
+)
+from remoteobj._host.paths import has_path
+
+
+def check_api(api: Any) -> type[Dialect] | None:
+    if api is None or (isinstance(api, type) and issubclass(api, Dialect)):
+        return api
+    if not isinstance(api, str) or api not in DIALECTS:
+        raise ValueError(str(wrong_api(f"unknown api {api!r}")))
+    return DIALECTS[api]
+
+
+def detect(env: Any) -> Dialect:
+    """Go by the outermost layer, since a wrapper may well translate between APIs."""
+    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+    if not (has_path(env, "reset") and has_path(env, "step")):
+        raise TypeError(
+            f"the factory returned {env!r:.80}, which lacks reset() or step(). It must return the "
+            "env; for one whose methods have other names, pass a Dialect subclass as api=."
+        )
+    if ("pettingzoo", "AECEnv") in bases:
+        raise TypeError("this is a turn-based PettingZoo env; a batch needs its parallel_env()")
+    if ("gymnasium", "Env") in bases:
+        return Dialect()
+    if any(package == "textworld" for package, _ in bases):
+        return TextWorld()
+    if ("pettingzoo", "ParallelEnv") in bases:
+        return PettingZoo()
+    if all(hasattr(type(env), f"get_{name}") for name in ("obs", "state", "avail_actions")):
+        return Smac()
+    if "possible_agents" in dir(env):
+        return PettingZoo()
+    return Undecided()
+
+
+class Undecided(Dialect):
+    """For a plain class: learns the dialect from its first real `reset` and `step`."""
+
+    def __init__(self) -> None:
+        self.found: Dialect | None = None
+        self._reset_obs: Any = None
+
+    def _name(self) -> None:
+        return None
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        if _is_pair(result):
+            # Taken as `obs, info`. If it was one tuple observation, the first step will show.
+            self._reset_obs = result[0]
+            self.forgets_seed_on_load = isinstance(result[0], str)
+            self.tells_truncation = not self.forgets_seed_on_load
+            return result[0], result[1]
+        self.found = TextWorld() if type(result).__name__ == "GameState" else Gym()
+        return self.found.read_reset(env, result)
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        length = len(result) if isinstance(result, tuple | list) else 0
+        if length == 5 and not isinstance(result[1], Mapping):
+            self.found = Dialect()
+        elif length == 4 and (not _is_pair(result[0]) or _is_pair(self._reset_obs)):
+            self.found = TextWorld()
+        else:
+            raise wrong_api(
+                f"cannot tell the API of {type(env).__name__}: reset() returned a pair that ends "
+                f"in a dict, and step() returned {result!r:.200}"
+            )
+        return self.found.read_step(env, result)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)

@@ -1,0 +1,174 @@
+"""The env APIs. A dialect says how to seed, reset and step an env, and how to read the results."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from remoteobj._host.paths import get_path, has_path, layers
+
+Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
+_SEQUENCES = (tuple, list)
+
+
+class Dialect:
+    """How to talk to one kind of env. Pass a subclass as `api=` for an API that is not built in.
+
+    The defaults are Gymnasium's; override what differs. Each env gets an instance of its own, in
+    its worker. Calling and reading are separate, so that a `reset` or `step` which the user sends
+    as a generic call can be read too.
+    """
+
+    tells_truncation: bool = True
+    """Whether a `Step` unpacks as five values, not four."""
+
+    forgets_seed_on_load: bool = False
+    """Whether the env must be given its seed again after each `load`."""
+
+    _by_agent: ClassVar[bool] = False
+
+    def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
+        """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
+        names = []
+        for layer in layers(env):  # A wrapper's `**kwargs` takes what the next layer does.
+            names = _parameters(layer.reset) if hasattr(layer, "reset") else []
+            if "seed" in names:
+                return "reset"
+            if "**" not in names:
+                break
+        return "seed" if _has_seed_method(env) else "reset" if "**" in names else None
+
+    def reset(self, env: Any, **kwargs: Any) -> Any:
+        """Start an episode. `kwargs` holds `seed` and `options` only if they are not `None`."""
+        return env.reset(**kwargs)
+
+    def step(self, env: Any, action: Any) -> Any:
+        """Take one action."""
+        return env.step(action)
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        """Return `obs, info` from what `reset` returned."""
+        return expect(result, 2, "reset")  # type: ignore[no-any-return]
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        """Return `obs, reward, terminated, truncated, info` from what `step` returned."""
+        return expect(result, 5, "step")  # type: ignore[no-any-return]
+
+    def _name(self) -> str | None:
+        names = {dialect: name for name, dialect in DIALECTS.items()}
+        return names.get(type(self), type(self).__name__)
+
+
+class Gym(Dialect):
+    tells_truncation = False
+
+    def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
+        return "seed" if _has_seed_method(env) else super().seeded_by(env)
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        return result, {}
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        obs, reward, done, info = expect(result, 4, "step")
+        if done is False:
+            return obs, reward, False, False, info
+        done = bool(np.all(list(done.values()) if isinstance(done, Mapping) else done))
+        cut = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+        return obs, reward, done and not cut, cut, info
+
+
+class TextWorld(Gym):
+    forgets_seed_on_load = True
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        if isinstance(result, dict):  # A raw env's GameState.
+            return result, {}
+        return expect(result, 2, "reset")  # type: ignore[no-any-return]
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        raw = isinstance(result, tuple) and len(result) == 3
+        return super().read_step(env, (*result, {}) if raw else result)
+
+
+class PettingZoo(Dialect):
+    _by_agent = True
+
+    def step(self, env: Any, action: Any) -> Any:
+        if not isinstance(action, Mapping):
+            raise TypeError(f"a PettingZoo env takes a dict of actions by agent, not {action!r}")
+        known = getattr(env, "possible_agents", action)
+        if unknown := [agent for agent in action if agent not in known]:
+            raise ValueError(f"got actions for {unknown}, but the agents are {list(known)}")
+        # The batch has a column for every agent, including those that have left this env.
+        return env.step({agent: action[agent] for agent in env.agents if agent in action})
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        obs, rewards, terminated, truncated, infos = expect(result, 5, "step")
+        return dict(obs), dict(rewards), dict(terminated), dict(truncated), dict(infos)
+
+
+class Smac(Dialect):
+    tells_truncation = False
+
+    def seeded_by(self, env: Any) -> None:
+        return None
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        return self._observe(env), {}
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        reward, done, info = expect(result, 3, "step")
+        cut = bool(done and info and (info.get("episode_limit") or info.get("TimeLimit.truncated")))
+        return self._observe(env), reward, bool(done) and not cut, cut, info
+
+    def _observe(self, env: Any) -> dict[str, Any]:
+        parts = "obs", "state", "avail_actions"
+        return {name: _array_if_regular(get_path(env, f"get_{name}")()) for name in parts}
+
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "gymnasium": Dialect,
+    "gym": Gym,
+    "textworld": TextWorld,
+    "pettingzoo": PettingZoo,
+    "smac": Smac,
+}
+
+
+def expect(result: Any, count: int, method: str) -> Any:
+    if not isinstance(result, _SEQUENCES) or len(result) != count:
+        raise wrong_api(f"{method}() returned {shape_of(result)}, where its API has {count} values")
+    return result
+
+
+def shape_of(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+
+
+def wrong_api(finding: str) -> TypeError:
+    names = ", ".join(map(repr, DIALECTS))
+    return TypeError(f"{finding}. Pass api= with one of {names}, or a Dialect subclass.")
+
+
+def _array_if_regular(value: Any) -> Any:
+    try:
+        return np.asarray(value)
+    except ValueError:  # Agents of different shapes.
+        return tuple(map(np.asarray, value))
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Compiled code may not say.
+        return ["seed"]
+    return ["**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
+
+
+def _has_seed_method(env: Any) -> bool:
+    return (
+        has_path(env, "seed")
+        and callable(seed := get_path(env, "seed"))
+        and bool(_parameters(seed))
+    )

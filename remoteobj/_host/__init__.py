@@ -1,0 +1,1 @@
+"""Runs in a worker: its one object, and the commands that reach it."""

@@ -1,0 +1,208 @@
+"""The proxy interface, and the two proxies that own their object."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+from remoteobj._backends.base import Backend, Factory, check_limit
+from remoteobj._backends.process import ProcessBackend
+from remoteobj._host.host import Command
+from remoteobj._host.paths import check_path
+from remoteobj._proxy import aio
+from remoteobj._proxy.future import Future, Uncollected
+from remoteobj._proxy.group import Crew, Lease, Unique, built, retire
+from remoteobj._proxy.wait import block_for, drive
+from remoteobj._proxy.worker import Link, Reply, Role
+
+_ROLE = Role("the worker", (), "Call restart() to carry on with a new worker.")
+
+
+def apply_command(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Command:
+    if not callable(fn):
+        raise TypeError(f"apply() takes a function of the object, not {fn!r}")
+    return "apply", getattr(fn, "__name__", type(fn).__name__), (fn, *args), kwargs
+
+
+def choose_backend(backend: object) -> Backend:
+    if backend is None:
+        return ProcessBackend()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend must be ProcessBackend(...) or RayBackend(...), not {backend!r}")
+    return backend
+
+
+class Proxy(Unique, ABC):
+    """Commands on one object. They run in the order sent; paths are dotted."""
+
+    def __init__(self, crew: Crew, lease: Lease) -> None:
+        self._crew, self._lease = crew, lease
+        # By thread object, not by id: a new thread may get the id of one that has ended.
+        self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name not in dir(type(self)):
+            raise AttributeError(f"that would not reach the object: use set({name!r}, value)")
+        super().__setattr__(name, value)
+
+    @abstractmethod
+    def _submit(self, command: Command) -> Reply: ...
+
+    @abstractmethod
+    def _link(self) -> Link: ...
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
+        """Call the method at `path`."""
+        return self._later(("call", path, args, kwargs))
+
+    def get(self, path: str) -> Future:
+        """Read the attribute at `path`, without calling it."""
+        return self._later(("get", path, (), {}))
+
+    def set(self, path: str, value: Any, *, create: bool = False) -> Future:
+        """Write the attribute at `path`, which must exist unless `create` is true."""
+        return self._later(("set", path, (value, create), {}))
+
+    def hasattr(self, path: str) -> Future:
+        """Ask whether every part of `path` exists."""
+        return self._later(("hasattr", path, (), {}))
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        """Run `fn(obj, *args, **kwargs)` beside the object."""
+        return self._later(apply_command(fn, args, kwargs))
+
+    def call_sync(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        """`call`, and wait for the value."""
+        return self._now(("call", path, args, kwargs))
+
+    def get_sync(self, path: str) -> Any:
+        """`get`, and wait for the value."""
+        return self._now(("get", path, (), {}))
+
+    def set_sync(self, path: str, value: Any, *, create: bool = False) -> None:
+        """`set`, and wait until it is done."""
+        self._now(("set", path, (value, create), {}))
+
+    def hasattr_sync(self, path: str) -> bool:
+        """`hasattr`, and wait for the answer."""
+        return bool(self._now(("hasattr", path, (), {})))
+
+    def apply_sync(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`apply`, and wait for the value."""
+        return self._now(apply_command(fn, args, kwargs))
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Collect the oldest reply to this thread's commands that nobody has collected."""
+        uncollected = self._uncollected.get(threading.current_thread())
+        if not uncollected:
+            self._crew.check_open()
+            raise RuntimeError(
+                "result() has nothing to collect: this thread has no command pending"
+            )
+        return Future(next(iter(uncollected)), uncollected, self._lease).result(timeout)
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the process that holds the object."""
+        return self._link().pid
+
+    @property
+    def alive(self) -> bool:
+        """Whether the object can take commands."""
+        link = self._link()
+        link.catch_up()
+        return link.fate is None and not self._crew.closed
+
+    def _later(self, command: Command) -> Future:
+        check_path(command[1])
+        uncollected = self._uncollected.setdefault(threading.current_thread(), Uncollected())
+        reply = self._submit(command)
+        uncollected[reply] = None
+        return Future(reply, uncollected, self._lease)
+
+    def _now(self, command: Command) -> Any:
+        check_path(command[1])
+        reply = self._submit(command)
+        block_for(reply)
+        return reply.collect()
+
+
+class Closing:
+    """`close`, `with` and `async with` for the owner of a crew."""
+
+    _crew: Crew
+
+    def close(self) -> None:
+        """Call the `close` of each object, then end the workers and what they started."""
+        self._crew.close()
+
+    def __enter__(self) -> Self:
+        self._crew.check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await aio.drive(self._crew.closing())
+
+
+class _OwningProxy(Proxy, Closing):
+    def __init__(self, factory: Factory, backend: Backend | None, timeout: float | None) -> None:
+        if not callable(factory):
+            raise TypeError(
+                f"expected a function that builds the object, not a {type(factory).__name__}; "
+                "pass the class, or wrap its construction in a lambda"
+            )
+        crew = Crew([factory], [_ROLE], backend, check_limit("timeout", timeout))
+        super().__init__(crew, Lease(crew))
+        self._restarting = threading.RLock()
+
+    def restart(self) -> None:
+        """Close the object, if it still lives, and build a new one with the same factory."""
+        with self._restarting:
+            self._crew.check_open()
+            drive(retire([self._link()]))
+            drive(built([self._crew.start(0)]))
+
+    def _link(self) -> Link:
+        return self._crew.links[0]
+
+    def _submit(self, command: Command) -> Reply:
+        crew = self._crew
+        if crew.closed:
+            crew.check_open()
+        reply = Reply(command[0], command[1])
+        crew.links[0].submit(reply, command)
+        return reply
+
+
+class ChildProxy(_OwningProxy):
+    """Runs the object that `factory()` builds in another process.
+
+    `timeout` limits each command: past it the worker is killed, and `CallTimeout` raised.
+
+    >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
+    ...     sorting = numbers.call("sort")
+    ...     numbers.call_sync("pop")
+    3
+    """
+
+    def __init__(
+        self, factory: Factory, *, timeout: float | None = None, backend: Backend | None = None
+    ) -> None:
+        super().__init__(factory, choose_backend(backend), timeout)
+
+
+class LocalProxy(_OwningProxy):
+    """The interface of `ChildProxy` on an object in this process, by reference.
+
+    Each command runs at once, and its error is held until collected.
+    """
+
+    def __init__(self, factory: Factory) -> None:
+        super().__init__(factory, None, None)
