@@ -1,4 +1,4 @@
-"""All that a backend implements: launch a `Pool`, which starts workers behind `Transport`s."""
+"""All that a backend implements: launch a `Launcher`, which starts workers behind `Transport`s."""
 
 import math
 from abc import ABC, abstractmethod
@@ -50,7 +50,7 @@ class Transport(Protocol):
         """Close this process's descriptors, leaving the worker alone."""
 
 
-class Pool(Protocol):
+class Launcher(Protocol):
     """The workers of one proxy or batch."""
 
     @property
@@ -58,7 +58,7 @@ class Pool(Protocol):
         """Memory that the caller and all these workers can map, if there is any."""
 
     @property
-    def recipes(self) -> Sequence[Factory]:
+    def bootstraps(self) -> Sequence[Factory]:
         """For each worker, something picklable that builds its object there."""
 
     def start(self, index: int) -> Transport:
@@ -82,7 +82,7 @@ class Backend(ABC):
         self._start_timeout = check_limit("start_timeout", start_timeout)
 
     @abstractmethod
-    def _launch(self, factories: Sequence[Factory]) -> Pool: ...
+    def _launch(self, factories: Sequence[Factory]) -> Launcher: ...
 
 
 def check_limit(name: str, seconds: object) -> float:

@@ -25,7 +25,7 @@ _REGISTRIES = "gymnasium", "textworld.gym"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Bootstrap:
     """Builds the object when called. The user's code stays pickled until its imports can work."""
 
     search_path: list[str]
@@ -48,16 +48,16 @@ class Recipe:
         return factory()
 
 
-def write_recipes(
+def make_bootstraps(
     factories: Sequence[Factory], initializer: Callable[[], object] | None
-) -> tuple[list[Recipe], set[str]]:
+) -> tuple[list[Bootstrap], set[str]]:
     """Return a recipe for each factory, and the modules that they all will import."""
     registered = _registered_envs()
     setup = _close(initializer, "initializer", set())
     shared = list(sys.path), _module_files(), logging.root.level, registered, setup
     modules = set(registered)
-    recipes = [Recipe(*shared, _close(factory, "factory", modules)) for factory in factories]
-    return recipes, modules - {"__main__"}
+    bootstraps = [Bootstrap(*shared, _close(factory, "factory", modules)) for factory in factories]
+    return bootstraps, modules - {"__main__"}
 
 
 def _close(value: object, name: str, modules: set[str]) -> Packet:

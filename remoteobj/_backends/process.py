@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal
 
-from remoteobj._backends.base import Backend, Factory, Pool
-from remoteobj._backends.bootstrap import write_recipes
+from remoteobj._backends.base import Backend, Factory, Launcher
+from remoteobj._backends.bootstrap import make_bootstraps
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.serialize import introduce
@@ -60,9 +60,9 @@ class ProcessBackend(Backend):
         if not all(isinstance(text, str) for item in self._environ.items() for text in item):
             raise TypeError(f"environ must map strings to strings, not {environ!r}")
 
-    def _launch(self, factories: Sequence[Factory]) -> Pool:
+    def _launch(self, factories: Sequence[Factory]) -> Launcher:
         require_posix()
-        return _ProcessPool(self, factories)
+        return _ProcessLauncher(self, factories)
 
     def _worker_environ(self, workers: int) -> dict[str, str]:
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
@@ -74,7 +74,7 @@ class ProcessBackend(Backend):
         return environ
 
 
-class _ProcessPool:
+class _ProcessLauncher:
     def __init__(self, backend: ProcessBackend, factories: Sequence[Factory]) -> None:
         self._backend, self._factories = backend, factories
         self._environ = backend._worker_environ(len(factories))
@@ -82,13 +82,13 @@ class _ProcessPool:
         self._tickets = itertools.count()
         self._supervisor: _Supervisor | None = None
         self._preload: list[str] = []
-        self.recipes: Sequence[Factory]
+        self.bootstraps: Sequence[Factory]
         if backend._start == "fork":
             script = vars(sys.modules["__main__"]).values()
             introduce([*factories, *(value for value in script if isinstance(value, type))])
-            self.recipes = [partial(_build_inherited, index) for index in range(len(factories))]
+            self.bootstraps = [partial(_build_inherited, index) for index in range(len(factories))]
         else:
-            self.recipes, modules = write_recipes(factories, backend._initializer)
+            self.bootstraps, modules = make_bootstraps(factories, backend._initializer)
             if len(factories) > 1 and backend._initializer is None:
                 self._preload = sorted(modules)
         self.memory = SharedFile()
@@ -117,7 +117,7 @@ class _ProcessPool:
             return control.spawn(supervisor.__name__, arguments, fds, **options)
         control.flush_output()
         caller = os.getpid()
-        copies = [os.dup(fd) for fd in fds]  # A fork closes every pool's own descriptors.
+        copies = [os.dup(fd) for fd in fds]  # A fork closes every launcher's own descriptors.
         try:
             if pid := os.fork():
                 return pid
@@ -215,7 +215,7 @@ class _ProcessTransport(Channel):
             theirs.push(their_writer)
             ours.push(reader)
             boss.order(control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()])
-            to_worker, to_caller = control.lanes(transfer, index)
+            to_worker, to_caller = control.regions(transfer, index)
             super().__init__(reader, writer, to_caller, to_worker)
             ours.pop_all()
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from remoteobj._backends.base import Backend, Factory, Pool
-from remoteobj._backends.bootstrap import write_recipes
+from remoteobj._backends.base import Backend, Factory, Launcher
+from remoteobj._backends.bootstrap import make_bootstraps
 from remoteobj._host.host import Host
 from remoteobj._proxy.group import close_all
 from remoteobj._wire.channel import Deliver
@@ -47,8 +47,8 @@ class RayBackend(Backend):
             )
         self._options = _DEFAULT_OPTIONS | actor_options
 
-    def _launch(self, factories: Sequence[Factory]) -> Pool:
-        return _RayPool(write_recipes(factories, self._initializer)[0], self._options)
+    def _launch(self, factories: Sequence[Factory]) -> Launcher:
+        return _RayLauncher(make_bootstraps(factories, self._initializer)[0], self._options)
 
 
 def _import_ray() -> Any:
@@ -102,11 +102,11 @@ def _from_ray(message: bytes | Packet) -> Packet:
     return message[0], [bytearray(buffer) for buffer in message[1]]
 
 
-class _RayPool:
+class _RayLauncher:
     memory = None
 
-    def __init__(self, recipes: Sequence[Factory], options: dict[str, Any]) -> None:
-        self.recipes, self._options = recipes, options
+    def __init__(self, bootstraps: Sequence[Factory], options: dict[str, Any]) -> None:
+        self.bootstraps, self._options = bootstraps, options
         self._ray = ray = _import_ray()
         self._actor_class = ray.remote(_Actor).options(**options)
         if not ray.is_initialized():

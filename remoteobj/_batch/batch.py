@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from remoteobj._batch import arguments, first_ready, stepping
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.scheduler import Fleet
-from remoteobj._batch.selection import Plan
+from remoteobj._batch.scheduler import Scheduler
+from remoteobj._batch.selection import Selection
 from remoteobj._data.seeds import seeds_for
 from remoteobj._host.host import Command
 from remoteobj._host.paths import check_path
@@ -21,17 +21,22 @@ class Batch(Unique):
     """Some envs, stepped together. Ids are always those of the whole batch."""
 
     def __init__(
-        self, fleet: Fleet, lease: Lease, handles: Sequence[EnvHandle], plan: Plan
+        self, scheduler: Scheduler, lease: Lease, handles: Sequence[EnvHandle], selection: Selection
     ) -> None:
-        self._fleet, self._lease, self._handles, self._plan = fleet, lease, handles, plan
+        self._scheduler, self._lease, self._handles, self._selection = (
+            scheduler,
+            lease,
+            handles,
+            selection,
+        )
 
     def seed(self, seed: Any = None) -> list[int]:
         """Give each env a seed for its next reset, and return the seeds.
 
         An integer or `None` derives a different seed for each env. A list is used as given.
         """
-        seeds = seeds_for(seed, self._plan.ids)
-        drive(stepping.seed(self._fleet, self._plan, seeds))
+        seeds = seeds_for(seed, self._selection.ids)
+        drive(stepping.seed(self._scheduler, self._selection, seeds))
         return seeds
 
     def load(self, game_files: Any) -> None:
@@ -47,12 +52,12 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        return drive(stepping.step(self._fleet, self._plan, actions))
+        return drive(stepping.step(self._scheduler, self._selection, actions))
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
-        plan = self._plan if ids is None else self._select(ids)
-        drive(first_ready.send(self._fleet, plan, actions))
+        selection = self._selection if ids is None else self._select(ids)
+        drive(first_ready.send(self._scheduler, selection, actions))
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """Return the first `count` steps to finish (by default all), in the order sent.
@@ -69,7 +74,7 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        return await aio.drive(stepping.step(self._fleet, self._plan, actions))
+        return await aio.drive(stepping.step(self._scheduler, self._selection, actions))
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
@@ -115,12 +120,12 @@ class Batch(Unique):
     @property
     def envs(self) -> EnvHandles:
         """`envs[i]` is env `i` alone, with the proxy interface."""
-        return EnvHandles(self._handles, self._plan.ids)
+        return EnvHandles(self._handles, self._selection.ids)
 
     @property
     def last(self) -> Step:
         """Each env's latest result, also after an error or `close`."""
-        return self._fleet.last(self._plan)
+        return self._scheduler.last(self._selection)
 
     @property
     def batch_size(self) -> int:
@@ -129,49 +134,51 @@ class Batch(Unique):
     @property
     def single_observation_space(self) -> Any:
         """Env 0's observation space, or `None`. For PettingZoo, a dict by agent."""
-        return self._fleet.records.observation_space
+        return self._scheduler.records.observation_space
 
     @property
     def single_action_space(self) -> Any:
         """Env 0's action space, or `None`. For PettingZoo, a dict by agent."""
-        return self._fleet.records.action_space
+        return self._scheduler.records.action_space
 
     def __len__(self) -> int:
-        return len(self._plan.ids)
+        return len(self._selection.ids)
 
     def __getitem__(self, ids: Any) -> "View":
         """A view of some envs, chosen by id, ids, slice or mask."""
-        return View(self._fleet, self._lease, self._handles, self._select(ids))
+        return View(self._scheduler, self._lease, self._handles, self._select(ids))
 
     def __iter__(self) -> Iterator["View"]:
-        return (self[env] for env in self._plan.ids)
+        return (self[env] for env in self._selection.ids)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {arguments.name_envs(self._plan.ids)}>"
+        return f"<{type(self).__name__} of {arguments.name_envs(self._selection.ids)}>"
 
-    def _select(self, ids: Any) -> Plan:
-        return self._fleet.plan(arguments.select(ids, self._plan.ids, len(self._handles)))
+    def _select(self, ids: Any) -> Selection:
+        return self._scheduler.selection(
+            arguments.select(ids, self._selection.ids, len(self._handles))
+        )
 
     def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
-        seeds = [None] * len(self) if seed is None else seeds_for(seed, self._plan.ids)
+        seeds = [None] * len(self) if seed is None else seeds_for(seed, self._selection.ids)
         each = arguments.options_for(options, len(self))
-        return stepping.reset(self._fleet, self._plan, seeds, each, keep_options)
+        return stepping.reset(self._scheduler, self._selection, seeds, each, keep_options)
 
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):
             raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
-        return first_ready.recv(self._fleet, self._plan, count, deadline_after(timeout))
+        return first_ready.recv(self._scheduler, self._selection, count, deadline_after(timeout))
 
     def _run(self, command: Command, remember: bool = False) -> Operation[list[Any]]:
         check_path(command[1])
-        commands = [self._fleet.freeze_command(command)] * len(self)
-        return self._fleet.run(self._plan, commands, remember)
+        commands = [self._scheduler.freeze_command(command)] * len(self)
+        return self._scheduler.run(self._selection, commands, remember)
 
     def _run_each(self, commands: Sequence[Command]) -> list[Any]:
         for command in commands:
             check_path(command[1])
-        frozen = [self._fleet.freeze_command(command) for command in commands]
-        return drive(self._fleet.run(self._plan, frozen, remember=True))
+        frozen = [self._scheduler.freeze_command(command) for command in commands]
+        return drive(self._scheduler.run(self._selection, frozen, remember=True))
 
 
 class View(Batch):

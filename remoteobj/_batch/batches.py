@@ -7,19 +7,19 @@ from remoteobj._batch import arguments
 from remoteobj._batch.batch import Batch
 from remoteobj._batch.handles import EnvHandle
 from remoteobj._batch.reader import Records
-from remoteobj._batch.scheduler import Fleet
+from remoteobj._batch.scheduler import Scheduler
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
-from remoteobj._envs.runner import Rules
+from remoteobj._envs.runner import EnvConfig
 from remoteobj._proxy.group import Lease
 from remoteobj._proxy.proxy import Closing, choose_backend
 
 
 class _WholeBatch(Batch, Closing):
-    def __init__(self, fleet: Fleet) -> None:
-        self._crew, lease = fleet.crew, Lease(fleet.crew)
-        handles = [EnvHandle(fleet, lease, env) for env in fleet.whole.ids]
-        super().__init__(fleet, lease, handles, fleet.whole)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._group, lease = scheduler.group, Lease(scheduler.group)
+        handles = [EnvHandle(scheduler, lease, env) for env in scheduler.whole.ids]
+        super().__init__(scheduler, lease, handles, scheduler.whole)
 
 
 class SyncBatch(_WholeBatch):
@@ -35,9 +35,11 @@ class SyncBatch(_WholeBatch):
         replay_rewards: bool = True,
     ) -> None:
         factories = arguments.check_factories(env_fns)
-        rules = Rules(arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=True)
+        rules = EnvConfig(
+            arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=True
+        )
         records = Records(len(factories), local=True, stack=stack, copy=True)
-        super().__init__(Fleet(factories, [range(len(factories))], rules, records))
+        super().__init__(Scheduler(factories, [range(len(factories))], rules, records))
 
 
 class AsyncBatch(_WholeBatch):
@@ -77,13 +79,13 @@ class AsyncBatch(_WholeBatch):
     ) -> None:
         factories = arguments.check_factories(env_fns)
         mode = arguments.reset_mode(auto_reset)
-        fleet = Fleet(
+        scheduler = Scheduler(
             factories,
             arguments.spread(len(factories), workers),
-            Rules(mode, replay_rewards, check_api(api), False, self._seeds_globals),
+            EnvConfig(mode, replay_rewards, check_api(api), False, self._seeds_globals),
             Records(len(factories), local=False, stack=stack, copy=copy),
             choose_backend(backend),
             check_limit("timeout", timeout),
             arguments.restart_limit(on_crash, max_restarts),
         )
-        super().__init__(fleet)
+        super().__init__(scheduler)

@@ -10,31 +10,33 @@ from typing import Any
 
 from remoteobj._batch.jobs import Job
 from remoteobj._batch.results import Step
-from remoteobj._batch.scheduler import Fleet
-from remoteobj._batch.selection import Plan
+from remoteobj._batch.scheduler import Scheduler
+from remoteobj._batch.selection import Selection
 from remoteobj._batch.stepping import make_step, start_step
 from remoteobj._data.sheets import row_of, sheet_of
 from remoteobj._proxy.wait import Operation, settle_ready
-from remoteobj._proxy.worker import Reply
+from remoteobj._proxy.worker import Call
 
 
-def send(fleet: Fleet, plan: Plan, actions: Any) -> Operation[None]:
-    jobs = yield from start_step(fleet, plan, actions, None)
+def send(scheduler: Scheduler, selection: Selection, actions: Any) -> Operation[None]:
+    jobs = yield from start_step(scheduler, selection, actions, None)
     job_of = {env: job for job in jobs for env in job.ids}
-    with fleet.receiving:
-        fleet.in_flight.update([(env, job_of[env]) for env in plan.ids])
-        for receiver in list(fleet.receivers):
+    with scheduler.receiving:
+        scheduler.in_flight.update([(env, job_of[env]) for env in selection.ids])
+        for receiver in list(scheduler.receivers):
             receiver.abort()
 
 
-def recv(fleet: Fleet, plan: Plan, count: int | None, deadline: float) -> Operation[Step]:
-    members = plan.members
-    fleet.crew.check_open()
-    settle_ready([job for env, job in list(fleet.in_flight.items()) if env in members])
+def recv(
+    scheduler: Scheduler, selection: Selection, count: int | None, deadline: float
+) -> Operation[Step]:
+    members = selection.members
+    scheduler.group.check_open()
+    settle_ready([job for env, job in list(scheduler.in_flight.items()) if env in members])
     while True:
-        fleet.crew.check_open()
-        with fleet.receiving:
-            jobs = _jobs_in_flight(fleet, members)
+        scheduler.group.check_open()
+        with scheduler.receiving:
+            jobs = _jobs_in_flight(scheduler, members)
             wanted = count or len(jobs)
             if not jobs or wanted > len(jobs):
                 raise RuntimeError(
@@ -42,47 +44,49 @@ def recv(fleet: Fleet, plan: Plan, count: int | None, deadline: float) -> Operat
                     "flight; send() comes first"
                 )
             ready = {env: job for env, job in jobs.items() if job.done}
-            _raise_first_error(fleet, ready)
+            _raise_first_error(scheduler, ready)
             if len(ready) >= wanted:
-                return _take(fleet, dict(list(ready.items())[:wanted]))
+                return _take(scheduler, dict(list(ready.items())[:wanted]))
             if monotonic() >= deadline:
                 raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
             waiting = list({job: None for env, job in jobs.items() if env not in ready})
             # A step that another task sends meanwhile may be the first to finish.
-            next_send = Reply("call", "send")
-            next_send.link, fleet.receivers[next_send] = waiting[0].link, None
+            next_send = Call("call", "send")
+            next_send.worker, scheduler.receivers[next_send] = waiting[0].worker, None
         try:
             largest = max(len(job.ids) for job in waiting)
             yield [*waiting, next_send], math.ceil((wanted - len(ready)) / largest), deadline
         finally:
-            fleet.receivers.pop(next_send, None)
+            scheduler.receivers.pop(next_send, None)
 
 
-def _jobs_in_flight(fleet: Fleet, members: frozenset[int]) -> dict[int, Job]:
+def _jobs_in_flight(scheduler: Scheduler, members: frozenset[int]) -> dict[int, Job]:
     """The job of each env, once any that was lost with its worker has been replaced."""
-    in_flight = fleet.in_flight
+    in_flight = scheduler.in_flight
     for env, job in list(in_flight.items()):
         if job.lost and env in members and in_flight.get(env) is job:
             # Some of the job's envs may have been reset since, and owe no step any more.
             ids = tuple(other for other in job.ids if in_flight.get(other) is job)
-            in_flight.update(dict.fromkeys(ids, fleet.recover(job, ids)))
+            in_flight.update(dict.fromkeys(ids, scheduler.recover(job, ids)))
     return {env: job for env, job in list(in_flight.items()) if env in members}
 
 
-def _raise_first_error(fleet: Fleet, ready: dict[int, Job]) -> None:
+def _raise_first_error(scheduler: Scheduler, ready: dict[int, Job]) -> None:
     """An error consumes only the envs that it is about."""
     for env, job in ready.items():
         if job.error is not None and (env in job.errors or not job.errors):
             for failed in [env] if job.errors else job.ids:
-                if fleet.in_flight.get(failed) is job:
-                    del fleet.in_flight[failed]
+                if scheduler.in_flight.get(failed) is job:
+                    del scheduler.in_flight[failed]
             job.mark_read()
             raise job.errors.get(env, job.error)
 
 
-def _take(fleet: Fleet, ready: dict[int, Job]) -> Step:
+def _take(scheduler: Scheduler, ready: dict[int, Job]) -> Step:
     try:
-        return make_step(fleet, sheet_of([row_of(job.sheet, env) for env, job in ready.items()]))
+        return make_step(
+            scheduler, sheet_of([row_of(job.sheet, env) for env, job in ready.items()])
+        )
     finally:  # Also rows that cannot be read, or they would block the others for ever.
         for env in ready:
-            fleet.in_flight.pop(env, None)
+            scheduler.in_flight.pop(env, None)

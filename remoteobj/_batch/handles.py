@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from remoteobj._batch.arguments import env_id, select
-from remoteobj._batch.scheduler import Fleet
+from remoteobj._batch.scheduler import Scheduler
 from remoteobj._errors import SerializationError
 from remoteobj._host.host import Command
 from remoteobj._proxy.group import Lease
 from remoteobj._proxy.proxy import Proxy
-from remoteobj._proxy.worker import Link, Reply
+from remoteobj._proxy.worker import Call, Worker
 
 
 class EnvHandle(Proxy):
-    def __init__(self, fleet: Fleet, lease: Lease, env: int) -> None:
-        super().__init__(fleet.crew, lease)
-        self._fleet, self._env = fleet, env
+    def __init__(self, scheduler: Scheduler, lease: Lease, env: int) -> None:
+        super().__init__(scheduler.group, lease)
+        self._scheduler, self._env = scheduler, env
 
     def close(self) -> NoReturn:
         raise TypeError(f"env {self._env} belongs to a batch; close the batch instead")
@@ -23,17 +23,19 @@ class EnvHandle(Proxy):
     def restart(self) -> NoReturn:
         raise TypeError(f'env {self._env} belongs to a batch; give that on_crash="restart"')
 
-    def _link(self) -> Link:
-        return self._crew.links[self._fleet.worker_of[self._env]]
+    def _worker(self) -> Worker:
+        return self._group.workers[self._scheduler.worker_of[self._env]]
 
-    def _submit(self, command: Command) -> Reply:
-        fleet, env = self._fleet, self._env
-        self._crew.check_open()
+    def _submit(self, command: Command) -> Call:
+        scheduler, env = self._scheduler, self._env
+        self._group.check_open()
         try:
-            frozen = fleet.freeze_command(command)
+            frozen = scheduler.freeze_command(command)
         except SerializationError as error:
-            return self._link().refuse(Reply(command[0], command[1]), error)
-        return fleet.submit_commands(fleet.worker_of[env], (env,), [frozen], False, single=True)
+            return self._worker().refuse(Call(command[0], command[1]), error)
+        return scheduler.submit_commands(
+            scheduler.worker_of[env], (env,), [frozen], False, single=True
+        )
 
 
 class EnvHandles:

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.reader import Records
 from remoteobj._batch.shard_proxy import Recovery
-from remoteobj._data.messages import News, was_stepped
+from remoteobj._data.messages import ShardReport, was_stepped
 from remoteobj._data.sheets import ALL_MARKS, Answer, Sheet
 from remoteobj._envs.shard import FrozenCommand
 from remoteobj._errors import SerializationError
-from remoteobj._proxy.worker import Reply
+from remoteobj._proxy.worker import Call
 from remoteobj._wire.copies import thaw
 from remoteobj._wire.exceptions import add_note
 
 
-class Job(Reply):
+class Job(Call):
     sheet: Sheet
     errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
     to_remember: Sequence[FrozenCommand] = ()  # One for each env, if they succeed.
@@ -33,19 +33,19 @@ class Job(Reply):
         records: Records,
         recovery: Recovery | None,
     ) -> None:
-        self.verb, self.path, self.worker, self.ids = verb, path, worker, ids
+        self.verb, self.path, self.shard, self.ids = verb, path, worker, ids
         self._records, self._recovery = records, recovery
 
     def accept(self, value: Answer) -> None:
         sheet, news = value
         self.sheet, recovery = sheet, self._recovery
         self._records.latest.keep(sheet)
-        if recovery and recovery.streaks[self.worker] and any(map(was_stepped, sheet[ALL_MARKS])):
-            recovery.streaks[self.worker] = 0
+        if recovery and recovery.streaks[self.shard] and any(map(was_stepped, sheet[ALL_MARKS])):
+            recovery.streaks[self.shard] = 0
         if news is not None:
             self._read(news)
 
-    def _read(self, news: News) -> None:
+    def _read(self, news: ShardReport) -> None:
         self._records.note(news)
         errors = {env: failure.error for env, failure in news.failures.items()}
         if self._recovery:

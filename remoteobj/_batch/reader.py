@@ -10,8 +10,8 @@ from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.latest import Latest
 from remoteobj._batch.results import AgentMask, Reset, Step
 from remoteobj._data.collate import DICTS, read_only, stack
-from remoteobj._data.messages import NO_SLOT, OBS, SLOT, Api, News, Row, with_own_obs
-from remoteobj._data.obs_buffer import Board, learn_layout
+from remoteobj._data.messages import NO_SLOT, OBS, SLOT, Api, Row, ShardReport, with_own_obs
+from remoteobj._data.obs_buffer import ObsBuffer, learn_layout
 from remoteobj._data.sheets import Sheet, row_of
 from remoteobj._wire.copies import freeze, thaw
 from remoteobj._wire.shm import Memory
@@ -25,7 +25,7 @@ class Records:
         self.api = Api(None, True, False)
         self.observation_space: Any = None
         self.action_space: Any = None
-        self.board: Board | None = None
+        self.board: ObsBuffer | None = None
         self.has_seen_obs = False
         self.stacks_parts = True  # If not, a tuple always means one item for each env.
         self.local, self._stack, self._copy = local, stack, copy
@@ -33,7 +33,7 @@ class Records:
         self._agents = Agents({})
         self._lock = threading.Lock()
 
-    def note(self, news: News) -> None:
+    def note(self, news: ShardReport) -> None:
         for env, ready in news.ready.items():
             (self.needs_reset.discard if ready else self.needs_reset.add)(env)
         self.unseedable.update(news.unseedable)
@@ -70,7 +70,7 @@ class Records:
             layout = learn_layout(thaw(row[OBS]), self.observation_space)
             if layout is not None and memory is not None:
                 with suppress(OSError):  # No room to map it: rows carry observations as well.
-                    self.board = Board(memory, layout, self.envs)
+                    self.board = ObsBuffer(memory, layout, self.envs)
             return self.board is not None
 
     def close_board(self) -> None:

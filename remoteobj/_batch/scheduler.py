@@ -16,71 +16,73 @@ from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.jobs import Job, raise_errors
 from remoteobj._batch.reader import Records
 from remoteobj._batch.results import Step
-from remoteobj._batch.selection import Plan
+from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import Recovery
 from remoteobj._data.sheets import sheet_of
-from remoteobj._envs.runner import Rules
-from remoteobj._envs.shard import EnvGroup, FrozenCommand
+from remoteobj._envs.runner import EnvConfig
+from remoteobj._envs.shard import EnvShard, FrozenCommand
 from remoteobj._errors import SerializationError
 from remoteobj._host.host import Command, describe
-from remoteobj._proxy.group import Crew
+from remoteobj._proxy.group import WorkerGroup
 from remoteobj._proxy.wait import Operation, drive, until_done
-from remoteobj._proxy.worker import Link, Reply, Role
+from remoteobj._proxy.worker import Call, Role, Worker
 from remoteobj._wire.copies import freeze
 from remoteobj._wire.exceptions import add_note
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
 
 
-class Fleet:
+class Scheduler:
     def __init__(
         self,
         factories: Sequence[Factory],
         groups: Sequence[range],
-        rules: Rules,
+        rules: EnvConfig,
         records: Records,
         backend: Backend | None = None,
         timeout: float = math.inf,
         max_restarts: int = 0,
     ) -> None:
         advice = "" if max_restarts else 'Pass on_crash="restart" to carry on with a new worker.'
-        self.crew = Crew(
-            [partial(EnvGroup, factories[g.start : g.stop], g, rules) for g in groups],
-            [Role(name_envs(group), tuple(group), advice) for group in groups],
+        self.group = WorkerGroup(
+            [partial(EnvShard, factories[g.start : g.stop], g, rules) for g in groups],
+            [Role(name_envs(ids), tuple(ids), advice) for ids in groups],
             backend,
             timeout,
         )
         self.records = records
         self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
-        self.whole = self.plan(tuple(range(len(factories))))
-        self.recovery = Recovery(self.crew, records, max_restarts) if max_restarts else None
+        self.whole = self.selection(tuple(range(len(factories))))
+        self.recovery = Recovery(self.group, records, max_restarts) if max_restarts else None
         self.in_flight: dict[int, Job] = {}  # Sent by `send` and not yet received, oldest first.
         self.receiving = threading.RLock()
-        self.receivers: dict[Reply, None] = {}  # Each is aborted by the next `send`.
-        self.under_way: dict[object, Plan] = {}  # Steps and resets whose rows are still needed.
+        self.receivers: dict[Call, None] = {}  # Each is aborted by the next `send`.
+        self.under_way: dict[
+            object, Selection
+        ] = {}  # Steps and resets whose rows are still needed.
         self.warned_of_seeds = False
-        self.crew.on_close = records.close_board
+        self.group.on_close = records.close_board
         try:
             jobs = [self.submit("build", "", "describe", *share) for share in self.whole.shares]
             drive(self.gather(jobs))
             records.check_one_api()
             records.note_spaces([value for job in jobs for value in job.value.values()])
         except BaseException:
-            self.crew.close()
+            self.group.close()
             raise
 
-    def plan(self, ids: tuple[int, ...]) -> Plan:
-        return Plan(ids, self.worker_of)
+    def selection(self, ids: tuple[int, ...]) -> Selection:
+        return Selection(ids, self.worker_of)
 
     def run(
-        self, plan: Plan, commands: Sequence[FrozenCommand], remember: bool
+        self, selection: Selection, commands: Sequence[FrozenCommand], remember: bool
     ) -> Operation[list[Any]]:
-        shares = zip(plan.shares, plan.split(commands), strict=True)
-        self.crew.check_open()
+        shares = zip(selection.shares, selection.split(commands), strict=True)
+        self.group.check_open()
         jobs = [self.submit_commands(*share, each, remember) for share, each in shares]
         yield from self.gather(jobs)
         values = {env: value for job in jobs for env, value in job.value.items()}
-        return [values[env] for env in plan.ids]
+        return [values[env] for env in selection.ids]
 
     def submit_commands(
         self,
@@ -104,12 +106,14 @@ class Fleet:
         verb, path, args, kwargs = command
         return verb, path, self.freeze((args, kwargs), describe(verb, path))
 
-    def last(self, plan: Plan) -> Step:
-        if self.crew.is_parents:  # The board goes on changing, and our rows do not.
-            self.crew.check_open()
-        for worker, _ in plan.shares:
-            self.crew.links[worker].catch_up()
-        return self.records.make_step(sheet_of([self.records.detached(env) for env in plan.ids]))
+    def last(self, selection: Selection) -> Step:
+        if self.group.is_parents:  # The board goes on changing, and our rows do not.
+            self.group.check_open()
+        for worker, _ in selection.shares:
+            self.group.workers[worker].catch_up()
+        return self.records.make_step(
+            sheet_of([self.records.detached(env) for env in selection.ids])
+        )
 
     def submit(
         self, verb: str, path: str, method: str, worker: int, ids: Sequence[int], *args: Any
@@ -118,8 +122,8 @@ class Fleet:
         self.link(worker).submit(job, ("call", method, (ids, *args), {}))
         return job
 
-    def link(self, worker: int) -> Link:
-        return self.recovery.working_link(worker) if self.recovery else self.crew.links[worker]
+    def link(self, worker: int) -> Worker:
+        return self.recovery.working_link(worker) if self.recovery else self.group.workers[worker]
 
     def gather(self, jobs: list[Job], is_step: bool = False) -> Operation[None]:
         """Wait for all `jobs` and raise their errors; for a step, recover in place."""
@@ -137,13 +141,13 @@ class Fleet:
 
     def recover(self, job: Job, stepping: Sequence[int]) -> Job:
         """Replace the job's worker if allowed. Return a job that tells `stepping` of the crash."""
-        while self.recovery and job.done and job.lost and not self.crew.closed:
-            if self.link(job.worker) is job.link:
+        while self.recovery and job.done and job.lost and not self.group.closed:
+            if self.link(job.shard) is job.worker:
                 assert job.error is not None
                 add_note(job.error, f"Gave up after max_restarts={self.recovery.max_restarts}.")
             elif stepping:
                 job.mark_read()
-                job = self.submit("call", "step", "report_crash", job.worker, stepping)
+                job = self.submit("call", "step", "report_crash", job.shard, stepping)
                 continue
             break
         return job

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-class Plan:
+class Selection:
     """Some envs in a given order, split by worker."""
 
     def __init__(self, ids: tuple[int, ...], worker_of: Sequence[int]) -> None:

@@ -40,7 +40,7 @@ class Api(NamedTuple):
 
 
 @dataclass
-class News:
+class ShardReport:
     """All else that a reply may hold, by env. An uneventful step has none."""
 
     values: dict[int, Any] = field(default_factory=dict)

@@ -65,7 +65,7 @@ def _usual(dtype: Any) -> Any:
     return np.dtype(dtype.char) if is_plain else dtype
 
 
-class Board:
+class ObsBuffer:
     def __init__(self, memory: Memory, layout: Any, envs: int) -> None:
         self.layout, self.is_one_array = layout, type(layout) is _Array
         self._ids = tuple(range(envs))

@@ -9,11 +9,19 @@ that slot, or it has a FINAL, flags by agent, or a reward that is no Python numb
 from collections.abc import Sequence
 from typing import Any
 
-from remoteobj._data.messages import ENV, IS_TERMINATED, IS_TRUNCATED, NO_SLOT, SLOT, News, Row
+from remoteobj._data.messages import (
+    ENV,
+    IS_TERMINATED,
+    IS_TRUNCATED,
+    NO_SLOT,
+    SLOT,
+    Row,
+    ShardReport,
+)
 
 Sheet = tuple[Any, ...]
 IDS, SHEET_SLOT, REWARDS, ALL_MARKS, INFOS, ODD = range(6)
-Answer = tuple[Sheet, News | None]
+Answer = tuple[Sheet, ShardReport | None]
 PLAIN_TYPES = {float, int}  # Of rewards that need no thawing.
 
 _FLAGS = IS_TERMINATED | IS_TRUNCATED

@@ -21,7 +21,7 @@ from remoteobj._data.messages import (
     Api,
     Row,
 )
-from remoteobj._data.obs_buffer import Board
+from remoteobj._data.obs_buffer import ObsBuffer
 from remoteobj._data.seeds import seed_global_streams
 from remoteobj._envs.detection import Undecided, detect
 from remoteobj._envs.dialects import Dialect, Transition, expect
@@ -32,7 +32,7 @@ from remoteobj._wire.copies import freeze, thaw
 
 
 @dataclass(frozen=True)
-class Rules:
+class EnvConfig:
     auto_reset: str | None
     replay_rewards: bool
     dialect: type[Dialect] | None
@@ -53,8 +53,8 @@ _ARRAY = np.ndarray
 _NO_INFO: dict[Any, Any] = {}
 
 
-class Episode:
-    def __init__(self, env: Any, env_id: int, rules: Rules, leads_worker: bool) -> None:
+class EnvRunner:
+    def __init__(self, env: Any, env_id: int, rules: EnvConfig, leads_worker: bool) -> None:
         self.env, self.id = env, env_id
         self.dialect = rules.dialect() if rules.dialect else detect(env)
         self.state = State.NEEDS_RESET
@@ -63,7 +63,7 @@ class Episode:
         self.restore_error: Exception | None = None
         self._rules, self._local = rules, rules.local
         self._native = False  # The dialect has nothing to translate.
-        self._board: Board | None = None
+        self._board: ObsBuffer | None = None
         # If observations are one array on the board: their shape and dtype, and a view by slot.
         self._shape: tuple[int, ...] | None = None
         self._dtype: Any = None
@@ -82,7 +82,7 @@ class Episode:
         self._native = kind.step is Dialect.step and kind.read_step is Dialect.read_step
         return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
 
-    def use_board(self, board: Board) -> None:
+    def use_board(self, board: ObsBuffer) -> None:
         self._board = board
         if board.is_one_array:
             self._cells = board.cells(self.id)
@@ -265,7 +265,7 @@ class Episode:
 
     def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
         """Copy `obs` to `slot` if it fits there. Return the row's SLOT and OBS."""
-        is_array = type(obs) is _ARRAY  # `Board.write` would do, but cost a cheap step 1%.
+        is_array = type(obs) is _ARRAY  # `ObsBuffer.write` would do, but cost a cheap step 1%.
         if is_array and obs.shape == self._shape and obs.dtype is self._dtype and slot != NO_SLOT:
             self._cells[slot][...] = obs
             return slot, None

@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from remoteobj._backends.base import Factory
-from remoteobj._data.messages import NO_SLOT, News, Row
-from remoteobj._data.obs_buffer import Board
+from remoteobj._data.messages import NO_SLOT, Row, ShardReport
+from remoteobj._data.obs_buffer import ObsBuffer
 from remoteobj._data.sheets import EMPTY, INFOS, ODD, Answer, fill_sheet, sheet_of
 from remoteobj._envs.detection import Undecided
-from remoteobj._envs.runner import Episode, Rules, State
+from remoteobj._envs.runner import EnvConfig, EnvRunner, State
 from remoteobj._host.host import close_object, escapes
 from remoteobj._host.paths import get_path, layers
 from remoteobj._wire.copies import freeze, thaw
@@ -25,7 +25,7 @@ from remoteobj._wire.shm import Memory
 FrozenCommand = tuple[str, str, Any]
 
 
-class Past(NamedTuple):
+class EnvState(NamedTuple):
     """What a rebuilt env needs in order to carry on."""
 
     commands: list[FrozenCommand]
@@ -35,10 +35,10 @@ class Past(NamedTuple):
     tells_truncation: bool  # A rebuilt plain class has yet to show that again.
 
 
-class EnvGroup:
-    def __init__(self, factories: Sequence[Factory], ids: Sequence[int], rules: Rules) -> None:
+class EnvShard:
+    def __init__(self, factories: Sequence[Factory], ids: Sequence[int], rules: EnvConfig) -> None:
         self._local, self._escapes = rules.local, escapes(rules.local)
-        self._episodes: dict[int, Episode] = {}
+        self._episodes: dict[int, EnvRunner] = {}
         self._closers = ExitStack()
         owners: dict[int, int] = {}
         for env_id, factory in zip(ids, factories, strict=True):
@@ -50,7 +50,9 @@ class EnvGroup:
                         "each call of a factory must build a new env"
                     )
                 self._closers.callback(close_object, env)
-                self._episodes[env_id] = Episode(env, env_id, rules, leads_worker=env_id == ids[0])
+                self._episodes[env_id] = EnvRunner(
+                    env, env_id, rules, leads_worker=env_id == ids[0]
+                )
             except BaseException as error:
                 add_note(error, f"Raised while building env {env_id}.")
                 with suppress(Exception):
@@ -64,14 +66,14 @@ class EnvGroup:
     def describe(self, ids: Sequence[int]) -> Answer:
         """Each env's observation and action space: those of the first, and all by agent."""
 
-        def spaces(episode: Episode, _: Any) -> tuple[Any, None]:
+        def spaces(episode: EnvRunner, _: Any) -> tuple[Any, None]:
             if episode.id and not episode.dialect._by_agent:
                 return None, None
             return [self._space(episode, name) for name in ("observation", "action")], None
 
         return self._each(ids, ids, spaces)
 
-    def _space(self, episode: Episode, name: str) -> Any:
+    def _space(self, episode: EnvRunner, name: str) -> Any:
         # A space is optional, and one that cannot travel must not stop the batch.
         with suppress(Exception):
             space = get_path(episode.env, f"{name}_space")
@@ -81,7 +83,7 @@ class EnvGroup:
         return None
 
     def share(self, memory: Memory, layout: Any, envs: int) -> None:
-        board = Board(memory, layout, envs)
+        board = ObsBuffer(memory, layout, envs)
         for episode in self._episodes.values():
             episode.use_board(board)
 
@@ -107,7 +109,7 @@ class EnvGroup:
         return EMPTY, self._news(ids, {}, {})
 
     def reset(self, ids: Sequence[int], starts: Sequence[Any], keep: bool, slot: int) -> Answer:
-        def reset(episode: Episode, start: tuple[int | None, Any]) -> tuple[None, Row]:
+        def reset(episode: EnvRunner, start: tuple[int | None, Any]) -> tuple[None, Row]:
             return None, episode.reset(*start, keep, slot)
 
         return self._each(ids, starts, reset)
@@ -115,7 +117,7 @@ class EnvGroup:
     def run(self, ids: Sequence[int], commands: Sequence[FrozenCommand]) -> Answer:
         return self._each(ids, commands, _run)
 
-    def restore(self, ids: Sequence[int], pasts: Sequence[Past]) -> None:
+    def restore(self, ids: Sequence[int], pasts: Sequence[EnvState]) -> None:
         for env, past in zip(ids, pasts, strict=True):
             episode = self._episodes[env]
             for command in past.commands:
@@ -139,7 +141,7 @@ class EnvGroup:
         self,
         ids: Sequence[int],
         arguments: Sequence[Any],
-        action: Callable[[Episode, Any], tuple[Any, Row | None]],
+        action: Callable[[EnvRunner, Any], tuple[Any, Row | None]],
     ) -> Answer:
         rows, values, failures = [], {}, {}
         for env, argument in zip(ids, arguments, strict=True):
@@ -157,16 +159,16 @@ class EnvGroup:
 
     def _news(
         self, ids: Sequence[int], values: dict[int, Any], failures: dict[int, Failure]
-    ) -> News:
+    ) -> ShardReport:
         episodes = [self._episodes[env] for env in ids]
         ready = {episode.id: episode.state is not State.NEEDS_RESET for episode in episodes}
         apis = {e.id: e.api() for e in self._episodes.values()} if self._undecided else {}
         if self._undecided:
             self._undecided = any(type(e.dialect) is Undecided for e in self._episodes.values())
-        return News(values, failures, ready, apis, [e.id for e in episodes if e.unseedable])
+        return ShardReport(values, failures, ready, apis, [e.id for e in episodes if e.unseedable])
 
 
-def _run(episode: Episode, command: FrozenCommand) -> tuple[Any, Row | None]:
+def _run(episode: EnvRunner, command: FrozenCommand) -> tuple[Any, Row | None]:
     verb, path, arguments = command
     args, kwargs = thaw(arguments)
     return episode.run((verb, path, args, kwargs))

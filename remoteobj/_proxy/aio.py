@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
-from remoteobj._proxy.remote_worker import RemoteLink
-from remoteobj._proxy.wait import Operation, is_over, links_of, waking
-from remoteobj._proxy.worker import Reply
+from remoteobj._proxy.remote_worker import RemoteWorker
+from remoteobj._proxy.wait import Operation, is_over, waking, workers_of
+from remoteobj._proxy.worker import Call
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ async def drive(operation: Operation[T]) -> T:
         operation.close()
 
 
-async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
+async def block(replies: Sequence[Call], count: int, deadline: float) -> None:
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
     stirred, expired = asyncio.Event(), asyncio.Event()
 
@@ -45,7 +45,7 @@ async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
 
     with ExitStack() as stack:
         stack.enter_context(waking(replies, wake))
-        watches = [stack.enter_context(_watching(link, loop)) for link in links_of(replies)]
+        watches = [stack.enter_context(_watching(worker, loop)) for worker in workers_of(replies)]
         if deadline < math.inf:
             stack.callback(loop.call_later(deadline - monotonic(), expire).cancel)
         while True:
@@ -58,44 +58,44 @@ async def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
 
 
 class _Watch:
-    """Pumps one link from one loop, for all the tasks there that wait on it."""
+    """Pumps one worker from one loop, for all the tasks there that wait on it."""
 
-    def __init__(self, link: RemoteLink, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, worker: RemoteWorker, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
-        self._link, self._loop = link, loop
+        self._worker, self._loop = worker, loop
         self._timer: asyncio.TimerHandle | None = None
         self._fds: list[int] = []  # For reading; and for writing, while there is a backlog.
-        self._watch(link.transport.read_fd, loop.add_reader)
+        self._watch(worker.transport.read_fd, loop.add_reader)
 
     def _watch(self, fd: int, add: Callable[[int, Callable[[], None]], None]) -> None:
-        # By a descriptor of our own: any thread may close the link's, and a loop that still has
+        # By a descriptor of our own: any thread may close the worker's, and a loop that still has
         # the number registered would mistake the next file for it.
-        with self._link.lock:
-            if self._link.fate is None:
+        with self._worker.lock:
+            if self._worker.fate is None:
                 self._fds.append(os.dup(fd))
-                add(self._fds[-1], self._pump)
+                add(self._fds[-1], self._poll)
 
     def arm(self) -> None:
-        link, loop = self._link, self._loop
-        if link.needs_pump:
-            link.pump()
-        if link.fate:
+        worker, loop = self._worker, self._loop
+        if worker.needs_poll:
+            worker.poll()
+        if worker.fate:
             self.stop()
             return
-        if link.transport.backlog and len(self._fds) == 1:
-            self._watch(link.transport.write_fd, loop.add_writer)
-        elif not link.transport.backlog and len(self._fds) == 2:
+        if worker.transport.backlog and len(self._fds) == 1:
+            self._watch(worker.transport.write_fd, loop.add_writer)
+        elif not worker.transport.backlog and len(self._fds) == 2:
             self._unwatch(loop.remove_writer)
-        if self._timer is None and (seconds := link.patience()) < math.inf:
+        if self._timer is None and (seconds := worker.patience()) < math.inf:
             self._timer = loop.call_later(seconds, self._on_timer)
 
-    def _pump(self) -> None:
-        self._link.pump()
+    def _poll(self) -> None:
+        self._worker.poll()
         self.arm()
 
     def _on_timer(self) -> None:
         self._timer = None
-        self._pump()
+        self._poll()
 
     def stop(self) -> None:
         if self._timer is not None:
@@ -110,17 +110,17 @@ class _Watch:
         os.close(self._fds.pop())
 
 
-_watches: dict[tuple[RemoteLink, asyncio.AbstractEventLoop], _Watch] = {}
+_watches: dict[tuple[RemoteWorker, asyncio.AbstractEventLoop], _Watch] = {}
 
 
 @contextmanager
-def _watching(link: RemoteLink, loop: asyncio.AbstractEventLoop) -> Iterator[_Watch]:
-    watch = _watches[link, loop] = _watches.get((link, loop)) or _Watch(link, loop)
+def _watching(worker: RemoteWorker, loop: asyncio.AbstractEventLoop) -> Iterator[_Watch]:
+    watch = _watches[worker, loop] = _watches.get((worker, loop)) or _Watch(worker, loop)
     watch.users += 1
     try:
         yield watch
     finally:
         watch.users -= 1
         if not watch.users:
-            del _watches[link, loop]
+            del _watches[worker, loop]
             watch.stop()

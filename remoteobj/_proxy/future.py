@@ -9,15 +9,15 @@ from typing import Any
 from remoteobj._proxy import aio
 from remoteobj._proxy.group import Lease, Unique
 from remoteobj._proxy.wait import block, block_for, deadline_after, settle_ready
-from remoteobj._proxy.worker import Reply
+from remoteobj._proxy.worker import Call
 
-Uncollected = OrderedDict[Reply, None]
+Uncollected = OrderedDict[Call, None]
 
 
 class Future(Unique):
     """The reply to one command. It can be collected any number of times, or awaited."""
 
-    def __init__(self, reply: Reply, uncollected: Uncollected, lease: Lease) -> None:
+    def __init__(self, reply: Call, uncollected: Uncollected, lease: Lease) -> None:
         self._reply = reply
         self._uncollected = uncollected
         self._lease = lease
@@ -43,7 +43,7 @@ class Future(Unique):
     def done(self) -> bool:
         """Whether `result` would return or raise at once. This collects nothing."""
         if not self._reply.done:
-            self._reply.link.catch_up()
+            self._reply.worker.catch_up()
         return self._reply.done
 
     def __await__(self) -> Generator[Any, None, Any]:

@@ -11,18 +11,18 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NoReturn
 
-from remoteobj._backends.base import Backend, Factory, Pool
+from remoteobj._backends.base import Backend, Factory, Launcher
 from remoteobj._errors import ClosedError
 from remoteobj._host.host import CLOSE
-from remoteobj._proxy.remote_worker import RemoteLink
+from remoteobj._proxy.remote_worker import RemoteWorker
 from remoteobj._proxy.wait import Operation, Started, drive, until_done
 from remoteobj._proxy.worker import (
+    Call,
     ErrandReply,
-    Link,
-    LocalLink,
-    Reply,
+    LocalWorker,
     Role,
     UnreadErrors,
+    Worker,
     closed_before,
 )
 from remoteobj._wire.shm import Memory, PrivateMemory
@@ -33,14 +33,14 @@ log = logging.getLogger("remoteobj")
 # Closing waits for commands in flight, then for the object's `close`, then for the kill.
 _FINISH_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 1.0
 
-_open_crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()
+_open_groups: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
 
 
 class Lease:
-    """Held by all that a user can reach, and by nothing else: when it goes, the crew closes."""
+    """Held by all that a user can reach, and by nothing else: when it goes, the group closes."""
 
-    def __init__(self, crew: "Crew") -> None:
-        weakref.finalize(self, crew.close).atexit = False
+    def __init__(self, group: "WorkerGroup") -> None:
+        weakref.finalize(self, group.close).atexit = False
 
 
 class Unique:
@@ -55,10 +55,10 @@ class Unique:
 
 class _BuildReply(ErrandReply):
     def accept(self, value: Any) -> None:
-        self.link.pid = value
+        self.worker.pid = value
 
 
-class Crew:
+class WorkerGroup:
     """One worker for each factory; all in this process if there is no backend."""
 
     def __init__(
@@ -68,19 +68,21 @@ class Crew:
         backend: Backend | None,
         timeout: float = math.inf,
     ) -> None:
-        self.links: list[Link] = []
-        self.closed: str | None = None  # Why the crew cannot be used.
+        self.workers: list[Worker] = []
+        self.closed: str | None = None  # Why the group cannot be used.
         self.lock = threading.RLock()
         self.on_close: Callable[[], None] = lambda: None
         self.unread_errors: UnreadErrors = {}
         self._factories, self._roles = factories, roles
         self._backend, self.timeout = backend, timeout
-        self._pool: Pool | None = None
-        self.is_parents = False  # This process is a fork of the one that made the crew.
+        self._launcher: Launcher | None = None
+        self.is_parents = False  # This process is a fork of the one that made the group.
         try:
-            _open_crews.add(self)
-            self._pool = backend._launch(factories) if backend else None
-            self.memory: Memory | None = self._pool.memory if self._pool else PrivateMemory()
+            _open_groups.add(self)
+            self._launcher = backend._launch(factories) if backend else None
+            self.memory: Memory | None = (
+                self._launcher.memory if self._launcher else PrivateMemory()
+            )
             drive(built([self.start(index) for index in range(len(factories))]))
         except BaseException as error:
             self.close()
@@ -92,30 +94,30 @@ class Crew:
         if self.closed:
             raise ClosedError(self.closed)
 
-    def start(self, index: int) -> Reply:
+    def start(self, index: int) -> Call:
         """Start worker `index`, in place of one that has ended. Commands can follow at once."""
-        role, pool, reply = self._roles[index], self._pool, _BuildReply("build", "")
-        link: Link
+        role, launcher, reply = self._roles[index], self._launcher, _BuildReply("build", "")
+        worker: Worker
         with self.lock:
             self.check_open()
-            if pool is None or self._backend is None:
-                link, recipe = LocalLink(role, self.unread_errors), self._factories[index]
+            if launcher is None or self._backend is None:
+                worker, recipe = LocalWorker(role, self.unread_errors), self._factories[index]
             else:
-                link = RemoteLink(
+                worker = RemoteWorker(
                     role,
                     self.unread_errors,
-                    pool.start(index),
+                    launcher.start(index),
                     self.timeout,
-                    pool.slow_start_advice,
+                    launcher.slow_start_advice,
                 )
-                recipe, reply.limit = pool.recipes[index], self._backend._start_timeout
+                recipe, reply.limit = launcher.bootstraps[index], self._backend._start_timeout
             try:
-                link.submit(reply, ("build", "", (recipe,), {}))
+                worker.submit(reply, ("build", "", (recipe,), {}))
             except BaseException:
-                link.kill()
-                link.disown(closed_before)
+                worker.kill()
+                worker.disown(closed_before)
                 raise
-            self.links[index : index + 1] = [link]
+            self.workers[index : index + 1] = [worker]
         return reply
 
     def close(self) -> None:
@@ -127,16 +129,16 @@ class Crew:
         with self.lock:
             self.closed = "this proxy or batch is closed; make a new one"
         try:
-            yield from retire(self.links)
+            yield from retire(self.workers)
         finally:
             with self.lock:
-                if self._pool is not None:
-                    self._pool.close()
-                self._pool = self.memory = None
+                if self._launcher is not None:
+                    self._launcher.close()
+                self._launcher = self.memory = None
                 self.on_close()
                 while self.unread_errors:
                     log.error("%s", self.unread_errors.pop(next(iter(self.unread_errors))))
-            _open_crews.discard(self)
+            _open_groups.discard(self)
 
     def _leave_to_parent(self) -> None:
         """In a fork of the caller: let go of the workers without touching them."""
@@ -146,16 +148,16 @@ class Crew:
             "make a new one here"
         )
         self.lock = threading.RLock()  # Whichever thread held the old locks is not here.
-        for link in self.links:
-            link.lock = threading.RLock()
-            for reply in link.pending:
+        for worker in self.workers:
+            worker.lock = threading.RLock()
+            for reply in worker.pending:
                 reply.wakers = ()
-            link.disown(lambda reply: ClosedError(message))
-        if self._pool is not None:
-            self._pool.release()
+            worker.disown(lambda reply: ClosedError(message))
+        if self._launcher is not None:
+            self._launcher.release()
 
 
-def built(replies: Sequence[Reply]) -> Operation[None]:
+def built(replies: Sequence[Call]) -> Operation[None]:
     """Wait for start-ups, raising the first error as soon as it is known."""
     yield replies, len(replies), math.inf
     for reply in replies:
@@ -163,37 +165,37 @@ def built(replies: Sequence[Reply]) -> Operation[None]:
             reply.collect()
 
 
-def retire(links: Sequence[Link]) -> Operation[None]:
+def retire(workers: Sequence[Worker]) -> Operation[None]:
     """Close the objects and end the workers, in bounded time."""
     try:
-        farewells = [_say_farewell(link) for link in links]
+        farewells = [_say_farewell(worker) for worker in workers]
         yield from until_done(farewells, monotonic() + _FINISH_SECONDS)
-        for link in links:
-            link.interrupt()
+        for worker in workers:
+            worker.interrupt()
         yield from until_done(farewells, monotonic() + _CLOSE_SECONDS)
-        for link, farewell in zip(links, farewells, strict=True):
+        for worker, farewell in zip(workers, farewells, strict=True):
             if not farewell.done:
-                log.warning("%s did not close in time and was killed", link.role.name)
-                link.kill()
+                log.warning("%s did not close in time and was killed", worker.role.name)
+                worker.kill()
         yield from until_done(farewells, monotonic() + _KILL_SECONDS)
     finally:
-        for link in links:
-            link.kill()
-            link.disown(closed_before)
+        for worker in workers:
+            worker.kill()
+            worker.disown(closed_before)
 
 
-def _say_farewell(link: Link) -> Reply:
-    with link.lock:
-        if link.farewell is None:
-            link.catch_up()  # A worker that is already dead fails its commands as such.
-            closing, farewell = Reply("close", "close"), ErrandReply("close", "close")
+def _say_farewell(worker: Worker) -> Call:
+    with worker.lock:
+        if worker.farewell is None:
+            worker.catch_up()  # A worker that is already dead fails its commands as such.
+            closing, farewell = Call("close", "close"), ErrandReply("close", "close")
             closing.limit = farewell.limit = math.inf
-            closing.expects_reader = link.fate is None
-            link.submit(closing, CLOSE)
+            closing.expects_reader = worker.fate is None
+            worker.submit(closing, CLOSE)
             # A closed host answers nothing more, so this reply settles when the worker is gone.
-            link.submit(farewell, CLOSE)
-            link.farewell = farewell
-        return link.farewell
+            worker.submit(farewell, CLOSE)
+            worker.farewell = farewell
+        return worker.farewell
 
 
 def _out_of_descriptors(workers: int) -> OSError:
@@ -206,23 +208,23 @@ def _out_of_descriptors(workers: int) -> OSError:
 
 @atexit.register
 def close_all() -> None:
-    for closing in [Started(crew.closing()) for crew in list(_open_crews) if _is_free(crew)]:
+    for closing in [Started(group.closing()) for group in list(_open_groups) if _is_free(group)]:
         closing.finish()
 
 
-def _is_free(crew: Crew) -> bool:
+def _is_free(group: WorkerGroup) -> bool:
     """Whether no daemon thread is stuck in a local command, which would hold up the exit."""
-    for link in crew.links:
-        if not link.lock.acquire(timeout=_FINISH_SECONDS):
+    for worker in group.workers:
+        if not worker.lock.acquire(timeout=_FINISH_SECONDS):
             return False
-        link.lock.release()
+        worker.lock.release()
     return True
 
 
 def _leave_all_to_parent() -> None:
-    for crew in list(_open_crews):
-        crew._leave_to_parent()
-    _open_crews.clear()
+    for group in list(_open_groups):
+        group._leave_to_parent()
+    _open_groups.clear()
 
 
 after_fork(_leave_all_to_parent)

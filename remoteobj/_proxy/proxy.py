@@ -12,9 +12,9 @@ from remoteobj._host.host import Command
 from remoteobj._host.paths import check_path
 from remoteobj._proxy import aio
 from remoteobj._proxy.future import Future, Uncollected
-from remoteobj._proxy.group import Crew, Lease, Unique, built, retire
+from remoteobj._proxy.group import Lease, Unique, WorkerGroup, built, retire
 from remoteobj._proxy.wait import block_for, drive
-from remoteobj._proxy.worker import Link, Reply, Role
+from remoteobj._proxy.worker import Call, Role, Worker
 
 _ROLE = Role("the worker", (), "Call restart() to carry on with a new worker.")
 
@@ -36,8 +36,8 @@ def choose_backend(backend: object) -> Backend:
 class Proxy(Unique, ABC):
     """Commands on one object. They run in the order sent; paths are dotted."""
 
-    def __init__(self, crew: Crew, lease: Lease) -> None:
-        self._crew, self._lease = crew, lease
+    def __init__(self, group: WorkerGroup, lease: Lease) -> None:
+        self._group, self._lease = group, lease
         # By thread object, not by id: a new thread may get the id of one that has ended.
         self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
 
@@ -47,10 +47,10 @@ class Proxy(Unique, ABC):
         super().__setattr__(name, value)
 
     @abstractmethod
-    def _submit(self, command: Command) -> Reply: ...
+    def _submit(self, command: Command) -> Call: ...
 
     @abstractmethod
-    def _link(self) -> Link: ...
+    def _worker(self) -> Worker: ...
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
         """Call the method at `path`."""
@@ -96,7 +96,7 @@ class Proxy(Unique, ABC):
         """Collect the oldest reply to this thread's commands that nobody has collected."""
         uncollected = self._uncollected.get(threading.current_thread())
         if not uncollected:
-            self._crew.check_open()
+            self._group.check_open()
             raise RuntimeError(
                 "result() has nothing to collect: this thread has no command pending"
             )
@@ -105,14 +105,14 @@ class Proxy(Unique, ABC):
     @property
     def pid(self) -> int | None:
         """The id of the process that holds the object."""
-        return self._link().pid
+        return self._worker().pid
 
     @property
     def alive(self) -> bool:
         """Whether the object can take commands."""
-        link = self._link()
-        link.catch_up()
-        return link.fate is None and not self._crew.closed
+        worker = self._worker()
+        worker.catch_up()
+        return worker.fate is None and not self._group.closed
 
     def _later(self, command: Command) -> Future:
         check_path(command[1])
@@ -129,16 +129,16 @@ class Proxy(Unique, ABC):
 
 
 class Closing:
-    """`close`, `with` and `async with` for the owner of a crew."""
+    """`close`, `with` and `async with` for the owner of a group."""
 
-    _crew: Crew
+    _group: WorkerGroup
 
     def close(self) -> None:
         """Call the `close` of each object, then end the workers and what they started."""
-        self._crew.close()
+        self._group.close()
 
     def __enter__(self) -> Self:
-        self._crew.check_open()
+        self._group.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -148,7 +148,7 @@ class Closing:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        await aio.drive(self._crew.closing())
+        await aio.drive(self._group.closing())
 
 
 class _OwningProxy(Proxy, Closing):
@@ -158,26 +158,26 @@ class _OwningProxy(Proxy, Closing):
                 f"expected a function that builds the object, not a {type(factory).__name__}; "
                 "pass the class, or wrap its construction in a lambda"
             )
-        crew = Crew([factory], [_ROLE], backend, check_limit("timeout", timeout))
-        super().__init__(crew, Lease(crew))
+        group = WorkerGroup([factory], [_ROLE], backend, check_limit("timeout", timeout))
+        super().__init__(group, Lease(group))
         self._restarting = threading.RLock()
 
     def restart(self) -> None:
         """Close the object, if it still lives, and build a new one with the same factory."""
         with self._restarting:
-            self._crew.check_open()
-            drive(retire([self._link()]))
-            drive(built([self._crew.start(0)]))
+            self._group.check_open()
+            drive(retire([self._worker()]))
+            drive(built([self._group.start(0)]))
 
-    def _link(self) -> Link:
-        return self._crew.links[0]
+    def _worker(self) -> Worker:
+        return self._group.workers[0]
 
-    def _submit(self, command: Command) -> Reply:
-        crew = self._crew
-        if crew.closed:
-            crew.check_open()
-        reply = Reply(command[0], command[1])
-        crew.links[0].submit(reply, command)
+    def _submit(self, command: Command) -> Call:
+        group = self._group
+        if group.closed:
+            group.check_open()
+        reply = Call(command[0], command[1])
+        group.workers[0].submit(reply, command)
         return reply
 
 

@@ -1,7 +1,7 @@
-"""The link to a worker elsewhere: matches replies to commands by number, and keeps the time.
+"""The worker to a worker elsewhere: matches replies to commands by number, and keeps the time.
 
-There is no thread behind it. Whoever waits calls `pump`, which settles everybody's replies.
-An interrupted `pump` is finished by the next one, so each step of it can be repeated.
+There is no thread behind it. Whoever waits calls `poll`, which settles everybody's replies.
+An interrupted `poll` is finished by the next one, so each step of it can be repeated.
 """
 
 import math
@@ -11,7 +11,7 @@ from time import monotonic
 from remoteobj._backends.base import Transport
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._host.host import Command
-from remoteobj._proxy.worker import Link, Reply, Role, UnreadErrors, closed_before
+from remoteobj._proxy.worker import Call, Role, UnreadErrors, Worker, closed_before
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.poll import Spinner
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, loads, serialization_error
@@ -21,7 +21,7 @@ _CHECK_UP_SECONDS = 0.5  # A dead worker's pipe stays open if a stray process of
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 
 
-class RemoteLink(Link):
+class RemoteWorker(Worker):
     def __init__(
         self,
         role: Role,
@@ -33,7 +33,7 @@ class RemoteLink(Link):
         super().__init__(role, unread_errors)
         self.transport = transport
         self.spinner = Spinner(transport.rewards_spinning)
-        self.needs_pump = False  # An interrupted pump left work that no pipe will not announce.
+        self.needs_poll = False  # An interrupted poll left work that no pipe will not announce.
         self.contended = False  # Threads have been seen to read each other's replies.
         self._timeout = timeout
         self._slow_start_advice = slow_start_advice
@@ -43,8 +43,8 @@ class RemoteLink(Link):
         self._overdue = ""  # The message for the command that has passed its limit.
         self._reason = ""  # Why the worker is ending, if we know better than its transport.
 
-    def submit(self, reply: Reply, command: Command) -> None:
-        reply.link = self
+    def submit(self, reply: Call, command: Command) -> None:
+        reply.worker = self
         try:
             packet = dumps(command)
         except PICKLING_ERRORS as error:
@@ -64,12 +64,12 @@ class RemoteLink(Link):
                 if transport.last_sent == number:
                     pending.append(reply)
             if transport.backlog or len(pending) > _UNREAD_REPLIES:
-                self.pump()
+                self.poll()
 
-    def pump(self) -> bool:
+    def poll(self) -> bool:
         moved = False
         with self.lock:
-            self.needs_pump = True
+            self.needs_poll = True
             try:
                 if self.fate is None:
                     try:
@@ -86,13 +86,13 @@ class RemoteLink(Link):
                     for wake in reply.wakers:
                         wake()
                 raise
-            self.needs_pump = False
+            self.needs_poll = False
         return moved
 
     def patience(self) -> float:
-        """Seconds until `pump` must be called even if the pipes stay silent."""
+        """Seconds until `poll` must be called even if the pipes stay silent."""
         with self.lock:
-            if self.needs_pump and self.fate is not None:
+            if self.needs_poll and self.fate is not None:
                 return 0.0
             if not self.pending:
                 return math.inf
@@ -109,9 +109,9 @@ class RemoteLink(Link):
             if self.fate is None:
                 self.transport.kill()
 
-    def disown(self, fate: Callable[[Reply], Exception]) -> None:
+    def disown(self, fate: Callable[[Call], Exception]) -> None:
         super().disown(fate)
-        self.pump()
+        self.poll()
 
     def _deliver(self, number: int, packet: Packet) -> None:
         if self._overdue or not self.pending or self.pending[0].number != number:
@@ -163,7 +163,7 @@ class RemoteLink(Link):
         running = self.pending[0].number if self.pending else None
         reason = self._reason or reason
 
-        def fate(reply: Reply) -> Exception:
+        def fate(reply: Call) -> Exception:
             if self._overdue and reply.number == running:
                 return CallTimeout(self._overdue)
             if self.farewell:

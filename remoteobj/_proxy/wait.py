@@ -14,12 +14,12 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
-from remoteobj._proxy.remote_worker import RemoteLink
-from remoteobj._proxy.worker import Reply
+from remoteobj._proxy.remote_worker import RemoteWorker
+from remoteobj._proxy.worker import Call
 from remoteobj._wire.system import pipe
 
 T = TypeVar("T")
-Wait = tuple[Sequence[Reply], int, float]  # Replies, how many of them, deadline.
+Wait = tuple[Sequence[Call], int, float]  # Replies, how many of them, deadline.
 Operation = Generator[Wait, None, T]
 
 _NAP, _LONGEST_SLEEP = 0.02, 1.0
@@ -75,13 +75,13 @@ class Started(Generic[T]):
         return True
 
 
-def until_done(replies: Sequence[Reply], deadline: float = math.inf) -> Operation[None]:
+def until_done(replies: Sequence[Call], deadline: float = math.inf) -> Operation[None]:
     """Wait for all of `replies`, whether or not some are lost."""
     while (waiting := [reply for reply in replies if not reply.done]) and monotonic() < deadline:
         yield waiting, len(waiting), deadline
 
 
-def is_over(replies: Sequence[Reply], count: int) -> bool:
+def is_over(replies: Sequence[Call], count: int) -> bool:
     for reply in replies:
         if reply.done:
             count -= 1
@@ -90,7 +90,7 @@ def is_over(replies: Sequence[Reply], count: int) -> bool:
     return count <= 0
 
 
-def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
+def block(replies: Sequence[Call], count: int, deadline: float) -> None:
     if count == len(replies):
         for reply in reversed(replies):  # The last sent tends to end last: one wake-up, not many.
             if not (reply.done or _arrives_quickly(reply, deadline)) or reply.lost:
@@ -100,59 +100,63 @@ def block(replies: Sequence[Reply], count: int, deadline: float) -> None:
     _watch(replies, count, deadline)
 
 
-def block_for(reply: Reply, deadline: float = math.inf) -> None:
+def block_for(reply: Call, deadline: float = math.inf) -> None:
     if not (reply.done or _arrives_quickly(reply, deadline)):
         _watch((reply,), 1, deadline)
 
 
-def _arrives_quickly(reply: Reply, deadline: float) -> bool:
+def _arrives_quickly(reply: Call, deadline: float) -> bool:
     """The common case: one pipe, no time limit to enforce yet, and no other thread on it."""
-    link: RemoteLink = reply.link  # type: ignore[assignment]  # Local replies are born done.
-    if link.contended or link.needs_pump or link.transport.backlog:
+    worker: RemoteWorker = reply.worker  # type: ignore[assignment]  # Local replies are born done.
+    if worker.contended or worker.needs_poll or worker.transport.backlog:
         return False
     poller = select.poll()
-    poller.register(link.transport.read_fd, select.POLLIN)
+    poller.register(worker.transport.read_fd, select.POLLIN)
     nap = _NAP if deadline == math.inf else max(0, min(_NAP, deadline - monotonic()))
-    if link.spinner.spin(poller.poll) or poller.poll(nap * 1000):
-        link.pump()
+    if worker.spinner.spin(poller.poll) or poller.poll(nap * 1000):
+        worker.poll()
     elif reply.done:  # Another thread read it, and had no way to wake us.
-        link.contended = True
+        worker.contended = True
     return reply.done
 
 
-def settle_ready(replies: Sequence[Reply]) -> None:
+def settle_ready(replies: Sequence[Call]) -> None:
     """Read whatever has arrived for `replies`, without waiting."""
     waiting = [reply for reply in replies if not reply.done]
     _watch(waiting, len(waiting), deadline=0.0)
 
 
-def links_of(replies: Sequence[Reply]) -> list[RemoteLink]:
-    """The links that still owe some of `replies`: those that were sent."""
-    return list({cast(RemoteLink, r.link): None for r in replies if r.number and not r.done})
+def workers_of(replies: Sequence[Call]) -> list[RemoteWorker]:
+    """The workers that still owe some of `replies`: those that were sent."""
+    return list({cast(RemoteWorker, r.worker): None for r in replies if r.number and not r.done})
 
 
-def _watch(replies: Sequence[Reply], count: int, deadline: float) -> None:
-    while (links := links_of(replies)) and not is_over(replies, count):
+def _watch(replies: Sequence[Call], count: int, deadline: float) -> None:
+    while (workers := workers_of(replies)) and not is_over(replies, count):
         poller = select.poll()
-        for link in links:
-            poller.register(link.transport.read_fd, select.POLLIN)
-            if link.transport.backlog:
-                poller.register(link.transport.write_fd, select.POLLOUT)
-        events = links[0].spinner.spin(poller.poll) if deadline > monotonic() else []
-        patience = [0.0 if link.needs_pump else link.patience() for link in links]
+        for worker in workers:
+            poller.register(worker.transport.read_fd, select.POLLIN)
+            if worker.transport.backlog:
+                poller.register(worker.transport.write_fd, select.POLLOUT)
+        events = workers[0].spinner.spin(poller.poll) if deadline > monotonic() else []
+        patience = [0.0 if worker.needs_poll else worker.patience() for worker in workers]
         if not events:
             seconds = min(deadline - monotonic(), _LONGEST_SLEEP, *patience)
-            events = _sleep(poller, replies, links, count, seconds)
+            events = _sleep(poller, replies, workers, count, seconds)
         ready = dict(events)
-        for link, seconds in zip(links, patience, strict=True):
-            if seconds <= 0 or link.transport.read_fd in ready or link.transport.write_fd in ready:
-                link.pump()
+        for worker, seconds in zip(workers, patience, strict=True):
+            if (
+                seconds <= 0
+                or worker.transport.read_fd in ready
+                or worker.transport.write_fd in ready
+            ):
+                worker.poll()
         if not events and monotonic() >= deadline:  # What has arrived is in time.
             return
 
 
 def _sleep(
-    poller: Any, replies: Sequence[Reply], links: list[RemoteLink], count: int, seconds: float
+    poller: Any, replies: Sequence[Call], workers: list[RemoteWorker], count: int, seconds: float
 ) -> Any:
     if seconds <= 0 or threading.active_count() == 1:
         return poller.poll(0 if seconds <= 0 or is_over(replies, count) else seconds * 1000)
@@ -168,20 +172,20 @@ def _sleep(
 
     with bell, rope, waking(replies, ring):
         poller.register(bell, select.POLLIN)
-        missed = is_over(replies, count) or any(link.needs_pump for link in links)
+        missed = is_over(replies, count) or any(worker.needs_poll for worker in workers)
         return poller.poll(0 if missed else seconds * 1000)
 
 
 @contextmanager
-def waking(replies: Sequence[Reply], wake: Callable[[], None]) -> Iterator[None]:
+def waking(replies: Sequence[Call], wake: Callable[[], None]) -> Iterator[None]:
     """Have `wake` called, from any thread, whenever one of `replies` needs another look."""
     waiting = [reply for reply in replies if not reply.done]
     try:
         for reply in waiting:
-            with reply.link.lock:
+            with reply.worker.lock:
                 reply.wakers += (wake,)
         yield
     finally:
         for reply in waiting:
-            with reply.link.lock:
+            with reply.worker.lock:
                 reply.wakers = tuple(other for other in reply.wakers if other is not wake)

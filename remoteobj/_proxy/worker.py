@@ -1,4 +1,4 @@
-"""A `Link` is the caller's end of one worker, and a `Reply` the outcome of one command on it."""
+"""A `Worker` is the caller's end of one worker, and a `Call` the outcome of one command on it."""
 
 import threading
 import traceback
@@ -26,12 +26,12 @@ class Role:
     advice: str
 
 
-class Reply:
+class Call:
     """The outcome of one command, once `done`."""
 
-    link: "Link"
+    worker: "Worker"
     number = 0
-    limit: float | None = None  # Overrides the link's timeout.
+    limit: float | None = None  # Overrides the worker's timeout.
     done = False
     lost = False  # The error is the worker's end, not something that the command raised.
     value: Any = None
@@ -57,44 +57,44 @@ class Reply:
         raise self.error
 
     def mark_read(self) -> None:
-        self.link.unread_errors.pop(self.unread_key, None)
+        self.worker.unread_errors.pop(self.unread_key, None)
 
     def abort(self) -> None:
         """End any wait that includes this reply."""
-        with self.link.lock:
+        with self.worker.lock:
             self.lost = self.done = True
             for wake in self.wakers:
                 wake()
 
 
-class ErrandReply(Reply):
+class ErrandReply(Call):
     """The reply to a command of our own, which nobody needs to read."""
 
     expects_reader = False
 
 
-class Link(ABC):
+class Worker(ABC):
     def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
         self.role = role
         self.unread_errors = unread_errors
         self.pid: int | None = None
         self.lock = threading.RLock()
-        self.pending: deque[Reply] = deque()
-        self.farewell: Reply | None = None  # Once closing: done when the worker is gone.
+        self.pending: deque[Call] = deque()
+        self.farewell: Call | None = None  # Once closing: done when the worker is gone.
         # Once the worker is gone: makes the error for a command that it will never answer.
-        self.fate: Callable[[Reply], Exception] | None = None
+        self.fate: Callable[[Call], Exception] | None = None
         self.loss = ""  # The message of the first such error.
 
     @abstractmethod
-    def submit(self, reply: Reply, command: Command) -> None:
+    def submit(self, reply: Call, command: Command) -> None:
         """Send `command`. All that goes wrong is reported through `reply`."""
 
-    def pump(self) -> bool:
+    def poll(self) -> bool:
         """Read once without blocking, and settle what is whole. Return whether anything moved."""
         return False
 
     def catch_up(self) -> None:
-        while self.pump():
+        while self.poll():
             pass
 
     def interrupt(self) -> None:  # noqa: B027
@@ -103,18 +103,18 @@ class Link(ABC):
     def kill(self) -> None:  # noqa: B027
         """See `Transport.kill`."""
 
-    def disown(self, fate: Callable[[Reply], Exception]) -> None:
+    def disown(self, fate: Callable[[Call], Exception]) -> None:
         """Stop using the worker."""
         with self.lock:
             self.fate = self.fate or fate
 
-    def refuse(self, reply: Reply, error: Exception) -> Reply:
+    def refuse(self, reply: Call, error: Exception) -> Call:
         """Fail a command that cannot be sent."""
-        reply.link, reply.error = self, error
+        reply.worker, reply.error = self, error
         self._finish(reply)
         return reply
 
-    def _settle(self, reply: Reply, result: Any) -> None:
+    def _settle(self, reply: Call, result: Any) -> None:
         if type(result) is not Failure:
             reply.accept(result)
         elif result.attempt:
@@ -123,7 +123,7 @@ class Link(ABC):
             reply.error = result.error
         self._finish(reply)
 
-    def _finish(self, reply: Reply) -> None:
+    def _finish(self, reply: Call) -> None:
         if reply.error is not None:
             reply.lost |= reply.verb == "build"
             if reply.expects_reader and not (reply.lost and self.farewell):
@@ -134,22 +134,22 @@ class Link(ABC):
         for wake in reply.wakers:
             wake()
 
-    def _lose(self, reply: Reply) -> None:
+    def _lose(self, reply: Call) -> None:
         assert self.fate is not None
         reply.error, reply.lost = self.fate(reply), True
         self.loss = self.loss or str(reply.error)
         self._finish(reply)
 
 
-class LocalLink(Link):
+class LocalWorker(Worker):
     """Runs each command at once, by reference."""
 
     def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
         super().__init__(role, unread_errors)
         self._host = Host(local=True)
 
-    def submit(self, reply: Reply, command: Command) -> None:
-        reply.link = self
+    def submit(self, reply: Call, command: Command) -> None:
+        reply.worker = self
         with self.lock:
             if self.fate is not None:
                 self._lose(reply)
@@ -159,5 +159,5 @@ class LocalLink(Link):
                 self.disown(closed_before)
 
 
-def closed_before(reply: Reply) -> Exception:
+def closed_before(reply: Call) -> Exception:
     return ClosedError(f"the worker was closed before {reply} finished")

@@ -20,7 +20,7 @@ from typing import Any
 from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
 from remoteobj._wire.serialize import Packet
-from remoteobj._wire.shm import Lane
+from remoteobj._wire.shm import ShmRegion
 
 Deliver = Callable[[int, Packet], None]
 
@@ -30,7 +30,9 @@ _WHOLE_OR_NOTHING = getattr(select, "PIPE_BUF", 0)  # A pipe never takes part of
 
 
 class Channel:
-    def __init__(self, reader: FileIO, writer: FileIO, incoming: Lane, outgoing: Lane) -> None:
+    def __init__(
+        self, reader: FileIO, writer: FileIO, incoming: ShmRegion, outgoing: ShmRegion
+    ) -> None:
         self._reader, self._writer = reader, writer
         self.read_fd, self.write_fd = reader.fileno(), writer.fileno()
         for fd in self.read_fd, self.write_fd:

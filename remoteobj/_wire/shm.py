@@ -12,7 +12,7 @@ import numpy as np
 
 from remoteobj._wire.system import nameless_file
 
-LANE_BYTES = 64 * 1024 * 1024
+REGION_BYTES = 64 * 1024 * 1024
 
 
 class Memory(Protocol):
@@ -53,19 +53,19 @@ class SharedFile:
         return getattr, (SharedFile, "inherited")
 
 
-class Lane:
+class ShmRegion:
     """A stretch of a shared file that carries large messages one way."""
 
     def __init__(self, file: SharedFile, index: int) -> None:
         self._file = file
-        self._start = index * LANE_BYTES
+        self._start = index * REGION_BYTES
         self._used = 0
         self._last_number = 0
 
     def write(self, pieces: list[Any], size: int, number: int, peer_has_read: int) -> int | None:
         """Store message `number` and return its offset, or `None` if there is no room."""
         offset = 0 if peer_has_read >= self._last_number else self._used
-        if offset + size > LANE_BYTES:
+        if offset + size > REGION_BYTES:
             return None
         self._last_number, self._used = number, offset + size
         position = self._start + offset

@@ -22,8 +22,8 @@ class DropInBatch(AsyncBatch):
             raise ValueError(f'a start method is "fork", "forkserver" or "spawn": {start_method!r}')
         backend = backend or ProcessBackend(start="fork" if start_method == "fork" else "fresh")
         super().__init__(*args, backend=backend, **options)
-        self.records = self._fleet.records
+        self.records = self._scheduler.records
         self.records.stacks_parts = False
 
     def start_step(self, actions: Any) -> Started[Step]:
-        return Started(stepping.step(self._fleet, self._plan, actions))
+        return Started(stepping.step(self._scheduler, self._selection, actions))

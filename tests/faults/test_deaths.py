@@ -156,7 +156,7 @@ def test_without_a_supervisor_a_reused_pid_is_left_alone(monkeypatch):
                 assert eventually(lambda: is_gone(supervisor))
                 status = "remoteobj._backends.posix.control.read_status"
                 monkeypatch.setattr(status, lambda *_: (stranger.pid, None))
-                proxy._link().kill()
+                proxy._worker().kill()
             with pytest.raises(subprocess.TimeoutExpired):
                 stranger.wait(0.2)
         finally:

@@ -51,7 +51,7 @@ class TestAtEveryPoint:
         with ChildProxy(Thing, timeout=30) as proxy:
             # With no shared memory to use, large messages take many writes.
             if size == 30_000:
-                monkeypatch.setattr("remoteobj._wire.shm.Lane.write", lambda *_: None)
+                monkeypatch.setattr("remoteobj._wire.shm.ShmRegion.write", lambda *_: None)
             for point in interrupted_everywhere(lambda: proxy.call_sync("echo", np.zeros(size))):
                 assert (proxy.call_sync("echo", np.full(size, point)) == point).all()
 

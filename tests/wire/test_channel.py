@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from remoteobj._wire import shm
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.serialize import dumps, loads
-from remoteobj._wire.shm import Lane, SharedFile
+from remoteobj._wire.shm import SharedFile, ShmRegion
 from tests.support.compare import assert_same
 from tests.support.values import arrays_in, nested_values
 
@@ -29,8 +29,8 @@ class Wire:
         reader, self.spout = pipe()
         idle_reader, idle_writer = pipe()
         os.set_blocking(self.tap.fileno(), False)
-        self.sender = Channel(idle_reader, writer, Lane(file, 0), Lane(file, 1))
-        self.receiver = Channel(reader, idle_writer, Lane(file, 1), Lane(file, 0))
+        self.sender = Channel(idle_reader, writer, ShmRegion(file, 0), ShmRegion(file, 1))
+        self.receiver = Channel(reader, idle_writer, ShmRegion(file, 1), ShmRegion(file, 0))
         self.received = []
 
     def encode(self, value):
@@ -90,7 +90,7 @@ def test_arrays_arrive_writable_and_aligned(value):
 
 
 def test_large_messages_use_shared_memory_until_it_is_full(monkeypatch):
-    monkeypatch.setattr(shm, "LANE_BYTES", 250_000)
+    monkeypatch.setattr(shm, "REGION_BYTES", 250_000)
     values = [np.full(100_000, index, np.uint8) for index in range(4)]
     with wire() as line:
         frames = list(map(line.encode, values))

@@ -29,8 +29,8 @@ def main(index: int, requests: int, replies: int, transfer: int, memory: int) ->
     for fd in requests, replies, transfer, memory:
         os.set_inheritable(fd, False)
     control.claim_pid(SharedFile(transfer))
-    lanes = control.lanes(SharedFile(transfer), index)
-    channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *lanes)
+    regions = control.regions(SharedFile(transfer), index)
+    channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *regions)
     SharedFile.inherited = SharedFile(memory)
     after_fork(channel.release)  # A fork made by the object must never answer for it.
     _start_afresh()

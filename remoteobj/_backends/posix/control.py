@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from remoteobj._wire.shm import LANE_BYTES, Lane, SharedFile
+from remoteobj._wire.shm import REGION_BYTES, SharedFile, ShmRegion
 
 # Orders to the supervisor: what to do, a ticket that is unique to one process, its index.
 ORDER = struct.Struct("<QQQ")
@@ -54,12 +54,12 @@ def is_living_worker(file: SharedFile, pid: int) -> bool:
 
 
 def _status_offset(ticket: int) -> int:
-    return ticket * _STATUS.size % LANE_BYTES
+    return ticket * _STATUS.size % REGION_BYTES
 
 
-def lanes(file: SharedFile, index: int) -> tuple[Lane, Lane]:
-    """The lanes to and from worker `index`. They follow the table in the sparse transfer file."""
-    return Lane(file, 2 * index + 1), Lane(file, 2 * index + 2)
+def regions(file: SharedFile, index: int) -> tuple[ShmRegion, ShmRegion]:
+    """The regions to and from worker `index`. They follow the table in the sparse transfer file."""
+    return ShmRegion(file, 2 * index + 1), ShmRegion(file, 2 * index + 2)
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
