@@ -13,7 +13,7 @@ from typing import Any
 from remoteobj._backends.base import Factory
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
-    Packet,
+    Sealed,
     dumps,
     dumps_carefully,
     seal,
@@ -31,9 +31,9 @@ class Bootstrap:
     search_path: list[str]
     module_files: dict[str, str | None]
     log_level: int
-    registered_envs: dict[str, list[Packet]]
-    initializer: Packet
-    factory: Packet
+    registered_envs: dict[str, list[Sealed]]
+    initializer: Sealed
+    factory: Sealed
 
     def __call__(self) -> Any:
         sys.path += [folder for folder in self.search_path if folder not in sys.path]
@@ -51,33 +51,34 @@ class Bootstrap:
 def make_bootstraps(
     factories: Sequence[Factory], initializer: Callable[[], object] | None
 ) -> tuple[list[Bootstrap], set[str]]:
-    """Return a recipe for each factory, and the modules that they all will import."""
+    """Return a bootstrap for each factory, and the modules that they all will import."""
     registered = _registered_envs()
-    setup = _close(initializer, "initializer", set())
-    shared = list(sys.path), _module_files(), logging.root.level, registered, setup
     modules = set(registered)
-    bootstraps = [Bootstrap(*shared, _close(factory, "factory", modules)) for factory in factories]
-    return bootstraps, modules - {"__main__"}
+    known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
+    setup = _seal(initializer, "initializer", set(), known)
+    shared = list(sys.path), _module_files(), logging.root.level, registered, setup
+    sealed = [_seal(factory, "factory", modules, known) for factory in factories]
+    return [Bootstrap(*shared, factory) for factory in sealed], modules - {"__main__"}
 
 
-def _close(value: object, name: str, modules: set[str]) -> Packet:
+def _seal(value: object, name: str, modules: set[str], known: dict[bytes, bytes]) -> Sealed:
     try:
-        return seal(dumps_carefully(value, modules))
+        return seal(dumps_carefully(value, modules), known)
     except PICKLING_ERRORS as error:
         attempt = f"pickle the {name} (build what cannot be pickled inside it)"
         raise serialization_error(attempt, error) from error
 
 
-def _open(packet: Packet, name: str) -> Any:
+def _open(packet: Sealed, name: str) -> Any:
     try:
         return unseal(packet)
     except PICKLING_ERRORS as error:
         raise serialization_error(f"unpickle the {name}", error) from error
 
 
-def _registered_envs() -> dict[str, list[Packet]]:
+def _registered_envs() -> dict[str, list[Sealed]]:
     """What the caller has registered, so that a factory need only name an id."""
-    registered: dict[str, list[Packet]] = {}
+    registered: dict[str, list[Sealed]] = {}
     for module in _REGISTRIES:
         for env_id, spec in list(getattr(sys.modules.get(module), "registry", {}).items()):
             with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the rest.
@@ -95,7 +96,7 @@ def _lazily(spec: Any) -> Any:
     return replace(spec, entry_point=f"{module}:{name}") if importable else spec
 
 
-def _register(registered: dict[str, list[Packet]]) -> None:
+def _register(registered: dict[str, list[Sealed]]) -> None:
     for module, packets in registered.items():
         # Making one of these envs imports its package, which registers them all again.
         warnings.filterwarnings("ignore", ".*Overriding environment")

@@ -14,7 +14,7 @@ from remoteobj._backends.bootstrap import make_bootstraps
 from remoteobj._host.host import Host
 from remoteobj._proxy.group import close_all
 from remoteobj._wire.channel import Deliver
-from remoteobj._wire.serialize import Packet, seal
+from remoteobj._wire.serialize import Bundle, Packet, Sealed, reopen, seal
 from remoteobj._wire.system import after_fork, pipe
 
 # No CPU is reserved, so that more envs than CPUs still start.
@@ -64,7 +64,7 @@ class _Actor:
         self._host = Host()
         self._is_new = True
 
-    def answer(self, request: bytes | Packet) -> bytes | Packet:
+    def answer(self, request: bytes | Sealed) -> bytes | Sealed:
         if self._is_new:  # Only now is the caller's connection among the sockets.
             self._is_new = False
             _keep_sockets_from_children()
@@ -91,15 +91,13 @@ def _keep_sockets_from_children() -> None:
     after_fork(close_them)
 
 
-def _for_ray(packet: Packet) -> bytes | Packet:
+def _for_ray(packet: Packet) -> bytes | Sealed:
     """Ray passes bytes as they are, and pickles a tuple once more."""
-    return seal(packet) if packet[1] else bytes(packet[0])
+    return seal(packet) if isinstance(packet, Bundle) else bytes(packet)
 
 
-def _from_ray(message: bytes | Packet) -> Packet:
-    if isinstance(message, bytes):
-        return message, ()
-    return message[0], [bytearray(buffer) for buffer in message[1]]
+def _from_ray(message: bytes | Sealed) -> Packet:
+    return message if isinstance(message, bytes) else reopen(message)
 
 
 class _RayLauncher:

@@ -75,7 +75,7 @@ class ObsBuffer:
             places.append((shape, _usual(array.dtype), size))
             size += math.prod(shape) * array.dtype.itemsize
             size += -size % 64
-        buffer = memory.map(size)
+        buffer = memory.map(0, size)
         self.arrays = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in places]
 
     def cells(self, env: int) -> list[Any]:

@@ -19,17 +19,19 @@ from typing import Any
 
 from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
-from remoteobj._wire.serialize import Packet
-from remoteobj._wire.shm import ShmRegion
+from remoteobj._wire.serialize import Bundle, Packet
+from remoteobj._wire.shm import ShmRegion, allocate
 
 Deliver = Callable[[int, Packet], None]
 
 _LARGE = 32 * 1024  # From this size on, shared memory beats the pipe.
-_LONGEST_READ = 64 * 1024  # What a pipe holds.
 _WHOLE_OR_NOTHING = getattr(select, "PIPE_BUF", 0)  # A pipe never takes part of such a write.
 
 
 class Channel:
+    # Whether what cannot be written at once is copied, so that the sender may change it meanwhile.
+    copies_backlog = True
+
     def __init__(
         self, reader: FileIO, writer: FileIO, incoming: ShmRegion, outgoing: ShmRegion
     ) -> None:
@@ -39,42 +41,44 @@ class Channel:
             os.set_blocking(fd, False)
         self.last_sent = 0
         self.last_read = 0
-        # Each entry is a frame, followed by the counts of its bytes that have been written.
+        # Each entry is some bytes, followed by the counts of them that have been written.
         self.backlog: deque[list[Any]] = deque()
         self._inbox = bytearray()
+        self._large_frame: list[Any] = []  # Like such an entry, for a frame that is being read.
+        self._copied_out: memoryview | None = None  # A shared message, until it is delivered.
         self._outgoing, self._incoming = outgoing, incoming
         self._peer_has_read = 0
         self._write: Callable[[Any], int] = partial(os.write, self.write_fd)
-        self._short_reads = map(reader.read, repeat(_LARGE))
+        self._reads = map(reader.read, repeat(_LARGE))
 
-    def send(self, number: int, packet: Packet) -> None:
-        """Queue a copy of `packet`, and start writing it if nothing is ahead."""
-        data, buffers = packet
-        if buffers or len(data) >= _LARGE:
-            frame = self._frame_bundle(number, framing.bundle(packet))
+    def send(self, call_id: int, packet: Packet) -> None:
+        """Queue `packet`, and start writing it if nothing is ahead."""
+        if type(packet) is bytes and len(packet) < _LARGE:
+            pieces = [HEADER.pack(call_id, self.last_read, PLAIN, len(packet)) + packet]
         else:
-            frame = HEADER.pack(number, self.last_read, PLAIN, len(data)) + data
-        if len(frame) <= _WHOLE_OR_NOTHING and not self.backlog:
+            pieces = self._frame_bundle(call_id, framing.bundle(packet))
+        if len(pieces) == 1 and len(pieces[0]) <= _WHOLE_OR_NOTHING and not self.backlog:
             previous = self.last_sent
             try:
-                self.last_sent = number  # No interrupt can come between this and the write.
-                self._write(frame)
+                self.last_sent = call_id  # No interrupt can come between this and the write.
+                self._write(pieces[0])
                 return
             except (BlockingIOError, BrokenPipeError):
                 self.last_sent = previous
-        first = not self.backlog
-        self.last_sent = number
-        self.backlog.append([frame, 0])
+        first, entries = not self.backlog, [[piece, 0] for piece in pieces]
+        self.last_sent = call_id
+        self.backlog += entries
         if first:
             self.flush()
 
-    def _frame_bundle(self, number: int, pieces: list[Any]) -> bytes:
+    def _frame_bundle(self, call_id: int, pieces: list[Any]) -> list[Any]:
         kind, size = BUNDLE, sum(map(len, pieces))
         if size >= _LARGE:
-            offset = self._outgoing.write(pieces, size, number, self._peer_has_read)
+            offset = self._outgoing.write(pieces, size, call_id, self._peer_has_read)
             if offset is not None:
                 pieces, kind, size = [PLACE.pack(offset, size)], SHARED, PLACE.size
-        return b"".join([HEADER.pack(number, self.last_read, kind, size), *pieces])
+        pieces = [HEADER.pack(call_id, self.last_read, kind, size), *pieces]
+        return [b"".join(pieces)] if self.copies_backlog or size < _LARGE else pieces
 
     def flush(self) -> bool:
         """Write what the pipe takes now. Return whether it took anything."""
@@ -105,40 +109,59 @@ class Channel:
         Return whether any bytes moved. Raise EOFError once the peer is gone.
         """
         moved = self.flush() if self.backlog else False
+        if self._large_frame:
+            return self._read_large_frame(deliver) or moved
         inbox = self._inbox
-        had, reads = len(inbox), self._short_reads
-        if had:  # Stop at the end of a large frame, so that its arrays can keep the inbox's memory.
-            missing = frame_size(inbox) - had
-            reads = map(self._reader.read, [min(missing, _LONGEST_READ)] if missing > 0 else [])
-        for chunk in reads:
-            if not chunk:
-                if chunk is None:
-                    return moved
-                raise EOFError
-            inbox += chunk
-            break
+        if not inbox or len(inbox) < frame_size(inbox):
+            for chunk in self._reads:
+                if not chunk:
+                    if chunk is None:
+                        return moved
+                    raise EOFError
+                inbox += chunk
+                break
         while len(inbox) >= HEADER_SIZE:
-            number, peer_has_read, kind, size = HEADER.unpack_from(inbox)
+            call_id, self._peer_has_read, kind, size = HEADER.unpack_from(inbox)
             end = HEADER_SIZE + size
             if len(inbox) < end:
+                if size >= _LARGE:  # The rest is read straight into memory that arrays can keep.
+                    frame = allocate(end)
+                    frame[: len(inbox)] = inbox
+                    self._large_frame, self._inbox = [frame, len(inbox)], bytearray()
                 break
-            self._peer_has_read = peer_has_read
-            if kind == PLAIN:
-                deliver(number, (inbox[HEADER_SIZE:end], ()))
-            else:
-                deliver(number, self._open_bundle(kind, inbox[:end] if inbox[end:] else inbox))
-            self.last_read = number
+            body = inbox[HEADER_SIZE:end]
+            deliver(call_id, body if kind == PLAIN else self._open_bundle(kind, body))
+            self.last_read, self._copied_out = call_id, None
             self._inbox = inbox = inbox[end:]
+        return True
+
+    def _read_large_frame(self, deliver: Deliver) -> bool:
+        entry = self._large_frame
+        if len(entry) > 2:
+            entry[1:] = [entry[1] + (entry[2] or 0)]
+        frame, filled = entry
+        if filled < len(frame):
+            entry += map(self._reader.readinto, (frame[filled:],))
+            if entry[2] == 0:
+                raise EOFError
+            if entry[2] != len(frame) - filled:
+                return entry[2] is not None
+        call_id = HEADER.unpack_from(frame)[0]
+        deliver(call_id, framing.unbundle(frame[HEADER_SIZE:]))
+        self.last_read, self._large_frame = call_id, []
         return True
 
     def release(self) -> None:
         self.backlog.clear()
+        self._large_frame = []
         self._write = self._writer.write  # Raises, where a bare number might have been reused.
         self._reader.close()
         self._writer.close()
 
-    def _open_bundle(self, kind: int, frame: bytearray) -> Packet:
-        body = memoryview(frame)[HEADER_SIZE:]
-        if kind == SHARED:
-            body = self._incoming.read(*PLACE.unpack(body))
-        return framing.unbundle(body)
+    def _open_bundle(self, kind: int, body: bytearray) -> Bundle:
+        if kind != SHARED:
+            return framing.unbundle(memoryview(body))
+        if self._copied_out is None:
+            self._copied_out = self._incoming.read(*PLACE.unpack(body))
+            self._incoming.discard(*PLACE.unpack(body))
+        return framing.unbundle(self._copied_out)

@@ -65,7 +65,7 @@ def _freeze(value: Any, local: bool) -> Any:
 
 def _freeze_object(value: Any, local: bool) -> Any:
     try:
-        return _PICKLED, (pickle.dumps(value, 4), ()) if local else seal(dumps(value))
+        return _PICKLED, seal(pickle.dumps(value, 4)) if local else seal(dumps(value))
     except PICKLING_ERRORS as error:
         if local:
             return _KEPT, _copy_if_possible(value)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from remoteobj._errors import RemoteError
-from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, seal, unseal
+from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
 
 
 class RemoteTraceback(Exception):
@@ -31,7 +31,7 @@ class Failure:
         return _arrive, (_faithful_packet(error), summary, trace, self.attempt)
 
 
-def _arrive(packet: Packet | None, summary: str, trace: str, attempt: str | None) -> Failure:
+def _arrive(packet: Sealed | None, summary: str, trace: str, attempt: str | None) -> Failure:
     error: Exception = RemoteError(summary)
     if packet is not None:
         with suppress(*PICKLING_ERRORS):  # Its class may exist only in the worker.
@@ -41,7 +41,7 @@ def _arrive(packet: Packet | None, summary: str, trace: str, attempt: str | None
     return Failure(error, attempt)
 
 
-def _faithful_packet(error: Exception) -> Packet | None:
+def _faithful_packet(error: Exception) -> Sealed | None:
     """Pickle `error` in the first way that gives back its type and message."""
     for candidate in _candidates(error):
         with suppress(*PICKLING_ERRORS):

@@ -1,6 +1,6 @@
 """The bytes of a message, with no I/O.
 
-A frame is a header and a body. The header holds the message's number, so a body that cannot be
+A frame is a header and a body. The header holds the call's id, so a body that cannot be
 unpickled still reaches the right command. The body is one of:
 
 - `PLAIN`: a pickle;
@@ -11,10 +11,10 @@ unpickled still reaches the right command. The body is one of:
 import struct
 from typing import Any
 
-from remoteobj._wire.serialize import Packet
+from remoteobj._wire.serialize import Bundle, Packet
 
 PLAIN, BUNDLE, SHARED = range(3)
-# Number, the last number that the sender has finished reading, kind of body, size of body.
+# Call id, the last id that the sender has finished reading, kind of body, size of body.
 HEADER = struct.Struct("<QQQQ")
 HEADER_SIZE = HEADER.size
 PLACE = struct.Struct("<QQ")  # Offset, size.
@@ -31,12 +31,13 @@ def frame_size(data: bytes | bytearray) -> int:
 
 def bundle(packet: Packet) -> list[Any]:
     """The pieces that, end to end, make the packet's bundle."""
-    parts = [packet[0], *packet[1]]
+    parts = [packet.data, *packet.buffers] if isinstance(packet, Bundle) else [packet]
     table = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    return [piece for part in (table, *parts) for piece in (part, bytes(-len(part) % _ALIGNMENT))]
+    padded = [piece for part in (table, *parts) for piece in (part, bytes(-len(part) % _ALIGNMENT))]
+    return list(filter(len, padded))
 
 
-def unbundle(body: memoryview) -> Packet:
+def unbundle(body: memoryview) -> Bundle:
     """Split a bundle into views of `body`."""
     (count,) = struct.unpack_from("<Q", body)
     end = 8 * (count + 1)
@@ -45,4 +46,4 @@ def unbundle(body: memoryview) -> Packet:
         start = end + -end % _ALIGNMENT
         end = start + size
         parts.append(body[start:end])
-    return parts[0], parts[1:]
+    return Bundle(parts[0], parts[1:])

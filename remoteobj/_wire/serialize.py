@@ -1,28 +1,39 @@
 """Values to packets and back: marshal or plain pickle where that is right, else cloudpickle."""
 
+import copyreg
 import io
 import marshal
 import pickle
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from remoteobj._errors import SerializationError
 
-# A pickle, and the array memory that it refers to without containing.
-Packet = tuple[Any, Sequence[Any]]
+
+class Bundle(NamedTuple):
+    """A pickle, and the array memory that it refers to without containing."""
+
+    data: Any
+    buffers: Sequence[Any]
+
+
+Packet = bytes | bytearray | Bundle
+# A packet that can be kept or pickled: its data in chunks, and copies of its buffers.
+Sealed = tuple[list[bytes], list[bytes]]
 
 # Pickling runs the user's code, which may raise anything or even try to exit.
 PICKLING_ERRORS = (Exception, SystemExit)
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-_SHORT_ATOMS = ATOMS - {str, bytes}  # Marshal stops at 2 GiB.
-_MARSHAL_VERSION = 2  # The last that does not spend time on shared references.
+SHORT_ATOMS = ATOMS - {str, bytes}
+_CHUNK_BYTES = 64 * 1024
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
 
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -31,8 +42,8 @@ _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 class Plain(tuple[Any, ...]):
     """A promise of nothing but `ATOMS` in tuples, lists and dicts. It arrives as a tuple.
 
-    It travels by marshal, which takes a tenth off a cheap step, but which would turn an array or a
-    NumPy scalar into bytes without a word.
+    It travels by marshal, which is faster than pickle, but which would turn an array or a NumPy
+    scalar into bytes without a word.
     """
 
     __slots__ = ()
@@ -41,9 +52,13 @@ class Plain(tuple[Any, ...]):
 def dumps(value: Any) -> Packet:
     """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
     if type(value) is Plain:
-        return marshal.dumps(tuple(value), _MARSHAL_VERSION), ()
-    if type(value) in _SHORT_ATOMS:
-        return marshal.dumps(value, _MARSHAL_VERSION), ()
+        value = tuple(value)
+        try:
+            return marshal.dumps(value)
+        except ValueError:  # It stops at 2 GiB.
+            pass
+    elif type(value) in SHORT_ATOMS:
+        return marshal.dumps(value)
     buffers: list[pickle.PickleBuffer] = []
     try:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)
@@ -55,37 +70,60 @@ def dumps(value: Any) -> Packet:
     if data.find(b"__main__") >= 0 or data.find(b"_reconstruct") >= 0 or _modules_sent_by_value():
         return dumps_carefully(value)
     if not buffers:
-        return data, ()
+        return data
     views = [buffer.raw() for buffer in buffers]
-    return dumps_carefully(value) if any(view.readonly for view in views) else (data, views)
+    return dumps_carefully(value) if any(view.readonly for view in views) else Bundle(data, views)
 
 
-def dumps_carefully(value: object, modules: set[str] | None = None) -> Packet:
+def dumps_carefully(value: object, modules: set[str] | None = None) -> Bundle:
     """Pickle with cloudpickle, adding to `modules` those that unpickling will import."""
+    return _dump(_CarefulPickler, value, modules=set() if modules is None else modules)
+
+
+def dumps_by_reference(value: object) -> Bundle:
+    """Pickle for this process alone, so that classes and functions stay the very same."""
+    return _dump(pickle.Pickler, value, dispatch_table=_WITH_ARRAYS)
+
+
+def _dump(kind: type[pickle.Pickler], value: object, **settings: Any) -> Bundle:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _CarefulPickler(file, 5, buffer_callback=buffers.append)
-    pickler.modules = set() if modules is None else modules
+    pickler = kind(file, 5, buffer_callback=buffers.append)
+    for name, setting in settings.items():
+        setattr(pickler, name, setting)
     pickler.dump(value)
-    return file.getvalue(), [buffer.raw() for buffer in buffers]
+    return Bundle(file.getvalue(), [buffer.raw() for buffer in buffers])
 
 
 def loads(packet: Packet) -> Any:
     """Unpickle a packet, whose buffers become the memory of the arrays."""
-    data, buffers = packet
+    data, buffers = packet if type(packet) is Bundle else (packet, None)
     if data[0] != _PICKLE_STARTS_WITH:
         return marshal.loads(data)
-    return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
+    return pickle.loads(data, buffers=buffers)
 
 
-def seal(packet: Packet) -> Packet:
-    """Detach a packet from its arrays, so that it can be kept, or pickled in turn."""
-    return packet[0], tuple(map(bytes, packet[1]))
+def seal(packet: Packet, known: dict[bytes, bytes] | None = None) -> Sealed:
+    """Detach a packet from its arrays. Packets sealed with one `known` share their equal parts."""
+    data, views = packet if type(packet) is Bundle else (packet, ())
+    if known is None:
+        return [bytes(data)], list(map(bytes, views))
+    chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+    return (
+        [known.setdefault(chunk, chunk) for chunk in map(bytes, chunks)],
+        [known.setdefault(buffer, buffer) for buffer in map(bytes, views)],
+    )
 
 
-def unseal(packet: Packet) -> Any:
+def reopen(sealed: Sealed) -> Packet:
+    """A packet with memory of its own."""
+    chunks, buffers = sealed
+    return Bundle(b"".join(chunks), list(map(bytearray, buffers)))
+
+
+def unseal(sealed: Sealed) -> Any:
     """Make a new copy of a sealed packet's value."""
-    return loads((packet[0], [bytearray(buffer) for buffer in packet[1]]))
+    return loads(reopen(sealed))
 
 
 def introduce(values: Iterable[object]) -> None:
@@ -104,16 +142,25 @@ def serialization_error(attempt: str, cause: BaseException) -> SerializationErro
 _modules_sent_by_value = cloudpickle.list_registry_pickle_by_value
 
 
+def _reduce_array(array: Any) -> Any:
+    if array.dtype.hasobject:
+        return array.__reduce__()
+    if not array.nbytes:
+        return np.empty, (array.shape, array.dtype)
+    memory = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
+    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(memory))
+
+
+_WITH_ARRAYS = ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
+
+
 class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
     modules: set[str]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray and not value.dtype.hasobject:
-            if not value.nbytes:
-                return np.empty, (value.shape, value.dtype)
-            memory = np.require(value, requirements=("C", "W")).reshape(-1).view(np.uint8)
-            return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(memory))
+        if kind is np.ndarray:
+            return _reduce_array(value)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
             return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         recipe = super().reducer_override(value)

@@ -6,18 +6,19 @@ orders the two on every processor.
 
 import mmap
 import os
+from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from remoteobj._wire.system import nameless_file
+from remoteobj._wire.system import nameless_file, on_linux
 
 REGION_BYTES = 64 * 1024 * 1024
 
 
 class Memory(Protocol):
-    def map(self, size: int) -> Any:
-        """A writable buffer: the same memory for everyone who asks for this size."""
+    def map(self, offset: int, size: int) -> Any:
+        """A writable buffer. `offset` is a multiple of the page size."""
 
 
 class PrivateMemory:
@@ -25,8 +26,8 @@ class PrivateMemory:
 
     _buffer: Any = None
 
-    def map(self, size: int) -> Any:
-        if self._buffer is None or len(self._buffer) != size:
+    def map(self, offset: int, size: int) -> Any:
+        if self._buffer is None:
             self._buffer = np.zeros(size, np.uint8)
         return self._buffer
 
@@ -39,10 +40,10 @@ class SharedFile:
     def __init__(self, fd: int | None = None) -> None:
         self.fd = nameless_file() if fd is None else fd
 
-    def map(self, size: int) -> Any:
-        if os.fstat(self.fd).st_size < size:
-            os.ftruncate(self.fd, size)
-        return mmap.mmap(self.fd, size)
+    def map(self, offset: int, size: int) -> Any:
+        if os.fstat(self.fd).st_size < offset + size:
+            os.ftruncate(self.fd, offset + size)
+        return mmap.mmap(self.fd, size, offset=offset)
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
@@ -54,23 +55,26 @@ class SharedFile:
 
 
 class ShmRegion:
-    """A stretch of a shared file that carries large messages one way."""
+    """A stretch of a shared file that carries large messages one way.
 
-    def __init__(self, file: SharedFile, index: int) -> None:
-        self._file = file
+    Its first `reused_bytes` stay allocated, because new pages cost more than the copy does.
+    """
+
+    def __init__(self, file: SharedFile, index: int, reused_bytes: int) -> None:
+        self._file, self._reused_bytes = file, reused_bytes
         self._start = index * REGION_BYTES
         self._used = 0
-        self._last_number = 0
+        self._last_id = 0
 
-    def write(self, pieces: list[Any], size: int, number: int, peer_has_read: int) -> int | None:
-        """Store message `number` and return its offset, or `None` if there is no room."""
-        offset = 0 if peer_has_read >= self._last_number else self._used
+    def write(self, pieces: list[Any], size: int, call_id: int, peer_has_read: int) -> int | None:
+        """Store a message and return its offset, or `None` if there is no room."""
+        offset = 0 if peer_has_read >= self._last_id else self._used
         if offset + size > REGION_BYTES:
             return None
-        self._last_number, self._used = number, offset + size
+        self._last_id, self._used = call_id, offset + size + -size % mmap.PAGESIZE
         position = self._start + offset
         try:
-            for piece in filter(len, pieces):
+            for piece in pieces:
                 if os.pwrite(self._file.fd, piece, position) != len(piece):
                     return None
                 position += len(piece)
@@ -80,7 +84,17 @@ class ShmRegion:
 
     def read(self, offset: int, size: int) -> memoryview:
         """Copy a message out, into memory that its arrays can keep."""
-        body = np.empty(size, np.uint8).data
+        body = allocate(size)
         if os.preadv(self._file.fd, [body], self._start + offset) != size:
             raise EOFError("shared memory was cut short")
         return body
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give back a message's pages, before the writer is told that it may use them again."""
+        if offset + size > self._reused_bytes and on_linux():
+            with suppress(OSError), self._file.map(self._start + offset, size) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+
+
+def allocate(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data  # Unlike a bytearray, this gets huge pages.

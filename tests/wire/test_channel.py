@@ -29,8 +29,8 @@ class Wire:
         reader, self.spout = pipe()
         idle_reader, idle_writer = pipe()
         os.set_blocking(self.tap.fileno(), False)
-        self.sender = Channel(idle_reader, writer, ShmRegion(file, 0), ShmRegion(file, 1))
-        self.receiver = Channel(reader, idle_writer, ShmRegion(file, 1), ShmRegion(file, 0))
+        self.sender = Channel(idle_reader, writer, *(ShmRegion(file, i, 0) for i in (0, 1)))
+        self.receiver = Channel(reader, idle_writer, *(ShmRegion(file, i, 0) for i in (1, 0)))
         self.received = []
 
     def encode(self, value):
@@ -90,7 +90,7 @@ def test_arrays_arrive_writable_and_aligned(value):
 
 
 def test_large_messages_use_shared_memory_until_it_is_full(monkeypatch):
-    monkeypatch.setattr(shm, "REGION_BYTES", 250_000)
+    monkeypatch.setattr(shm, "REGION_BYTES", 61 * 4096)
     values = [np.full(100_000, index, np.uint8) for index in range(4)]
     with wire() as line:
         frames = list(map(line.encode, values))
@@ -108,10 +108,11 @@ def test_small_messages_queue_behind_a_full_pipe():
     assert line.received == [(n + 1, n) for n in range(line.sender.last_sent)]
 
 
-def test_an_interrupted_delivery_is_repeated():
+@pytest.mark.parametrize("size", [3, 5_000], ids=["in the pipe", "in shared memory"])
+def test_an_interrupted_delivery_is_repeated(size):
     with wire() as line:
-        line.spout.write(line.encode(np.arange(3)) + line.encode("next"))
+        line.spout.write(line.encode(np.arange(size)) + line.encode("next"))
         with pytest.raises(ZeroDivisionError):
             line.receiver.exchange(lambda *_: 1 / 0)
         line.receiver.exchange(line.deliver)
-    assert_same(line.received, [(1, np.arange(3)), (2, "next")])
+    assert_same(line.received, [(1, np.arange(size)), (2, "next")])

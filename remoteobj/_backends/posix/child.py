@@ -31,6 +31,7 @@ def main(index: int, requests: int, replies: int, transfer: int, memory: int) ->
     control.claim_pid(SharedFile(transfer))
     regions = control.regions(SharedFile(transfer), index)
     channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *regions)
+    channel.copies_backlog = False  # A reply is written in full before the object runs again.
     SharedFile.inherited = SharedFile(memory)
     after_fork(channel.release)  # A fork made by the object must never answer for it.
     _start_afresh()

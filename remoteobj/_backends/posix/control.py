@@ -59,7 +59,8 @@ def _status_offset(ticket: int) -> int:
 
 def regions(file: SharedFile, index: int) -> tuple[ShmRegion, ShmRegion]:
     """The regions to and from worker `index`. They follow the table in the sparse transfer file."""
-    return ShmRegion(file, 2 * index + 1), ShmRegion(file, 2 * index + 2)
+    reused = (1 if index else 16) * 2**20  # A proxy has one worker, and a batch may have hundreds.
+    return ShmRegion(file, 2 * index + 1, reused), ShmRegion(file, 2 * index + 2, reused)
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
