@@ -24,12 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Batches fork their workers from the test where they can, which saves starting an interpreter.
-FORKED = "fork", "each", "two"
+FORKED = "fork", "each", "two", "caller"
 VARIANTS = {
     "quick": {
         "backend": ["fresh", "fork"],
         "make_proxy": ["local", "fresh"],
-        "make_batch": ["sync", "each", "two"],
+        "make_batch": ["sync", "each", "two", "caller"],
         "make_async": ["each", "two"],
     },
     "extended": {
@@ -123,7 +123,8 @@ def _batch_maker(name, monkeypatch, closing):
     def make(env_fns, *args, **options):
         if name == "sync":
             return closing(remoteobj.SyncBatch(env_fns, *args, **options))
-        options.setdefault("workers", None if name == "each" else 2)
+        options.setdefault("workers", {"each": None, "caller": 1}.get(name, 2))
+        options.setdefault("use_caller", name == "caller")
         options.setdefault("backend", _backend(name, monkeypatch))
         return closing(remoteobj.AsyncBatch(env_fns, *args, **options))
 

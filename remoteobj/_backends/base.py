@@ -1,8 +1,11 @@
 """All that a backend implements: launch a `Launcher`, which starts workers behind `Transport`s."""
 
+import errno
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Protocol
 
@@ -11,6 +14,19 @@ from remoteobj._wire.serialize import Packet
 from remoteobj._wire.shm import Memory
 
 Factory = Callable[[], Any]
+
+# What closes this process's own workers at exit. Some backends must run it ahead of other hooks.
+exit_hooks: list[Callable[[], None]] = []
+
+
+@dataclass(frozen=True)
+class ExitInfo:
+    """How a worker ended."""
+
+    event: str  # Such as "was killed by SIGSEGV".
+    exitcode: int | None = None
+    reason: str = ""
+    is_intended: bool = False
 
 
 class Transport(Protocol):
@@ -25,7 +41,7 @@ class Transport(Protocol):
     def backlog(self) -> Sized:
         """Not empty while `exchange` should also be called when `write_fd` is writable."""
 
-    def send(self, number: int, packet: Packet) -> None:
+    def send(self, call_id: int, packet: Packet) -> None:
         """Queue a copy of `packet`."""
 
     def exchange(self, deliver: Deliver) -> bool:
@@ -43,8 +59,8 @@ class Transport(Protocol):
     def kill(self) -> None:
         """End the worker and what it started."""
 
-    def obituary(self) -> tuple[int | None, str, str]:
-        """After the end: the exit code, what happened, and the likely reason or ""."""
+    def exit_info(self) -> ExitInfo:
+        """Asked once the worker is gone."""
 
     def release(self) -> None:
         """Close this process's descriptors, leaving the worker alone."""
@@ -81,8 +97,20 @@ class Backend(ABC):
         self._initializer = initializer
         self._start_timeout = check_limit("start_timeout", start_timeout)
 
+    def _check_room(self, workers: int) -> None:  # noqa: B027
+        """Refuse a number of workers that could never start, before anything is prepared."""
+
     @abstractmethod
-    def _launch(self, factories: Sequence[Factory]) -> Launcher: ...
+    def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
+        """If `caller_works`, the caller needs a core too while the workers run."""
+
+
+def out_of_descriptors(workers: int) -> OSError:
+    return OSError(
+        errno.EMFILE,
+        f"too many open files to start {workers} worker(s): the limit (ulimit -n) is "
+        f"{os.sysconf('SC_OPEN_MAX')}. Raise it, or pass a smaller workers=",
+    )
 
 
 def check_limit(name: str, seconds: object) -> float:

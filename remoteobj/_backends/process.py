@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal
 
-from remoteobj._backends.base import Backend, Factory, Launcher
+from remoteobj._backends.base import Backend, ExitInfo, Factory, Launcher, out_of_descriptors
 from remoteobj._backends.bootstrap import make_bootstraps
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._wire.channel import Channel
@@ -30,6 +30,7 @@ _THREAD_VARIABLES = (
 # A worker that sees these takes itself for a rank of the caller's MPI job, and hangs.
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _SUPERVISOR_EXIT_SECONDS = 1.5
+_WORKER_BYTES = 2 * 2**20  # Less than even an idle worker takes.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _inherited_factories: Sequence[Factory] = ()
@@ -60,9 +61,22 @@ class ProcessBackend(Backend):
         if not all(isinstance(text, str) for item in self._environ.items() for text in item):
             raise TypeError(f"environ must map strings to strings, not {environ!r}")
 
-    def _launch(self, factories: Sequence[Factory]) -> Launcher:
+    def _check_room(self, workers: int) -> None:
         require_posix()
-        return _ProcessLauncher(self, factories)
+        if 2 * workers > os.sysconf("SC_OPEN_MAX"):
+            raise out_of_descriptors(workers)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limits = {"its memory": memory // _WORKER_BYTES, "ulimit -u": os.sysconf("SC_CHILD_MAX")}
+        for name, limit in limits.items():
+            if 0 < limit < workers:
+                raise OSError(
+                    f"this system cannot run {workers} workers: {name} allows at most {limit}. "
+                    'Pass a smaller workers=, such as "auto"'
+                )
+
+    def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
+        require_posix()
+        return _ProcessLauncher(self, factories, len(factories) + caller_works)
 
     def _worker_environ(self, workers: int) -> dict[str, str]:
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
@@ -75,9 +89,10 @@ class ProcessBackend(Backend):
 
 
 class _ProcessLauncher:
-    def __init__(self, backend: ProcessBackend, factories: Sequence[Factory]) -> None:
-        self._backend, self._factories = backend, factories
-        self._environ = backend._worker_environ(len(factories))
+    def __init__(self, backend: ProcessBackend, factories: Sequence[Factory], busy: int) -> None:
+        """`busy` is the number of processes that share the cores."""
+        self._backend, self._factories, self._busy = backend, factories, busy
+        self._environ = backend._worker_environ(busy)
         self._folder = os.getcwd()
         self._tickets = itertools.count()
         self._supervisor: _Supervisor | None = None
@@ -106,7 +121,7 @@ class _ProcessLauncher:
             self._supervisor = _Supervisor(self._run_supervisor, self._backend._start_timeout)
         transport = _ProcessTransport(self._supervisor, self.transfer, next(self._tickets), index)
         # With more workers than cores, a spinning caller only holds up those that wait for a turn.
-        transport.rewards_spinning = len(self._factories) <= usable_cores()
+        transport.rewards_spinning = self._busy <= usable_cores()
         return transport
 
     def _run_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
@@ -164,7 +179,7 @@ def _build_inherited(index: int) -> Any:
 class _Supervisor:
     """The caller's handle on a supervisor process."""
 
-    def __init__(self, run: Callable[[socket.socket, socket.socket], int], patience: float) -> None:
+    def __init__(self, run: Callable[[socket.socket, socket.socket], int], seconds: float) -> None:
         self.socket, theirs = control.socket_pair()
         try:
             with theirs:
@@ -172,7 +187,7 @@ class _Supervisor:
         except BaseException:
             self.socket.close()
             raise
-        self.socket.settimeout(min(patience, 1e6))
+        self.socket.settimeout(min(seconds, 1e6))
 
     def order(self, what: int, ticket: int, index: int = 0, fds: Sequence[int] = ()) -> bool:
         """Return whether the supervisor was there to take the order."""
@@ -205,8 +220,8 @@ class _Supervisor:
 class _ProcessTransport(Channel):
     rewards_spinning = False
 
-    def __init__(self, boss: _Supervisor, transfer: SharedFile, ticket: int, index: int) -> None:
-        self._supervisor, self._transfer, self._ticket = boss, transfer, ticket
+    def __init__(self, owner: _Supervisor, transfer: SharedFile, ticket: int, index: int) -> None:
+        self._supervisor, self._transfer, self._ticket = owner, transfer, ticket
         with ExitStack() as theirs, ExitStack() as ours:
             their_reader, writer = pipe()
             theirs.push(their_reader)
@@ -214,7 +229,9 @@ class _ProcessTransport(Channel):
             reader, their_writer = pipe()
             theirs.push(their_writer)
             ours.push(reader)
-            boss.order(control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()])
+            owner.order(
+                control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()]
+            )
             to_worker, to_caller = control.regions(transfer, index)
             super().__init__(reader, writer, to_caller, to_worker)
             ours.pop_all()
@@ -235,14 +252,15 @@ class _ProcessTransport(Channel):
             if pid and control.is_living_worker(self._transfer, pid):
                 supervisor.signal_worker(pid, what)
 
-    def obituary(self) -> tuple[int | None, str, str]:
+    def exit_info(self) -> ExitInfo:
         pid, code = control.read_status(self._transfer, self._ticket)
         if not pid:
-            return None, "failed to start", os.strerror(code) if code else "see its error output"
+            reason = os.strerror(code) if code else "see its error output"
+            return ExitInfo("failed to start", reason=reason)
         if code is None:
-            return None, "ended", ""
+            return ExitInfo("ended")
         if code >= 0:
-            return code, f"exited with code {code}", ""
+            return ExitInfo(f"exited with code {code}", code)
         name = {int(number): number.name for number in signal.Signals}.get(-code, f"signal {-code}")
         reason = "the system may have run out of memory" if -code == signal.SIGKILL else ""
-        return code, f"was killed by {name}", reason
+        return ExitInfo(f"was killed by {name}", code, reason)

@@ -9,10 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from remoteobj._backends.base import Backend, Factory, Launcher
+from remoteobj._backends.base import Backend, ExitInfo, Factory, Launcher, exit_hooks
 from remoteobj._backends.bootstrap import make_bootstraps
 from remoteobj._host.host import Host
-from remoteobj._proxy.group import close_all
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.serialize import Bundle, Packet, Sealed, reopen, seal
 from remoteobj._wire.system import after_fork, pipe
@@ -47,7 +46,7 @@ class RayBackend(Backend):
             )
         self._options = _DEFAULT_OPTIONS | actor_options
 
-    def _launch(self, factories: Sequence[Factory]) -> Launcher:
+    def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
         return _RayLauncher(make_bootstraps(factories, self._initializer)[0], self._options)
 
 
@@ -110,8 +109,9 @@ class _RayLauncher:
         if not ray.is_initialized():
             ray.init()
         # Again, so that at exit the objects are closed before Ray shuts down.
-        atexit.unregister(close_all)
-        atexit.register(close_all)
+        for hook in exit_hooks:
+            atexit.unregister(hook)
+            atexit.register(hook)
 
     def start(self, index: int) -> "_RayTransport":
         return _RayTransport(self._ray, self._actor_class.remote())
@@ -142,37 +142,37 @@ class _RayTransport:
         self._cause = "it was killed"
         self._killed = False
         self.last_sent = 0
-        self._bell, self._rope = pipe()
-        self.read_fd, self.write_fd = self._bell.fileno(), self._rope.fileno()
+        self._wakeup, self._waker = pipe()
+        self.read_fd, self.write_fd = self._wakeup.fileno(), self._waker.fileno()
         for fd in self.read_fd, self.write_fd:
             os.set_blocking(fd, False)
 
-    def send(self, number: int, packet: Packet) -> None:
+    def send(self, call_id: int, packet: Packet) -> None:
         if self.has_ended():
-            self.last_sent = number
+            self.last_sent = call_id
             return
         reference = self._actor.answer.remote(_for_ray(packet))
         outcome: list[Any] = []
         # What `reference.future()` is made of, less a lock that Ctrl-C can leave held.
-        reference._on_completed(partial(self._ring, outcome))
-        self.last_sent = number
-        self._calls.append((number, outcome, reference))
+        reference._on_completed(partial(self._wake, outcome))
+        self.last_sent = call_id
+        self._calls.append((call_id, outcome, reference))
 
-    def _ring(self, outcome: list[Any], result: Any) -> None:
+    def _wake(self, outcome: list[Any], result: Any) -> None:
         outcome.append(result)
         with suppress(OSError, ValueError):
-            self._rope.write(b"!")
+            self._waker.write(b"!")
 
     def exchange(self, deliver: Deliver) -> bool:
-        self._bell.read(4096)
+        self._wakeup.read(4096)
         moved = False
         while self._calls and self._calls[0][1]:
-            number, (result,), _ = self._calls[0]
+            call_id, (result,), _ = self._calls[0]
             if isinstance(result, BaseException):
                 self._cause = " ".join(str(result).split())
                 self.kill()
                 raise EOFError
-            deliver(number, _from_ray(result))
+            deliver(call_id, _from_ray(result))
             self._calls.popleft()
             moved = True
         return moved
@@ -188,13 +188,13 @@ class _RayTransport:
             with suppress(self._ray.exceptions.RayError, ValueError):  # From an earlier session.
                 self._ray.kill(self._actor)
         self._killed = True
-        self._ring([], None)
+        self._wake([], None)
 
-    def obituary(self) -> tuple[int | None, str, str]:
+    def exit_info(self) -> ExitInfo:
         cause = self._cause if self._ray.is_initialized() else "Ray was shut down"
-        return None, "was lost", cause.rstrip(".")
+        return ExitInfo("was lost", reason=cause.rstrip("."))
 
     def release(self) -> None:
         self._calls.clear()
-        self._bell.close()
-        self._rope.close()
+        self._wakeup.close()
+        self._waker.close()

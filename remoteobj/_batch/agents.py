@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from remoteobj._batch.results import AgentMask
-from remoteobj._data.collate import DICTS, stack
+from remoteobj._data.collate import DICTS, float_array, stack
 from remoteobj._data.spaces import is_a
+
+AgentMask = dict[Any, NDArray[np.bool_]]
 
 
 class Agents:
@@ -40,6 +42,13 @@ class Agents:
             column = [obs[agent] if here else _zeros_like(example) for obs, here in pairs]
             stacked[agent] = stack(column, space)
         return stacked
+
+
+def by_agent(values: Sequence[Any], mask: AgentMask, dtype: Any) -> dict[Any, Any]:
+    """From each env's dict of rewards or flags, an array for each agent."""
+    dicts = [value or {} for value in values]  # A reset has none.
+    agents = dict.fromkeys([*mask, *(agent for each in dicts for agent in each)])
+    return {a: float_array([each.get(a, 0) for each in dicts]).astype(dtype) for a in agents}
 
 
 def _zeros_like(value: Any) -> Any:

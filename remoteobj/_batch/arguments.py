@@ -2,24 +2,28 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from remoteobj._backends.base import Factory
+from remoteobj._data.seeds import env_seeds
 from remoteobj._wire.system import usable_cores
 
 AutoReset = bool | Literal["next_step", "same_step"]
 OnCrash = Literal["raise", "restart"]
 Workers = int | Literal["auto"] | None
 
+_MOST_ENVS = 1_000_000
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _listed(values: Any, what: str) -> list[Any]:
+def _listed(values: Any, what: str, most: int) -> list[Any]:
+    """The first items of `values`: one more than `most` shows that there are too many."""
     scalar = isinstance(values, np.ndarray) and values.ndim == 0
     if (
         scalar
@@ -27,13 +31,15 @@ def _listed(values: Any, what: str) -> list[Any]:
         or not isinstance(values, Iterable)
     ):
         raise TypeError(f"expected a list of {what}, one for each env, not {values!r:.80}")
-    return list(values)
+    return list(islice(values, most + 1))
 
 
 def one_per_env(values: Any, count: int, what: str) -> list[Any]:
-    values = _listed(values, what)
-    check_count(len(values), count, what)
-    return list(values)
+    items = _listed(values, what, count)
+    if len(items) > count and not isinstance(values, list | tuple | np.ndarray):
+        raise ValueError(f"expected {count} {what}, one for each env, but got more than that")
+    check_count(len(values if len(items) > count else items), count, what)
+    return items
 
 
 def check_count(found: int, count: int, what: str) -> None:
@@ -56,14 +62,35 @@ def options_for(options: Any, count: int) -> list[Any]:
     return each
 
 
+def seeds_for(seed: Any, ids: Sequence[int]) -> list[Any]:
+    """The seed of each env in `ids`, from a root, from `None`, or from a list of them."""
+    if isinstance(seed, np.ndarray) and seed.ndim == 0:
+        seed = seed.item()
+    if seed is None or is_integer(seed):
+        if seed is not None and seed < 0:
+            raise ValueError(f"a seed must not be negative, got {seed}")
+        return env_seeds(None if seed is None else int(seed), ids)
+    if not isinstance(seed, Iterable):
+        raise TypeError(
+            f"a seed is an integer, None, or a list with one for each env: not {seed!r}"
+        )
+    seeds = one_per_env(seed, len(ids), "seeds")
+    if not all(each is None or is_integer(each) for each in seeds):
+        raise TypeError(f"seeds must be integers, got {seeds!r:.200}")
+    return [None if each is None else int(each) for each in seeds]
+
+
 def check_factories(env_fns: Any) -> list[Factory]:
-    factories = _listed(env_fns, "functions that build an env")
+    factories = _listed(env_fns, "functions that build an env", _MOST_ENVS)
     if not factories:
         raise ValueError("a batch needs at least one env")
-    for index, factory in enumerate(factories):
+    if len(factories) > _MOST_ENVS:
+        raise ValueError(f"a batch takes at most {_MOST_ENVS:,} envs, and env_fns has more")
+    kinds = list(map(type, factories))
+    for kind in dict.fromkeys(kinds):
         # TextWorld's wrappers are callable, so that alone does not make one a factory.
-        kind = type(factory)
-        if not callable(factory) or (hasattr(kind, "step") and hasattr(kind, "reset")):
+        index = kinds.index(kind)
+        if not callable(factories[index]) or (hasattr(kind, "step") and hasattr(kind, "reset")):
             raise TypeError(
                 f"env_fns[{index}] is a {kind.__name__}, not a factory: pass a function "
                 "that builds the env, such as `lambda: gymnasium.make(...)`"
@@ -89,42 +116,54 @@ def restart_limit(on_crash: Any, max_restarts: Any) -> int:
     return int(max_restarts) if on_crash == "restart" else 0
 
 
-def spread(envs: int, workers: Any) -> list[range]:
-    """The ids of each worker's envs."""
+def check_use_caller(use_caller: Any, timeout: Any, on_crash: Any) -> bool:
+    if not isinstance(use_caller, bool | np.bool_):
+        raise TypeError(f"use_caller must be True or False, not {use_caller!r}")
+    if use_caller and (timeout is not None or on_crash == "restart"):
+        other = 'on_crash="restart"' if timeout is None else "timeout"
+        raise ValueError(
+            f"use_caller=True cannot go with {other}: the envs in your own process can be neither "
+            "killed nor restarted. Leave one of the two out"
+        )
+    return bool(use_caller)
+
+
+def count_shards(envs: int, workers: Any, use_caller: bool) -> int:
     if workers is None:
-        workers = envs
-    elif isinstance(workers, str) and workers == "auto":
-        workers = usable_cores()
-    elif not is_integer(workers) or workers < 1:
+        return envs
+    if isinstance(workers, str) and workers == "auto":
+        return min(usable_cores(), envs)
+    if not is_integer(workers) or workers < 1:
         raise ValueError(f'workers must be 1 or more, "auto" or None, not {workers!r}')
-    workers = min(int(workers), envs)
-    share, extra = divmod(envs, workers)
-    starts = [index * share + min(index, extra) for index in range(workers + 1)]
+    return min(int(workers) + use_caller, envs)
+
+
+def spread(envs: int, shards: int) -> list[range]:
+    """The ids of each shard's envs."""
+    size, extra = divmod(envs, shards)
+    starts = [index * size + min(index, extra) for index in range(shards + 1)]
     return [range(start, stop) for start, stop in pairwise(starts)]
 
 
-def select(key: Any, ids: Sequence[int], total: int) -> tuple[int, ...]:
+def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[int]:
     """The envs that `key` picks from `ids`. Numbers are ids in the whole batch of `total`."""
     if isinstance(key, slice):
-        chosen = [env for env in range(total)[key] if env in ids]
-    else:
-        if type(key) is tuple and len(key) == 1:  # As from `np.where`.
-            (key,) = key
-        if hasattr(type(key), "__array__"):
-            key = np.asarray(key).tolist()
-        items = list(key) if isinstance(key, Iterable) else [key]
-        if items and all(isinstance(item, bool | np.bool_) for item in items):
-            check_count(len(items), len(ids), "flags in the mask")
-            chosen = [env for env, wanted in zip(ids, items, strict=True) if wanted]
-        else:
-            members = set(ids)
-            chosen = [env_id(item, members, total) for item in items]
+        return [env for env in range(total)[key] if env in members]
+    if type(key) is tuple and len(key) == 1:  # As from `np.where`.
+        (key,) = key
+    if hasattr(type(key), "__array__"):
+        key = np.asarray(key).tolist()
+    items = list(islice(key, total + 1)) if isinstance(key, Iterable) else [key]
+    if items and all(isinstance(item, bool | np.bool_) for item in items):
+        flags = one_per_env(key if isinstance(key, list) else items, len(ids), "flags in the mask")
+        return [env for env, wanted in zip(ids, flags, strict=True) if wanted]
+    chosen = [env_id(item, members, total) for item in items]
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"an env id is repeated in {chosen}")
-    return tuple(chosen)
+    return chosen
 
 
-def env_id(item: Any, ids: Sequence[int] | Set[int], total: int) -> int:
+def env_id(item: Any, ids: Set[int], total: int) -> int:
     if not is_integer(item):
         raise TypeError(f"an env id is an integer, not {item!r}")
     env = int(item) + total if item < 0 else int(item)

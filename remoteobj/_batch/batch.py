@@ -3,40 +3,35 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from remoteobj._batch import arguments, first_ready, stepping
+from remoteobj._batch import arguments
+from remoteobj._batch.first_ready import FirstReady
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
-from remoteobj._data.seeds import seeds_for
-from remoteobj._host.host import Command
-from remoteobj._host.paths import check_path
+from remoteobj._host.host import Args, Kwargs, Verb
 from remoteobj._proxy import aio
 from remoteobj._proxy.group import Lease, Unique
-from remoteobj._proxy.proxy import apply_command
+from remoteobj._proxy.proxy import function_name
 from remoteobj._proxy.wait import Operation, deadline_after, drive
 
 
 class Batch(Unique):
     """Some envs, stepped together. Ids are always those of the whole batch."""
 
-    def __init__(
-        self, scheduler: Scheduler, lease: Lease, handles: Sequence[EnvHandle], selection: Selection
-    ) -> None:
-        self._scheduler, self._lease, self._handles, self._selection = (
-            scheduler,
-            lease,
-            handles,
-            selection,
-        )
+    _scheduler: Scheduler
+    _first_ready: FirstReady
+    _lease: Lease
+    _handles: Sequence[EnvHandle]
+    _selection: Selection
 
     def seed(self, seed: Any = None) -> list[int]:
         """Give each env a seed for its next reset, and return the seeds.
 
         An integer or `None` derives a different seed for each env. A list is used as given.
         """
-        seeds = seeds_for(seed, self._selection.ids)
-        drive(stepping.seed(self._scheduler, self._selection, seeds))
+        seeds = arguments.seeds_for(seed, self._selection.ids)
+        drive(self._scheduler.seed(self._selection, seeds))
         return seeds
 
     def load(self, game_files: Any) -> None:
@@ -52,12 +47,12 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        return drive(stepping.step(self._scheduler, self._selection, actions))
+        return drive(self._scheduler.step(self._selection, actions))
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
         selection = self._selection if ids is None else self._select(ids)
-        drive(first_ready.send(self._scheduler, selection, actions))
+        drive(self._first_ready.send(selection, actions))
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """Return the first `count` steps to finish (by default all), in the order sent.
@@ -74,7 +69,7 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        return await aio.drive(stepping.step(self._scheduler, self._selection, actions))
+        return await aio.drive(self._scheduler.step(self._selection, actions))
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
@@ -82,36 +77,35 @@ class Batch(Unique):
 
     async def acall(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """`call`, without blocking the event loop."""
-        return await aio.drive(self._run(("call", path, args, kwargs)))
+        return await aio.drive(self._run("call", path, args, kwargs))
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each env."""
-        return drive(self._run(("call", path, args, kwargs)))
+        return drive(self._run("call", path, args, kwargs))
 
     def call_each(self, path: str, values: Any) -> list[Any]:
         """Call a method of each env with its own item of `values`. Repeated after a restart."""
-        each = arguments.one_per_env(values, len(self), "values")
-        return self._run_each([("call", path, (value,), {}) for value in each])
+        return drive(self._run_each("call", path, values))
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Like `call`, and repeated after a restart: for settings such as a curriculum."""
-        return drive(self._run(("call", path, args, kwargs), remember=True))
+        return drive(self._run("call", path, args, kwargs, is_setting=True))
 
     def get(self, path: str) -> list[Any]:
         """Read an attribute of each env."""
-        return drive(self._run(("get", path, (), {})))
+        return drive(self._run("get", path, (), {}))
 
     def set(self, path: str, value: Any, *, create: bool = False) -> list[None]:
         """Write an attribute of each env. Repeated after a restart."""
-        return drive(self._run(("set", path, (value, create), {})))
+        return drive(self._run("set", path, (value, create), {}))
 
     def hasattr(self, path: str) -> list[bool]:
         """Ask each env whether it has an attribute."""
-        return drive(self._run(("hasattr", path, (), {})))
+        return drive(self._run("hasattr", path, (), {}))
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Run `fn(env, *args, **kwargs)` beside each env."""
-        return drive(self._run(apply_command(fn, args, kwargs)))
+        return drive(self._run("apply", function_name(fn), (fn, *args), kwargs))
 
     def render(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Call each env's `render`."""
@@ -120,7 +114,7 @@ class Batch(Unique):
     @property
     def envs(self) -> EnvHandles:
         """`envs[i]` is env `i` alone, with the proxy interface."""
-        return EnvHandles(self._handles, self._selection.ids)
+        return EnvHandles(self._handles, self._selection)
 
     @property
     def last(self) -> Step:
@@ -134,19 +128,19 @@ class Batch(Unique):
     @property
     def single_observation_space(self) -> Any:
         """Env 0's observation space, or `None`. For PettingZoo, a dict by agent."""
-        return self._scheduler.records.observation_space
+        return self._scheduler.reader.observation_space
 
     @property
     def single_action_space(self) -> Any:
         """Env 0's action space, or `None`. For PettingZoo, a dict by agent."""
-        return self._scheduler.records.action_space
+        return self._scheduler.reader.action_space
 
     def __len__(self) -> int:
         return len(self._selection.ids)
 
     def __getitem__(self, ids: Any) -> "View":
         """A view of some envs, chosen by id, ids, slice or mask."""
-        return View(self._scheduler, self._lease, self._handles, self._select(ids))
+        return View(self, self._select(ids))
 
     def __iter__(self) -> Iterator["View"]:
         return (self[env] for env in self._selection.ids)
@@ -154,35 +148,42 @@ class Batch(Unique):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {arguments.name_envs(self._selection.ids)}>"
 
-    def _select(self, ids: Any) -> Selection:
-        return self._scheduler.selection(
-            arguments.select(ids, self._selection.ids, len(self._handles))
-        )
+    def _select(self, key: Any) -> Selection:
+        own = self._selection
+        ids = arguments.select(key, own.ids, own.members, len(self._handles))
+        return Selection(ids, self._scheduler.shard_of)
 
     def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
-        seeds = [None] * len(self) if seed is None else seeds_for(seed, self._selection.ids)
-        each = arguments.options_for(options, len(self))
-        return stepping.reset(self._scheduler, self._selection, seeds, each, keep_options)
+        ids = self._selection.ids
+        seeds = [None] * len(ids) if seed is None else arguments.seeds_for(seed, ids)
+        each = arguments.options_for(options, len(ids))
+        return self._scheduler.reset(self._selection, seeds, each, keep_options)
 
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):
             raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
-        return first_ready.recv(self._scheduler, self._selection, count, deadline_after(timeout))
+        return self._first_ready.recv(self._selection, count, deadline_after(timeout))
 
-    def _run(self, command: Command, remember: bool = False) -> Operation[list[Any]]:
-        check_path(command[1])
-        commands = [self._scheduler.freeze_command(command)] * len(self)
-        return self._scheduler.run(self._selection, commands, remember)
+    def _run(
+        self, verb: Verb, path: str, args: Args, kwargs: Kwargs, is_setting: bool = False
+    ) -> Operation[list[Any]]:
+        commands = self._scheduler.commands(verb, path, [(args, kwargs)]) * len(self)
+        return self._scheduler.run(self._selection, commands, is_setting)
 
-    def _run_each(self, commands: Sequence[Command]) -> list[Any]:
-        for command in commands:
-            check_path(command[1])
-        frozen = [self._scheduler.freeze_command(command) for command in commands]
-        return drive(self._scheduler.run(self._selection, frozen, remember=True))
+    def _run_each(self, verb: Verb, path: str, values: Any, *args: Any) -> Operation[list[Any]]:
+        """Each env's item of `values` comes ahead of `args`."""
+        each = arguments.one_per_env(values, len(self), "values")
+        by_id: dict[int, Any] = {id(value): ((value, *args), {}) for value in each}
+        commands = self._scheduler.commands(verb, path, [by_id[id(value)] for value in each])
+        return self._scheduler.run(self._selection, commands, is_setting=True)
 
 
 class View(Batch):
     """Part of a batch. Views of different envs can be used from different threads or tasks."""
+
+    def __init__(self, batch: Batch, selection: Selection) -> None:
+        self._scheduler, self._first_ready = batch._scheduler, batch._first_ready
+        self._lease, self._handles, self._selection = batch._lease, batch._handles, selection
 
     def close(self) -> NoReturn:
         raise TypeError("a view cannot close its workers; close the whole batch instead")

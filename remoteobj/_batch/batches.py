@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._batch import arguments
 from remoteobj._batch.batch import Batch
+from remoteobj._batch.first_ready import FirstReady
 from remoteobj._batch.handles import EnvHandle
-from remoteobj._batch.reader import Records
+from remoteobj._batch.reader import ResultsReader
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
@@ -17,9 +18,10 @@ from remoteobj._proxy.proxy import Closing, choose_backend
 
 class _WholeBatch(Batch, Closing):
     def __init__(self, scheduler: Scheduler) -> None:
-        self._group, lease = scheduler.group, Lease(scheduler.group)
-        handles = [EnvHandle(scheduler, lease, env) for env in scheduler.whole.ids]
-        super().__init__(scheduler, lease, handles, scheduler.whole)
+        self._scheduler, self._first_ready = scheduler, FirstReady(scheduler)
+        self._group, self._lease = scheduler.group, Lease(scheduler.group)
+        self._selection = scheduler.whole
+        self._handles = [EnvHandle(scheduler, self._lease, env) for env in scheduler.whole.ids]
 
 
 class SyncBatch(_WholeBatch):
@@ -35,11 +37,10 @@ class SyncBatch(_WholeBatch):
         replay_rewards: bool = True,
     ) -> None:
         factories = arguments.check_factories(env_fns)
-        rules = EnvConfig(
-            arguments.reset_mode(auto_reset), replay_rewards, check_api(api), local=True
-        )
-        records = Records(len(factories), local=True, stack=stack, copy=True)
-        super().__init__(Scheduler(factories, [range(len(factories))], rules, records))
+        mode, dialect = arguments.reset_mode(auto_reset), check_api(api)
+        config = EnvConfig(mode, replay_rewards, dialect, in_caller=True, returns_references=True)
+        reader = ResultsReader(len(factories), stack, gets_references=True)
+        super().__init__(Scheduler(factories, [range(len(factories))], config, reader))
 
 
 class AsyncBatch(_WholeBatch):
@@ -58,9 +59,11 @@ class AsyncBatch(_WholeBatch):
         on_crash: Whether a lost worker raises, or is rebuilt with its games and settings.
         max_restarts: How often in a row, without a good step, a worker may be rebuilt.
         copy: `False` returns observations as read-only views, valid until that env next steps.
+        use_caller: Whether this process steps a share of the envs too, while the workers do.
     """
 
-    _seeds_globals = True
+    # A drop-in batches observations itself, and leaves global random streams as its original does.
+    _is_drop_in = False
 
     def __init__(
         self,
@@ -76,16 +79,22 @@ class AsyncBatch(_WholeBatch):
         on_crash: arguments.OnCrash = "raise",
         max_restarts: int = 5,
         copy: bool = True,
+        use_caller: bool = False,
     ) -> None:
         factories = arguments.check_factories(env_fns)
-        mode = arguments.reset_mode(auto_reset)
+        mode, dialect = arguments.reset_mode(auto_reset), check_api(api)
+        use_caller = arguments.check_use_caller(use_caller, timeout, on_crash)
+        shards = arguments.count_shards(len(factories), workers, use_caller)
+        backend = choose_backend(backend)
+        backend._check_room(shards - use_caller)
         scheduler = Scheduler(
             factories,
-            arguments.spread(len(factories), workers),
-            EnvConfig(mode, replay_rewards, check_api(api), False, self._seeds_globals),
-            Records(len(factories), local=False, stack=stack, copy=copy),
-            choose_backend(backend),
+            arguments.spread(len(factories), shards),
+            EnvConfig(mode, replay_rewards, dialect, seeds_globals=not self._is_drop_in),
+            ResultsReader(len(factories), stack, copy, stacks_parts=not self._is_drop_in),
+            backend,
             check_limit("timeout", timeout),
             arguments.restart_limit(on_crash, max_restarts),
+            use_caller,
         )
         super().__init__(scheduler)

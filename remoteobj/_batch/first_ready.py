@@ -1,92 +1,124 @@
 """First-ready stepping: steps are sent now, and received as they finish.
 
 Finished steps are handed out in the order in which they were sent. So a slow env's result goes to
-the front once it is ready, and fast envs cannot starve it.
+the front once it is ready, and fast envs cannot starve it. A worker answers in order, so a shard's
+finished steps are at the front of its `in_flight`, and the rest need no look.
 """
 
-import math
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
 from time import monotonic
 from typing import Any
 
-from remoteobj._batch.jobs import Job
 from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
-from remoteobj._batch.selection import Selection
-from remoteobj._batch.stepping import make_step, start_step
-from remoteobj._data.sheets import row_of, sheet_of
-from remoteobj._proxy.wait import Operation, settle_ready
+from remoteobj._batch.selection import Selection, Share
+from remoteobj._batch.shard_proxy import Flight, ShardCall
+from remoteobj._data.messages import join
+from remoteobj._errors import SerializationError
+from remoteobj._proxy.wait import Operation, read_ready
 from remoteobj._proxy.worker import Call
 
 
-def send(scheduler: Scheduler, selection: Selection, actions: Any) -> Operation[None]:
-    jobs = yield from start_step(scheduler, selection, actions, None)
-    job_of = {env: job for job in jobs for env in job.ids}
-    with scheduler.receiving:
-        scheduler.in_flight.update([(env, job_of[env]) for env in selection.ids])
-        for receiver in list(scheduler.receivers):
-            receiver.abort()
+class FirstReady:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._lock = scheduler, scheduler.flights_lock
+        self._orders = itertools.count()
+        self._receivers: dict[Call, Selection] = {}  # Each ends at a `send` to one of its envs.
 
+    def send(self, selection: Selection, actions: Any) -> Operation[Any]:
+        def register(calls: list[ShardCall]) -> None:
+            call_of = {env: call for call in calls for env in call.ids}
+            with self._lock:
+                for env in selection.ids:
+                    call_of[env].shard.in_flight[env] = Flight(
+                        next(self._orders), env, call_of[env]
+                    )
+                for receiver, wanted in list(self._receivers.items()):
+                    if not wanted.members.isdisjoint(selection.members):
+                        receiver.abort()
 
-def recv(
-    scheduler: Scheduler, selection: Selection, count: int | None, deadline: float
-) -> Operation[Step]:
-    members = selection.members
-    scheduler.group.check_open()
-    settle_ready([job for env, job in list(scheduler.in_flight.items()) if env in members])
-    while True:
-        scheduler.group.check_open()
-        with scheduler.receiving:
-            jobs = _jobs_in_flight(scheduler, members)
-            wanted = count or len(jobs)
-            if not jobs or wanted > len(jobs):
-                raise RuntimeError(
-                    f"recv({count or ''}) would wait for ever with {len(jobs)} step(s) in "
-                    "flight; send() comes first"
-                )
-            ready = {env: job for env, job in jobs.items() if job.done}
-            _raise_first_error(scheduler, ready)
-            if len(ready) >= wanted:
-                return _take(scheduler, dict(list(ready.items())[:wanted]))
-            if monotonic() >= deadline:
-                raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
-            waiting = list({job: None for env, job in jobs.items() if env not in ready})
-            # A step that another task sends meanwhile may be the first to finish.
-            next_send = Call("call", "send")
-            next_send.worker, scheduler.receivers[next_send] = waiting[0].worker, None
+        return self._scheduler.step(selection, actions, register)
+
+    def recv(self, selection: Selection, count: int | None, deadline: float) -> Operation[Step]:
+        self._scheduler.group.check_open()
+        with self._lock:
+            newest = [next(reversed(s.in_flight.values()), None) for s in selection.shards]
+        read_ready([flight.call for flight in newest if flight])
+        while True:
+            self._scheduler.group.check_open()
+            with self._lock:
+                queues = list(map(_queue, selection.shares))
+                total = sum(map(len, queues))
+                wanted = count or total
+                if not 0 < wanted <= total:
+                    raise RuntimeError(
+                        f"recv({count or ''}) would wait for ever with {total} step(s) in "
+                        "flight; send() comes first"
+                    )
+                waiting: list[Call] = []
+                fronts = [self._finished(queue, waiting) for queue in queues if queue]
+                ready = list(itertools.islice(heapq.merge(*fronts), wanted))
+                self._raise_first_error(ready)
+                if len(ready) == wanted:
+                    return self._take(ready)
+                if monotonic() >= deadline:
+                    raise TimeoutError(f"only {len(ready)} of {wanted} envs were ready in time")
+                # A step that another task sends meanwhile may be the first to finish.
+                next_send = Call(waiting[0].worker, "call", "send")
+                if len(selection.ids) > 1:
+                    self._receivers[next_send] = selection
+            try:
+                yield [*waiting, next_send], max(1, len(waiting) - (total - wanted)), deadline
+            finally:
+                self._receivers.pop(next_send, None)
+
+    def _finished(self, queue: Collection[int], waiting: list[Call]) -> Iterator[Flight]:
+        """The finished steps of the envs in `queue`. The call that is next goes to `waiting`."""
+        for env in queue:
+            in_flight = self._scheduler.shard_of[env].in_flight
+            if (call := in_flight[env].call).lost:
+                ids = _still_in_flight(call)
+                new_call = self._scheduler.recover(call, ids)
+                in_flight.update({e: in_flight[e]._replace(call=new_call) for e in ids})
+            if not in_flight[env].call.done:
+                waiting.append(in_flight[env].call)
+                return
+            yield in_flight[env]
+
+    def _raise_first_error(self, ready: list[Flight]) -> None:
+        """An error consumes only the envs that it is about."""
+        for _, env, call in ready:
+            if call.error is not None and (env in call.errors or not call.errors):
+                for failed in [env] if call.errors else _still_in_flight(call):
+                    self._scheduler.forget_step(failed)
+                call.mark_read()
+                raise call.errors.get(env, call.error)
+
+    def _take(self, ready: list[Flight]) -> Step:
+        reader = self._scheduler.reader
+        results = join([call.results.row(env) for _, env, call in ready])
+        consumed = results.ids
         try:
-            largest = max(len(job.ids) for job in waiting)
-            yield [*waiting, next_send], math.ceil((wanted - len(ready)) / largest), deadline
-        finally:
-            scheduler.receivers.pop(next_send, None)
+            return reader.make_step(results)
+        except SerializationError:
+            consumed = list(reader.unreadable(results))[:1] or consumed
+            raise
+        finally:  # Also rows that cannot be read, or they would block the others for ever.
+            for env in consumed:
+                self._scheduler.forget_step(env)
 
 
-def _jobs_in_flight(scheduler: Scheduler, members: frozenset[int]) -> dict[int, Job]:
-    """The job of each env, once any that was lost with its worker has been replaced."""
-    in_flight = scheduler.in_flight
-    for env, job in list(in_flight.items()):
-        if job.lost and env in members and in_flight.get(env) is job:
-            # Some of the job's envs may have been reset since, and owe no step any more.
-            ids = tuple(other for other in job.ids if in_flight.get(other) is job)
-            in_flight.update(dict.fromkeys(ids, scheduler.recover(job, ids)))
-    return {env: job for env, job in list(in_flight.items()) if env in members}
+def _queue(share: Share) -> Collection[int]:
+    """The share's envs that have a step in flight, oldest first."""
+    in_flight = share.shard.in_flight
+    if len(share.ids) == len(share.shard.ids):
+        return in_flight
+    return sorted(filter(in_flight.__contains__, share.ids), key=in_flight.__getitem__)
 
 
-def _raise_first_error(scheduler: Scheduler, ready: dict[int, Job]) -> None:
-    """An error consumes only the envs that it is about."""
-    for env, job in ready.items():
-        if job.error is not None and (env in job.errors or not job.errors):
-            for failed in [env] if job.errors else job.ids:
-                if scheduler.in_flight.get(failed) is job:
-                    del scheduler.in_flight[failed]
-            job.mark_read()
-            raise job.errors.get(env, job.error)
-
-
-def _take(scheduler: Scheduler, ready: dict[int, Job]) -> Step:
-    try:
-        return make_step(
-            scheduler, sheet_of([row_of(job.sheet, env) for env, job in ready.items()])
-        )
-    finally:  # Also rows that cannot be read, or they would block the others for ever.
-        for env in ready:
-            scheduler.in_flight.pop(env, None)
+def _still_in_flight(call: ShardCall) -> list[int]:
+    """Some of the call's envs may have been reset since, and owe no step any more."""
+    in_flight = call.shard.in_flight
+    return [env for env in call.ids if env in in_flight and in_flight[env].call is call]

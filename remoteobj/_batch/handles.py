@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 
 from remoteobj._batch.arguments import env_id, select
 from remoteobj._batch.scheduler import Scheduler
+from remoteobj._batch.selection import Selection
 from remoteobj._errors import SerializationError
-from remoteobj._host.host import Command
+from remoteobj._host.host import Args, Kwargs, Verb
 from remoteobj._proxy.group import Lease
 from remoteobj._proxy.proxy import Proxy
 from remoteobj._proxy.worker import Call, Worker
@@ -15,7 +16,7 @@ from remoteobj._proxy.worker import Call, Worker
 class EnvHandle(Proxy):
     def __init__(self, scheduler: Scheduler, lease: Lease, env: int) -> None:
         super().__init__(scheduler.group, lease)
-        self._scheduler, self._env = scheduler, env
+        self._scheduler, self._env, self._shard = scheduler, env, scheduler.shard_of[env]
 
     def close(self) -> NoReturn:
         raise TypeError(f"env {self._env} belongs to a batch; close the batch instead")
@@ -24,31 +25,28 @@ class EnvHandle(Proxy):
         raise TypeError(f'env {self._env} belongs to a batch; give that on_crash="restart"')
 
     def _worker(self) -> Worker:
-        return self._group.workers[self._scheduler.worker_of[self._env]]
+        return self._group.workers[self._shard.index]
 
-    def _submit(self, command: Command) -> Call:
-        scheduler, env = self._scheduler, self._env
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
         self._group.check_open()
         try:
-            frozen = scheduler.freeze_command(command)
+            commands = self._scheduler.commands(verb, path, [(args, kwargs)])
         except SerializationError as error:
-            return self._worker().refuse(Call(command[0], command[1]), error)
-        return scheduler.submit_commands(
-            scheduler.worker_of[env], (env,), [frozen], False, single=True
-        )
+            return self._worker().fail(Call(self._worker(), verb, path), error)
+        return self._shard.run([self._env], commands, is_setting=False, is_single=True)
 
 
 class EnvHandles:
     """The envs of a batch or a view, indexed by their ids in the whole batch."""
 
-    def __init__(self, handles: Sequence[EnvHandle], ids: Sequence[int]) -> None:
-        self._handles, self._ids = handles, ids
+    def __init__(self, handles: Sequence[EnvHandle], selection: Selection) -> None:
+        self._handles, self._ids, self._members = handles, selection.ids, selection.members
 
     def __getitem__(self, key: Any) -> Any:
         total = len(self._handles)
         if isinstance(key, slice):
-            return [self._handles[env] for env in select(key, self._ids, total)]
-        return self._handles[env_id(key, self._ids, total)]
+            return [self._handles[env] for env in select(key, self._ids, self._members, total)]
+        return self._handles[env_id(key, self._members, total)]
 
     def __iter__(self) -> Iterator[EnvHandle]:
         return (self._handles[env] for env in self._ids)

@@ -1,34 +1,31 @@
-"""`Reset` and `Step`: rows as users want them. Each is the caller's own copy."""
+"""`Reset` and `Step`: results as users want them. Each is the caller's own copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._data.collate import dict_of_lists, float_array
+from remoteobj._batch.agents import AgentMask, by_agent
+from remoteobj._data.collate import dict_of_lists
 from remoteobj._data.messages import (
     CRASHED,
     DONE,
-    FINAL,
-    IS_TERMINATED,
-    IS_TRUNCATED,
     REPLAYED,
     TERMINATED,
     TRUNCATED,
     WAS_RESET,
+    Results,
 )
-from remoteobj._data.sheets import ALL_MARKS, IDS, INFOS, ODD, PLAIN_TYPES, REWARDS, Sheet, row_of
 from remoteobj._wire.copies import thaw
 
-AgentMask = dict[Any, NDArray[np.bool_]]
-
-_BOOL, _FLOAT = np.dtype(np.bool_), np.dtype(np.float64)
-# For each mark, a table that translates bytes of marks into flags.
+_BOOL = np.dtype(np.bool_)
+# For each flag, a table that translates bytes of flags into bytes of bools.
 _HAS = {
-    mark: bytes(bool(marks & mark) for marks in range(256))
-    for mark in (DONE, REPLAYED, WAS_RESET, CRASHED, IS_TERMINATED, IS_TRUNCATED)
+    flag: bytes(bool(flags & flag) for flags in range(256))
+    for flag in (DONE, TERMINATED, TRUNCATED, REPLAYED, WAS_RESET, CRASHED)
 }
 
 
@@ -44,20 +41,24 @@ class _Result:
 
     _unpacks_as: tuple[str, ...] = ("obs", "infos")
 
-    def __init__(self, sheet: Sheet, obs: Any, agent_mask: AgentMask | None) -> None:
-        self.obs, self.agent_mask, self._sheet = obs, agent_mask, sheet
-        self.infos = dict_of_lists(self.env_infos) if sheet[INFOS] else {}
+    def __init__(self, results: Results, obs: Any, agent_mask: AgentMask | None) -> None:
+        self._results, self.obs, self.agent_mask = results, obs, agent_mask
+        self.infos = self._read_infos()
 
     @cached_property
     def ids(self) -> NDArray[np.intp]:
         """Which env each row is from."""
-        return np.array(self._sheet[IDS], np.intp)
+        return np.array(self._results.ids, np.intp)
 
     @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
-        infos = self._sheet[INFOS]
-        return [thaw(infos[env]) if env in infos else {} for env in self._sheet[IDS]]
+        return [{} for _ in self._results.ids]
+
+    def _read_infos(self) -> dict[Any, list[Any]]:
+        results = self._results
+        self.env_infos = thaw(list(map(results.infos.get, results.ids, repeat({}))))
+        return dict_of_lists(self.env_infos)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getattribute__, self._unpacks_as)
@@ -91,71 +92,61 @@ class Step(_Result):
     _unpacks_as: tuple[str, ...] = ("obs", "rewards", "terminated", "truncated", "infos")
 
     def __init__(
-        self, sheet: Sheet, obs: Any, agent_mask: AgentMask | None, tells_truncation: bool
+        self,
+        results: Results,
+        obs: Any,
+        agent_mask: AgentMask | None,
+        rewards: Any,
+        tells_truncation: bool,
     ) -> None:
-        _Result.__init__(self, sheet, obs, agent_mask)
+        self._results, self.obs, self.agent_mask, self.rewards = results, obs, agent_mask, rewards
+        self.infos = self._read_infos() if results.infos else {}
+        self._extras = thaw(results.extras) if results.extras else {}
         if not tells_truncation:
             self._unpacks_as = ("obs", "rewards", "dones", "infos")
-        ids, _, rewards, _, _, odd = sheet
-        if agent_mask is not None:
-            rows = [row_of(sheet, env) for env in ids]
-            self.rewards = _by_agent(self._env_rewards, agent_mask, np.float64)
-            self.terminated = _by_agent([row[TERMINATED] for row in rows], agent_mask, np.bool_)
-            self.truncated = _by_agent([row[TRUNCATED] for row in rows], agent_mask, np.bool_)
-            return
-        plain = not odd or PLAIN_TYPES.issuperset(map(type, rewards))
-        self.rewards = np.array(rewards, _FLOAT) if plain else float_array(self._env_rewards)
-        self.terminated, self.truncated = self._marked(IS_TERMINATED), self._marked(IS_TRUNCATED)
+        if agent_mask is None:
+            flags = bytearray(results.flags)
+            self.terminated = np.frombuffer(flags.translate(_HAS[TERMINATED]), _BOOL)
+            self.truncated = np.frombuffer(flags.translate(_HAS[TRUNCATED]), _BOOL)
+        else:
+            self.terminated = by_agent(self._extra("terminated"), agent_mask, np.bool_)
+            self.truncated = by_agent(self._extra("truncated"), agent_mask, np.bool_)
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:
         """Whether the env's episode is over: one flag for each env, however many agents."""
-        return self._marked(DONE)
+        return self._has(DONE)
 
     @cached_property
     def replayed(self) -> NDArray[np.bool_]:
         """Whether the row repeats the last one of a finished env, which was not called."""
-        return self._marked(REPLAYED)
+        return self._has(REPLAYED)
 
     @cached_property
     def was_reset(self) -> NDArray[np.bool_]:
         """Whether the observation is the first of a new episode."""
-        return self._marked(WAS_RESET)
+        return self._has(WAS_RESET)
 
     @cached_property
     def crashed(self) -> NDArray[np.bool_]:
         """Whether the episode ended because its worker was lost."""
-        return self._marked(CRASHED)
+        return self._has(CRASHED)
 
     @cached_property
     def final_obs(self) -> tuple[Any, ...]:
         """The last observation of an episode that was ended and reset in this step, or `None`."""
-        return tuple(final and thaw(final[0]) for final in self._finals())
+        return self._extra("final_obs")
 
     @cached_property
     def final_infos(self) -> tuple[dict[Any, Any] | None, ...]:
         """The info that goes with `final_obs`."""
-        return tuple(final and thaw(final[1]) for final in self._finals())
+        return self._extra("final_info")
 
-    @property
-    def _env_rewards(self) -> list[Any]:
-        """The rewards in the envs' own types."""
-        return list(map(thaw, self._sheet[REWARDS]))
+    def _has(self, flag: int) -> NDArray[np.bool_]:
+        return np.frombuffer(bytearray(self._results.flags).translate(_HAS[flag]), _BOOL)
 
-    def _marked_rows(self) -> list[int]:
-        """The rows that are more than an ordinary step."""
-        return [index for index, marks in enumerate(self._sheet[ALL_MARKS]) if marks]
-
-    def _marked(self, mark: int) -> NDArray[np.bool_]:
-        return np.frombuffer(bytearray(self._sheet[ALL_MARKS]).translate(_HAS[mark]), _BOOL)
-
-    def _finals(self) -> list[Any]:
-        odd = self._sheet[ODD]
-        return [odd[env][FINAL] if env in odd else None for env in self._sheet[IDS]]
-
-
-def _by_agent(values: Sequence[Any], mask: AgentMask, dtype: Any) -> dict[Any, Any]:
-    # A reset has no dicts of rewards and flags, only the zero that stands for them.
-    dicts = [value or {} for value in values]
-    agents = dict.fromkeys([*mask, *(agent for each in dicts for agent in each)])
-    return {a: float_array([each.get(a, 0) for each in dicts]).astype(dtype) for a in agents}
+    def _extra(self, name: str) -> tuple[Any, ...]:
+        extras = self._extras
+        return tuple(
+            [extras[env].get(name) if env in extras else None for env in self._results.ids]
+        )

@@ -1,160 +1,339 @@
-"""Sends a batch's commands to its workers and gathers the replies.
+"""Splits a batch's commands among its shards, and gathers the replies.
 
-Everything that waits is an `Operation`, so the blocking and the async methods share it. Those
-that move episodes on are in `stepping` and `first_ready`.
+Everything that waits is an `Operation`, so the blocking and the async methods share it.
 """
 
+import marshal
 import math
 import threading
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from remoteobj._backends.base import Backend, Factory
+from remoteobj._batch.actions import per_env
 from remoteobj._batch.arguments import name_envs
-from remoteobj._batch.jobs import Job, raise_errors
-from remoteobj._batch.reader import Records
-from remoteobj._batch.results import Step
+from remoteobj._batch.reader import ResultsReader
+from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.selection import Selection
-from remoteobj._batch.shard_proxy import Recovery
-from remoteobj._data.sheets import sheet_of
+from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
+from remoteobj._data.messages import EnvCommand, ResetArguments, Results, join
+from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._envs.runner import EnvConfig
-from remoteobj._envs.shard import EnvShard, FrozenCommand
+from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
-from remoteobj._host.host import Command, describe
+from remoteobj._host.host import Args, Kwargs, Verb, describe
+from remoteobj._host.paths import check_path
 from remoteobj._proxy.group import WorkerGroup
 from remoteobj._proxy.wait import Operation, drive, until_done
-from remoteobj._proxy.worker import Call, Role, Worker
-from remoteobj._wire.copies import freeze
+from remoteobj._proxy.worker import Call, Encode, WorkerLabel
+from remoteobj._wire.copies import Frozen, Known, freeze_each, freeze_rows
 from remoteobj._wire.exceptions import add_note
+from remoteobj._wire.serialize import dumps
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
+_NOBODY: frozenset[int] = frozenset()
+_dumps_plain: Encode = marshal.dumps  # See `Plain`.
+_results_of = attrgetter("results")
 
 
 class Scheduler:
     def __init__(
         self,
         factories: Sequence[Factory],
-        groups: Sequence[range],
-        rules: EnvConfig,
-        records: Records,
+        spread: Sequence[range],
+        config: EnvConfig,
+        reader: ResultsReader,
         backend: Backend | None = None,
         timeout: float = math.inf,
         max_restarts: int = 0,
+        use_caller: bool = False,
     ) -> None:
-        advice = "" if max_restarts else 'Pass on_crash="restart" to carry on with a new worker.'
-        self.group = WorkerGroup(
-            [partial(EnvShard, factories[g.start : g.stop], g, rules) for g in groups],
-            [Role(name_envs(ids), tuple(ids), advice) for ids in groups],
+        can_restart = not (max_restarts or use_caller)
+        advice = 'Pass on_crash="restart" to carry on with a new worker.' if can_restart else ""
+        configs = [
+            replace(config, in_caller=True) if use_caller else config,
+            *[config] * (len(spread) - 1),
+        ]
+        self.group = group = WorkerGroup(
+            [
+                partial(EnvShard, factories[ids.start : ids.stop], ids, own)
+                for ids, own in zip(spread, configs, strict=True)
+            ],
+            [WorkerLabel(name_envs(ids), ids, advice) for ids in spread],
             backend,
             timeout,
+            use_caller,
         )
-        self.records = records
-        self.worker_of = [worker for worker, group in enumerate(groups) for _ in group]
-        self.whole = self.selection(tuple(range(len(factories))))
-        self.recovery = Recovery(self.group, records, max_restarts) if max_restarts else None
-        self.in_flight: dict[int, Job] = {}  # Sent by `send` and not yet received, oldest first.
-        self.receiving = threading.RLock()
-        self.receivers: dict[Call, None] = {}  # Each is aborted by the next `send`.
-        self.under_way: dict[
-            object, Selection
-        ] = {}  # Steps and resets whose rows are still needed.
-        self.warned_of_seeds = False
-        self.group.on_close = records.close_board
         try:
-            jobs = [self.submit("build", "", "describe", *share) for share in self.whole.shares]
-            drive(self.gather(jobs))
-            records.check_one_api()
-            records.note_spaces([value for job in jobs for value in job.value.values()])
+            self.reader, self._local = reader, config.in_caller
+            self.shards = [ShardProxy(group, *s, reader, max_restarts) for s in enumerate(spread)]
+            self.shard_of = [shard for shard in self.shards for _ in shard.ids]
+            self.whole = Selection(range(len(factories)), self.shard_of)
+            # Envs with a step that may write to the buffer, and whose result is still to be read.
+            self._claimed: set[int] = set()
+            self._abandoned: dict[int, Call] = {}  # Steps that nobody waits for may write too.
+            self.flights_lock = threading.RLock()  # For each shard's `in_flight`.
+            self._has_warned_of_seeds = False
+            reader.connect(group.memory, self._share_buffer)
+            group.on_close = self._detach
+            calls = [shard.submit("describe", shard.ids) for shard in self.whole.shards]
+            reader.note_spaces(drive(self._values(self.whole, calls)))
         except BaseException:
-            self.group.close()
+            group.close()
             raise
 
-    def selection(self, ids: tuple[int, ...]) -> Selection:
-        return Selection(ids, self.worker_of)
+    def step(
+        self, selection: Selection, actions: Any, on_sent: Callable[[Any], Any] | None = None
+    ) -> Operation[Step]:
+        """Step the envs. With `on_sent`, hand it the calls instead of waiting for them."""
+        if self.group.closed:
+            self.group.check_open()
+        parts, encode = None, _dumps_plain
+        if type(actions) is np.ndarray and actions.shape[:1] == (len(selection.ids),):
+            parts = freeze_rows(actions, selection.rows)
+        if parts is None:
+            parts, encode = self._split_actions(selection, actions)
+        for shard in selection.shards:
+            if shard.needs_reset or shard.loading or shard.in_flight:
+                yield from self._check_ready(selection)
+                break
+        calls: list[ShardCall] = []
+        # Operators, not methods: nothing can come between the test and the claim.
+        claim = _NOBODY if self._claimed & selection.members else selection.members
+        try:
+            self._claimed |= claim
+            slot = self._free_slot(selection) if claim else NO_SLOT
+            for (shard, ids, _), part in zip(selection.shares, parts):  # noqa: B905
+                if shard.worker.exit:
+                    shard.replace_if_lost()
+                calls.append(call := ShardCall(shard, ids, "call", "step"))
+                call.worker.submit(call, "call", "step", (ids, part, slot), {}, encode)
+            calls.reverse()  # The last sent tends to end last: one wake-up, not many.
+            if on_sent:
+                return on_sent(calls)  # type: ignore[no-any-return]
+            yield calls, len(calls), math.inf
+            for call in calls:
+                if call.error is not None:
+                    yield from self._gather(calls, is_step=True)
+                    break
+            results = join(map(_results_of, calls))
+            if results.ids != selection.ids:
+                results = _in_order(calls, selection)
+            return self.reader.make_step(results)
+        finally:
+            for call in calls:
+                if not call.done:
+                    self._abandoned.update(dict.fromkeys(call.ids, call))
+            self._claimed -= claim
+
+    def _split_actions(self, selection: Selection, actions: Any) -> tuple[list[Frozen], Encode]:
+        each = per_env(actions, len(selection.ids), self.reader.action_space)
+        if type(each) is np.ndarray and (parts := freeze_rows(each, selection.rows)) is not None:
+            return parts, _dumps_plain
+        return selection.split(self._freeze_each(each, "step()")), dumps
+
+    def _check_ready(self, selection: Selection) -> Operation[None]:
+        """Refuse a step that some env cannot take, once the calls that decide that are answered."""
+        deciding: list[Call] = []
+        for shard, ids, _ in selection.shares:
+            if shard.loading:
+                deciding += filter(None, (shard.loading.pop(env, None) for env in ids))
+            if waiting := shard.needs_reset.intersection(ids):
+                pending = (c for c in shard.worker.pending.copy() if isinstance(c, ShardCall))
+                deciding += (call for call in pending if not waiting.isdisjoint(call.ids))
+        yield from until_done(deciding)
+        self.group.check_open()
+        if busy := [env for env in selection.ids if env in self.shard_of[env].in_flight]:
+            raise RuntimeError(
+                f"a step is already in flight for {name_envs(busy)}: recv() it, or reset()"
+            )
+        if unready := self.needing_reset(selection):
+            raise RuntimeError(
+                f"call reset() before step(): {name_envs(unready)} had no successful reset "
+                "since the start, a load() or a failed reset()"
+            )
+
+    def needing_reset(self, selection: Selection) -> list[int]:
+        return [env for env in selection.ids if env in self.shard_of[env].needs_reset]
+
+    def _free_slot(self, selection: Selection) -> int:
+        """A slot that neither holds the latest row of any of these envs, nor is about to."""
+        if (buffer := self.reader.buffer) is None:
+            return NO_SLOT
+        for env in selection.ids if self._abandoned else ():
+            if (call := self._abandoned.get(env)) and not call.done:
+                return NO_SLOT
+            self._abandoned.pop(env, None)
+        held = bytearray()
+        for shard, ids, _ in selection.shares:
+            if not shard.newer:
+                held += shard.latest.slots
+                continue
+            for env in ids:
+                latest = shard.latest_of(env)
+                held.append(latest.slots[env - latest.ids[0]])
+        for slot in buffer.slots:
+            if slot not in held:
+                return slot
+        return NO_SLOT
+
+    def forget_step(self, env: int) -> None:
+        """Let go of a step that `send` started."""
+        with self.flights_lock:
+            self.shard_of[env].in_flight.pop(env, None)
+        if (call := self._abandoned.get(env)) and call.done:
+            self._abandoned.pop(env, None)
+
+    def reset(
+        self, selection: Selection, seeds: list[int | None], options: list[Any], keep: bool
+    ) -> Operation[Reset]:
+        self.group.check_open()
+        options = self._freeze_each(options, "reset()")
+        self._note_seeds(selection, seeds)
+        for env, own in zip(selection.ids, options, strict=True):
+            if journal := self.shard_of[env].journals.get(env):
+                journal.kept_options = own if keep else None
+            self.forget_step(env)
+        calls = self._submit(selection, "reset", list(map(ResetArguments, seeds, options)), keep)
+        yield from self._gather(calls)
+        self._warn_of_seeds(selection)
+        results = join(map(_results_of, calls))
+        is_ordered = results.ids == selection.ids
+        return self.reader.make_reset(results if is_ordered else _in_order(calls, selection))
+
+    def seed(self, selection: Selection, seeds: list[int | None]) -> Operation[None]:
+        self.group.check_open()
+        self._note_seeds(selection, seeds)
+        yield from self._gather(self._submit(selection, "seed", seeds))
+        self._warn_of_seeds(selection)
+
+    def _note_seeds(self, selection: Selection, seeds: list[int | None]) -> None:
+        for env, seed in zip(selection.ids, seeds, strict=True):
+            if seed is not None and (journal := self.shard_of[env].journals.get(env)):
+                journal.unused_seed = seed
+
+    def _warn_of_seeds(self, selection: Selection) -> None:
+        if not self._has_warned_of_seeds and any(shard.unseedable for shard in selection.shards):
+            self._has_warned_of_seeds = True
+            ids = sorted(env for shard in self.shards for env in shard.unseedable)
+            warnings.warn(
+                f"{name_envs(ids)} cannot take a seed, by reset(seed=...) or seed(...), "
+                "and will ignore it; seed it in its factory",
+                stacklevel=5,
+            )
+
+    def commands(
+        self, verb: Verb, path: str, arguments: Sequence[tuple[Args, Kwargs]]
+    ) -> list[EnvCommand]:
+        check_path(path)
+        frozen = self._freeze_each(arguments, describe(verb, path))
+        by_id = {id(each): EnvCommand(verb, path, each) for each in frozen}
+        return [by_id[id(each)] for each in frozen]
 
     def run(
-        self, selection: Selection, commands: Sequence[FrozenCommand], remember: bool
+        self, selection: Selection, commands: list[EnvCommand], is_setting: bool
     ) -> Operation[list[Any]]:
-        shares = zip(selection.shares, selection.split(commands), strict=True)
+        """Run a generic command in each env. A setting is repeated after a restart."""
         self.group.check_open()
-        jobs = [self.submit_commands(*share, each, remember) for share, each in shares]
-        yield from self.gather(jobs)
-        values = {env: value for job in jobs for env, value in job.value.items()}
-        return [values[env] for env in selection.ids]
-
-    def submit_commands(
-        self,
-        worker: int,
-        ids: Sequence[int],
-        commands: Sequence[FrozenCommand],
-        remember: bool,
-        single: bool = False,
-    ) -> Job:
-        verb, path, _ = commands[0]
-        job = Job(verb, path, worker, ids, self.records, self.recovery)
-        job.single = single
-        # Repeating a reset, step or seed would replay the past instead of restoring settings.
-        name = path.rpartition(".")[2] if verb == "call" else None
-        if (remember or verb == "set" or name == "load") and name not in ("reset", "step", "seed"):
-            job.to_remember = commands
-        self.link(worker).submit(job, ("call", "run", (ids, commands), {}))
-        return job
-
-    def freeze_command(self, command: Command) -> FrozenCommand:
-        verb, path, args, kwargs = command
-        return verb, path, self.freeze((args, kwargs), describe(verb, path))
+        shares = zip(selection.shares, selection.split(commands), strict=True)
+        calls = [shard.run(ids, own, is_setting) for (shard, ids, _), own in shares]
+        return (yield from self._values(selection, calls))
 
     def last(self, selection: Selection) -> Step:
-        if self.group.is_parents:  # The board goes on changing, and our rows do not.
+        if self.group.is_inherited:  # The buffer goes on changing, and our rows do not.
             self.group.check_open()
-        for worker, _ in selection.shares:
-            self.group.workers[worker].catch_up()
-        return self.records.make_step(
-            sheet_of([self.records.detached(env) for env in selection.ids])
-        )
+        for shard in selection.shards:
+            shard.worker.catch_up()
+        results = join(self.shard_of[env].latest_row(env) for env in selection.ids)
+        try:
+            return self.reader.make_step(results, is_new=False)
+        except SerializationError:
+            return self.reader.make_step(self.reader.readable(results), is_new=False)
 
-    def submit(
-        self, verb: str, path: str, method: str, worker: int, ids: Sequence[int], *args: Any
-    ) -> Job:
-        job = Job(verb, path, worker, ids, self.records, self.recovery)
-        self.link(worker).submit(job, ("call", method, (ids, *args), {}))
-        return job
+    def recover(self, call: ShardCall, stepping: list[int]) -> ShardCall:
+        """Replace a lost worker if allowed. Return a call that tells `stepping` of the crash."""
+        shard = call.shard
+        while shard.max_restarts and call.done and call.lost and not self.group.closed:
+            shard.replace_if_lost()
+            if shard.worker is call.worker:
+                assert call.error is not None
+                add_note(call.error, f"Gave up after max_restarts={shard.max_restarts}.")
+            elif stepping:
+                call.mark_read()
+                call = shard.submit("report_crash", stepping, label="step")
+                continue
+            break
+        return call
 
-    def link(self, worker: int) -> Worker:
-        return self.recovery.working_link(worker) if self.recovery else self.group.workers[worker]
+    def _submit(
+        self, selection: Selection, method: str, each: list[Any], *args: Any
+    ) -> list[ShardCall]:
+        shares = zip(selection.shares, selection.split(each), strict=True)
+        return [shard.submit(method, ids, own, *args) for (shard, ids, _), own in shares][::-1]
 
-    def gather(self, jobs: list[Job], is_step: bool = False) -> Operation[None]:
-        """Wait for all `jobs` and raise their errors; for a step, recover in place."""
+    def _values(self, selection: Selection, calls: list[ShardCall]) -> Operation[list[Any]]:
+        calls.reverse()
+        yield from self._gather(calls)
+        values = {env: value for call in calls for env, value in call.value.items()}
+        return [values[env] for env in selection.ids]
+
+    def _gather(self, calls: list[ShardCall], is_step: bool = False) -> Operation[None]:
+        """Wait for all `calls` and raise their errors; for a step, recover in place."""
         while True:
-            for index, job in enumerate(jobs):
-                if job.done and job.lost:
-                    jobs[index] = self.recover(job, job.ids if is_step else ())
-            waiting = [job for job in jobs if not job.done]
-            if any(job.done and job.lost for job in jobs):
+            for index, call in enumerate(calls):
+                if call.done and call.lost:
+                    calls[index] = self.recover(call, call.ids if is_step else [])
+            waiting = [call for call in calls if not call.done]
+            if any(call.done and call.lost for call in calls):
                 yield from until_done(waiting, monotonic() + _STRAGGLER_SECONDS)
             elif waiting:
                 yield waiting, len(waiting), math.inf
                 continue
-            return raise_errors(jobs)
+            return _raise_errors(calls)
 
-    def recover(self, job: Job, stepping: Sequence[int]) -> Job:
-        """Replace the job's worker if allowed. Return a job that tells `stepping` of the crash."""
-        while self.recovery and job.done and job.lost and not self.group.closed:
-            if self.link(job.shard) is job.worker:
-                assert job.error is not None
-                add_note(job.error, f"Gave up after max_restarts={self.recovery.max_restarts}.")
-            elif stepping:
-                job.mark_read()
-                job = self.submit("call", "step", "report_crash", job.shard, stepping)
-                continue
-            break
-        return job
-
-    def freeze(self, value: Any, what: str) -> Any:
+    def _freeze_each(self, values: Any, command: str) -> list[Frozen]:
         try:
-            return freeze(value, self.records.local)
+            return freeze_each(values, self._local, Known())
         except SerializationError as error:
-            error.args = (f"{error} (in the arguments of {what})",)
+            error.args = (f"{error} (in the arguments of {command})",)
             raise
+
+    def _share_buffer(self, buffer: ObsBuffer) -> None:
+        for shard in self.shards:
+            shard.share_buffer(buffer)
+
+    def _detach(self) -> None:
+        if self.reader.buffer:
+            for shard in self.shards:
+                shard.detach()
+        self.reader.disconnect()
+
+
+def _in_order(calls: list[ShardCall], selection: Selection) -> Results:
+    source = {env: call.results for call in calls for env in call.ids}
+    return join(source[env].row(env) for env in selection.ids)
+
+
+def _raise_errors(calls: list[ShardCall]) -> None:
+    """Raise the first error, a lost worker's before any other, and mention the rest on it."""
+    failed = sorted((c for c in calls if c.done and c.error is not None), key=lambda c: not c.lost)
+    if not failed:
+        return
+    first, others = failed[0].error, []
+    assert first is not None
+    for call in failed:
+        call.mark_read()
+        errors = {f"env {env}": error for env, error in call.errors.items()}
+        for name, error in errors.items() or [(name_envs(call.ids), call.error)]:
+            if error is not first:
+                others.append(f"{name}: {error!r:.200}")
+    if others:
+        add_note(first, f"{len(others)} more failed, such as " + "; ".join(others[:3]))
+    raise first

@@ -1,77 +1,195 @@
-"""Replacing a lost worker, and what must be remembered to give its envs their past back."""
+"""The caller's half of one worker's envs.
+
+Its state changes as replies arrive, so it stays true whether or not anybody is still waiting: after
+Ctrl-C, a cancelled task, or a future that was never collected.
+"""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from remoteobj._batch.reader import Records
-from remoteobj._data.seeds import restart_seed
-from remoteobj._envs.shard import EnvState, FrozenCommand
+from remoteobj._batch.arguments import name_envs
+from remoteobj._batch.journal import Journal
+from remoteobj._batch.reader import ResultsReader
+from remoteobj._data.messages import (
+    EnvCommand,
+    EnvState,
+    Results,
+    ShardReport,
+    blank_results,
+    results_from,
+    was_stepped,
+)
+from remoteobj._data.obs_buffer import ObsBuffer
+from remoteobj._errors import SerializationError
+from remoteobj._host.host import Verb
 from remoteobj._proxy.group import WorkerGroup
-from remoteobj._proxy.worker import ErrandReply, Worker
+from remoteobj._proxy.worker import Call, Worker
+from remoteobj._wire.copies import thaw
+from remoteobj._wire.exceptions import Failure, add_note
 
 log = logging.getLogger("remoteobj")
 
 
-class Recovery:
-    def __init__(self, group: WorkerGroup, records: Records, max_restarts: int) -> None:
+class ShardCall(Call):
+    """A call that concerns some envs of a shard. Its `error` is the first of `errors`, if any."""
+
+    results: Results
+    errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
+    commands: Sequence[EnvCommand] = ()  # For a generic call, one for each env.
+    is_setting = False  # They are to be repeated after a restart.
+    is_single = False  # The value is one env's, not a dict by env.
+
+    def __init__(self, shard: "ShardProxy", ids: list[int], verb: Verb, path: str) -> None:
+        self.worker, self.verb, self.path = shard.worker, verb, path
+        self.shard, self.ids, self.on_value = shard, ids, shard.apply
+
+
+class Flight(NamedTuple):
+    """A step that was started by `send` and has not been received."""
+
+    order: int
+    env: int
+    call: ShardCall
+
+
+class ShardProxy:
+    def __init__(
+        self, group: WorkerGroup, index: int, ids: range, reader: ResultsReader, max_restarts: int
+    ) -> None:
+        self.index, self.ids, self.worker = index, list(ids), group.workers[index]
+        # Each env's latest row is in `newer`, if it has moved on without the others.
+        self.latest = blank_results(ids)
+        self.newer: dict[int, Results] = {}
+        self.needs_reset = set(ids)
+        self.unseedable: set[int] = set()
+        self.loading: dict[int, Call] = {}  # Unanswered loads, after which an env needs a reset.
+        self.in_flight: OrderedDict[int, Flight] = OrderedDict()
+        self.journals = {env: Journal(env) for env in ids} if max_restarts else {}
         self.max_restarts = max_restarts
-        self.streaks = [0] * len(group.workers)  # Restarts since each worker's last good step.
-        self._seeds: dict[int, int] = {}
-        self.kept_options: dict[int, Any] = {}
-        self._group, self._records = group, records
-        self._commands: list[dict[str, FrozenCommand]] = [{} for _ in range(records.envs)]
-        self._restarts = [0] * len(group.workers)
-        self._restored = list(group.workers)
+        self._group, self._reader = group, reader
+        self._restarts = self._restarts_in_a_row = 0
 
-    def remember(self, env: int, command: FrozenCommand) -> None:
-        """Keep one command for each path, ordered by last write."""
-        commands, path = self._commands[env], command[1]
-        self._commands[env] = {p: c for p, c in commands.items() if p != path} | {path: command}
+    def submit(self, method: str, ids: list[int], *args: Any, label: str = "") -> ShardCall:
+        """Call a method of the `EnvShard`."""
+        self.replace_if_lost()
+        call = ShardCall(self, ids, "call", label or method)
+        call.worker.submit(call, "call", method, (ids, *args), {})
+        return call
 
-    def remember_seeds(self, ids: Sequence[int], seeds: Sequence[int | None]) -> None:
-        self._seeds.update((env, s) for env, s in zip(ids, seeds, strict=True) if s is not None)
+    def run(
+        self, ids: list[int], commands: list[EnvCommand], is_setting: bool, is_single: bool = False
+    ) -> ShardCall:
+        self.replace_if_lost()
+        call = ShardCall(self, ids, commands[0].verb, commands[0].path)
+        call.commands, call.is_setting, call.is_single = commands, is_setting, is_single
+        call.worker.submit(call, "call", "run", (ids, commands), {})
+        if call.path == "load" and not call.done:
+            self.loading.update(dict.fromkeys(ids, call))
+        return call
 
-    def working_link(self, worker: int) -> Worker:
-        """The worker's link, replaced first if it is lost and may be. This never waits."""
+    def share_buffer(self, buffer: ObsBuffer, worker: Worker | None = None) -> None:
+        """A worker that never hears of the buffer keeps its observations in its messages."""
+        _tell(worker or self.worker, "use_buffer", buffer)
+
+    def apply(self, call: ShardCall, answer: Any) -> Any:
+        """Take in a reply. Each change is one store or `update`, which no interrupt can tear."""
+        is_report = type(answer) is ShardReport
+        call.results = results = answer.results if is_report else results_from(answer)
+        if results.ids == self.ids:
+            self.latest, self.newer = results, {}
+        else:  # By row, so that an env which stays behind keeps no other's result alive.
+            self.newer.update({env: results.row(env) for env in results.ids})
+        if self._restarts_in_a_row and any(map(was_stepped, results.flags)):
+            self._restarts_in_a_row = 0
+        return self._apply_report(call, answer) if is_report else None
+
+    def _apply_report(self, call: ShardCall, report: ShardReport) -> Any:
+        self.needs_reset.update(report.needs_reset)
+        self.needs_reset -= set(call.ids).difference(report.needs_reset)
+        self.unseedable.update(report.unseedable)
+        self._reader.note_apis(report.apis)
+        errors = {env: failure.error for env, failure in report.errors.items()}
+        if self.journals:
+            for env, command in zip(call.ids, call.commands, strict=False):
+                if env not in errors:
+                    effect = report.effects.get(env)
+                    self.journals[env].note_command(command, effect, call.is_setting)
+            for env, seed in report.used_seeds.items():
+                self.journals[env].note_used_seed(seed, by_command=env in report.effects)
+        values = dict(report.values)
+        for env in () if self._reader.gets_references else report.values:
+            try:
+                values[env] = thaw(values[env])
+            except SerializationError as unreadable:
+                errors[env] = unreadable
+        call.errors, call.commands = errors, ()
+        for env, error in errors.items():
+            if type(error) is SerializationError and str(call) not in str(error):
+                error.args = (f"{error} (for {call})",)
+            add_note(error, f"Raised by env {env} during {call}.")
+        if errors:
+            return Failure(next(iter(errors.values())))
+        return values[call.ids[0]] if call.is_single else values
+
+    def latest_of(self, env: int) -> Results:
+        """The results that hold the env's latest row."""
+        return self.newer.get(env, self.latest)
+
+    def latest_row(self, env: int) -> Results:
+        """The env's latest row, with no part in the buffer."""
+        while True:
+            source = self.latest_of(env)
+            row = self._reader.detach(source.row(env))
+            if row and self.latest_of(env) is source:  # Or another thread has reused the slot.
+                return row
+
+    def detach(self) -> None:
+        """Copy the latest rows out of the buffer, which is about to go."""
+        rows = {env: self.latest_row(env) for env in self.ids}
+        self.latest, self.newer = blank_results(self.ids), rows
+
+    def replace_if_lost(self) -> None:
+        """If the worker is lost and may be replaced, start another. This never waits."""
+        if self.worker.exit is None or not self.max_restarts:
+            return
         group = self._group
         with group.lock:
-            link = group.workers[worker]
-            if link.fate and self.streaks[worker] < self.max_restarts and not group.closed:
-                link.poll()
-                group.start(worker)
-                self.streaks[worker] += 1
-                self._restarts[worker] += 1
+            lost = group.workers[self.index]
+            if lost.exit and self._restarts_in_a_row < self.max_restarts and not group.closed:
+                lost.poll()
+                group.start(self.index)
+                self._restarts += 1
+                self._restarts_in_a_row += 1
                 log.warning(
                     "restarting a worker (%d of at most %d in a row): %s",
-                    self.streaks[worker],
+                    self._restarts_in_a_row,
                     self.max_restarts,
-                    link.loss or f"{link.role.name} died while idle",
+                    lost.first_loss or f"{name_envs(self.ids)} died while idle",
                 )
-                link = group.workers[worker]
-            if link is not self._restored[worker]:  # Separately, in case of an interrupt.
-                ids = link.role.ids
-                pasts = [self._past(env, self._restarts[worker]) for env in ids]
-                reply = ErrandReply("call", "restore")
-                reply.limit = group.timeout * max(1, *(len(past.commands) for past in pasts))
-                link.submit(reply, ("call", "restore", (ids, pasts), {}))
-                share_board(group, self._records, [link])
-                self._restored[worker] = link
-            return link
+            # Apart from the start, so that it is made up for if an interrupt comes in between.
+            if (worker := group.workers[self.index]) is not self.worker:
+                states = list(map(self._state_of, self.ids))
+                seconds = group.timeout * max(1, *(len(state.commands) for state in states))
+                _tell(worker, "restore", self.ids, states, time_limit=seconds)
+                if self._reader.buffer:
+                    self.share_buffer(self._reader.buffer, worker)
+                self.worker = worker
 
-    def _past(self, env: int, restarts: int) -> EnvState:
+    def _state_of(self, env: int) -> EnvState:
+        journal = self.journals[env]
         return EnvState(
-            list(self._commands[env].values()),
-            restart_seed(self._seeds[env], env, restarts) if env in self._seeds else None,
-            self.kept_options.get(env),
-            None if env in self._records.needs_reset else self._records.detached(env),
-            self._records.api.tells_truncation,
+            list(journal.commands.values()),
+            journal.seed_after(self._restarts),
+            journal.kept_options,
+            None if env in self.needs_reset else self._reader.readable(self.latest_row(env)),
+            self._reader.api.tells_truncation,
         )
 
 
-def share_board(group: WorkerGroup, records: Records, links: Sequence[Worker]) -> None:
-    """Tell workers of the board. One that never hears keeps its observations in its rows."""
-    if board := records.board:
-        arguments = group.memory, board.layout, records.envs
-        for link in links:
-            link.submit(ErrandReply("call", "share"), ("call", "share", arguments, {}))
+def _tell(worker: Worker, method: str, *args: Any, time_limit: float | None = None) -> None:
+    """Call a method of the `EnvShard` whose answer nobody needs."""
+    call = Call(worker, "call", method)
+    call.logs_if_unread, call.time_limit = False, time_limit
+    worker.submit(call, "call", method, args, {})

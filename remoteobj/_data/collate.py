@@ -1,33 +1,47 @@
 """One value for each env, as one batched value. Nothing is cast or cut."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from remoteobj._data.spaces import can_vary, part
 
-DICTS = (dict, OrderedDict)
+OnMixed = Callable[[list[Any]], None]
+
+DICTS = frozenset([dict, OrderedDict])
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
-def stack(values: Sequence[Any], space: Any = None) -> Any:
-    """Stack arrays and numbers, also inside dicts and tuples; leave the rest as a tuple."""
-    first, kind = values[0], type(values[0])
-    if space is not None and can_vary(space):
+def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = None) -> Any:
+    """Stack arrays and numbers, also inside dicts and tuples; leave the rest as a tuple.
+
+    `on_mixed` is given the dtypes of values that only those keep apart.
+    """
+    first, kinds = values[0], set(map(type, values))
+    if kinds == {str} or can_vary(space):
         return tuple(values)
-    if kind in DICTS and all(type(v) in DICTS and v.keys() == first.keys() for v in values):
-        return kind((key, stack([v[key] for v in values], part(space, key))) for key in first)
-    if kind is tuple and first and all(type(v) is tuple and len(v) == len(first) for v in values):
-        return tuple(
-            stack(column, part(space, i)) for i, column in enumerate(zip(*values, strict=True))
-        )
-    if not all(type(v) is np.ndarray or isinstance(v, _NUMBERS) for v in values):
+    if kinds <= DICTS and all(value.keys() == first.keys() for value in values):
+        columns = {key: [value[key] for value in values] for key in first}
+        return type(first)((k, stack(c, part(space, k), on_mixed)) for k, c in columns.items())
+    if kinds == {tuple} and first and len(set(map(len, values))) == 1:
+        parts = enumerate(zip(*values, strict=True))
+        return tuple(stack(column, part(space, index), on_mixed) for index, column in parts)
+    if not all(kind is np.ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
         return tuple(values)
-    arrays = [np.asarray(value) for value in values]
+    if len(kinds) == 1 and type(first) is not np.ndarray:
+        stacked = np.array(values)
+        if stacked.dtype == np.dtype(type(first)):  # Or some integers are too large.
+            return stacked
+    arrays = list(map(np.asarray, values))
     shape, dtype = arrays[0].shape, arrays[0].dtype
-    if any(array.shape != shape or array.dtype != dtype for array in arrays):
+    if any(array.shape != shape for array in arrays):
+        return tuple(values)
+    if any(array.dtype != dtype for array in arrays):
+        if on_mixed and dtype.kind not in "SU":
+            on_mixed([array.dtype for array in arrays])
         return tuple(values)
     stacked = np.empty((len(arrays), *shape), dtype)
     for index, array in enumerate(arrays):
@@ -46,8 +60,8 @@ def read_only(value: Any) -> Any:
 
 
 def dict_of_lists(infos: Sequence[dict[Any, Any]]) -> dict[Any, list[Any]]:
-    keys = dict.fromkeys(key for info in infos for key in info)
-    return {key: [info.get(key) for info in infos] for key in keys}
+    keys = dict.fromkeys(chain.from_iterable(infos))
+    return {key: list(map(dict.get, infos, repeat(key))) for key in keys}
 
 
 def float_array(rewards: Sequence[Any]) -> Any:

@@ -1,34 +1,96 @@
-"""What a worker tells the caller: rows, which travel in sheets, and news.
+"""What a batch and its shards say to each other. A shard is the envs of one worker.
 
-A row is one env's result. It is a plain tuple, for speed, and everything in it is frozen, so it
-can be kept, replayed and turned into any number of results that the user may edit.
+    ShardProxy ── step(ids, actions, slot) ──────────────> EnvShard
+               <─ Results, or a ShardReport if more than stepping happened
+               ── reset, seed, run, describe, restore ───>
+               <─ ShardReport
+
+Every value of the user's in here is frozen (see `_wire/copies.py`), so a message can be kept.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, TypedDict
 
+from remoteobj._data.obs_buffer import NO_SLOT
+from remoteobj._host.host import Verb
+from remoteobj._wire.copies import Frozen
 from remoteobj._wire.exceptions import Failure
 
-Row = tuple[Any, ...]
-# With a SLOT of 0 or more, the observation's arrays are on the board and OBS holds the rest.
-# FINAL is `None`, or the observation and info with which an episode ended before a reset.
-ENV, SLOT, OBS, REWARD, TERMINATED, TRUNCATED, INFO, MARKS, FINAL = range(9)
-NO_SLOT = -1
-DONE, REPLAYED, WAS_RESET, CRASHED = 1, 2, 4, 8  # The bits of MARKS.
-IS_TERMINATED, IS_TRUNCATED = 16, 32  # A sheet keeps the flags among them.
+# The bits of an env's flags. An ordinary step has none.
+DONE, TERMINATED, TRUNCATED, REPLAYED, WAS_RESET, CRASHED = 1, 2, 4, 8, 16, 32
+
+Effect = Literal["load", "seed", "reset", "step"]
 
 
-def blank_row(env: int) -> Row:
-    return env, NO_SLOT, None, 0.0, False, False, {}, 0, None
+class Extras(TypedDict, total=False):
+    """The parts of a result that most steps lack."""
+
+    final_obs: Frozen  # With which an episode ended, if it was reset in the same step.
+    final_info: Frozen
+    terminated: Frozen  # By agent.
+    truncated: Frozen
 
 
-def with_own_obs(row: Row, frozen_obs: Any) -> Row:
-    return row[ENV], NO_SLOT, frozen_obs, *row[REWARD:]
+class Results(NamedTuple):
+    """One row for each of some envs: the only form of results. Never changed once sent.
+
+    The first four fields have an item for each row. The rest are by env id, with gaps.
+    """
+
+    ids: list[int]
+    slots: bytes | bytearray  # Where in the `ObsBuffer` the observation's arrays are, or NO_SLOT.
+    flags: bytes | bytearray
+    rewards: list[Frozen]
+    obs: dict[int, Frozen]  # The whole observation, or a list of the parts that are not in a slot.
+    infos: dict[int, Frozen]
+    extras: dict[int, Extras]
+
+    def row(self, env: int) -> "Results":
+        ids, slots, flags, rewards, obs, infos, extras = self
+        index = env - ids[0]  # Ids are mostly consecutive.
+        if not (0 <= index < len(ids) and ids[index] == env):
+            index = ids.index(env)
+        here = slice(index, index + 1)
+        return Results(
+            [env],
+            slots[here],
+            flags[here],
+            rewards[here],
+            {env: obs[env]} if env in obs else {},
+            {env: infos[env]} if env in infos else {},
+            {env: extras[env]} if env in extras else {},
+        )
 
 
-def was_stepped(marks: int) -> bool:
-    """Whether the env's own `step` produced a row with these marks."""
-    return not marks & (REPLAYED | CRASHED) and marks != WAS_RESET
+results_from = partial(tuple.__new__, Results)  # `Results(*fields)`, at a third of the cost.
+
+
+def blank_results(ids: Iterable[int]) -> Results:
+    """What envs have to show before their first reset."""
+    ids = list(ids)
+    return Results(ids, bytes([NO_SLOT]) * len(ids), bytes(len(ids)), [0.0] * len(ids), {}, {}, {})
+
+
+def join(parts: Iterable[Results]) -> Results:
+    """The rows of all `parts`, one after another."""
+    joined: Results = results_from(([], bytearray(), bytearray(), [], {}, {}, {}))
+    ids, slots, flags, rewards, obs, infos, extras = joined
+    for part in parts:
+        ids += part.ids
+        slots += part.slots
+        flags += part.flags
+        rewards += part.rewards
+        obs |= part.obs
+        infos |= part.infos
+        extras |= part.extras
+    return joined
+
+
+def was_stepped(flags: int) -> bool:
+    """Whether the env's own `step` produced a row with these flags."""
+    return not flags & (REPLAYED | CRASHED) and flags != WAS_RESET
 
 
 class Api(NamedTuple):
@@ -39,12 +101,38 @@ class Api(NamedTuple):
     by_agent: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class ShardReport:
-    """All else that a reply may hold, by env. An uneventful step has none."""
+    """The answer to anything but a clean step. It speaks of the envs that the command was for."""
 
-    values: dict[int, Any] = field(default_factory=dict)
-    failures: dict[int, Failure] = field(default_factory=dict)
-    ready: dict[int, bool] = field(default_factory=dict)
-    apis: dict[int, Api] = field(default_factory=dict)
+    results: Results
+    values: dict[int, Frozen] = field(default_factory=dict)
+    errors: dict[int, Failure] = field(default_factory=dict)
+    effects: dict[int, Effect] = field(default_factory=dict)  # What a generic command really did.
+    used_seeds: dict[int, int] = field(default_factory=dict)
+    needs_reset: list[int] = field(default_factory=list)
     unseedable: list[int] = field(default_factory=list)
+    apis: dict[Api, int] = field(default_factory=dict)  # With the first env that has each.
+
+
+class EnvCommand(NamedTuple):
+    """A generic command for one env."""
+
+    verb: Verb
+    path: str
+    arguments: Frozen  # Positional and keyword ones, as a pair.
+
+
+class ResetArguments(NamedTuple):
+    seed: int | None
+    options: Frozen
+
+
+class EnvState(NamedTuple):
+    """What a rebuilt env needs in order to carry on."""
+
+    commands: list[EnvCommand]
+    seed: int | None
+    kept_options: Frozen
+    last: Results | None  # Its latest row, with nothing in a slot; `None` if it needs a reset.
+    tells_truncation: bool  # A rebuilt plain class has yet to show that again.

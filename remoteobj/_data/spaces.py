@@ -1,23 +1,31 @@
 """Reading Gym and Gymnasium spaces without importing either."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 
 def is_a(space: Any, *names: str) -> bool:
+    kind: type = type(space)
+    return not _class_names(kind).isdisjoint(names)
+
+
+@lru_cache
+def _class_names(kind: type) -> set[str]:
     # A Tuple space is also a `collections.abc.Sequence`, which is not the space of that name.
-    mro = type(space).__mro__
-    return any(cls.__name__ in names and cls.__module__ != "collections.abc" for cls in mro)
+    return {cls.__name__ for cls in kind.__mro__ if cls.__module__ != "collections.abc"}
 
 
 def can_vary(space: Any) -> bool:
     """Whether the shape of the space's values may differ from one to the next."""
-    return is_a(space, "Sequence", "Graph", "OneOf")
+    return space is not None and is_a(space, "Sequence", "Graph", "OneOf")
 
 
 def part(space: Any, key: Any) -> Any:
     """The space of `value[key]`, or `None` if that is not declared."""
-    parts = space if isinstance(space, Mapping | list | None) else getattr(space, "spaces", None)
+    if space is None:
+        return None
+    parts = space if isinstance(space, (list, Mapping)) else getattr(space, "spaces", None)
     try:
         return None if parts is None or key not in _keys(parts) else parts[key]
     except TypeError:

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from remoteobj._data.messages import Api
 from remoteobj._envs.dialects import (
     DIALECTS,
     Dialect,
+    DmEnv,
     Gym,
     PettingZoo,
     Smac,
     TextWorld,
     Transition,
+    is_time_step,
     wrong_api,
 )
 from remoteobj._host.paths import has_path
@@ -36,6 +39,8 @@ def detect(env: Any) -> Dialect:
         raise TypeError("this is a turn-based PettingZoo env; a batch needs its parallel_env()")
     if ("gymnasium", "Env") in bases:
         return Dialect()
+    if ("dm_env", "Environment") in bases:
+        return DmEnv()
     if any(package == "textworld" for package, _ in bases):
         return TextWorld()
     if ("pettingzoo", "ParallelEnv") in bases:
@@ -54,9 +59,6 @@ class Undecided(Dialect):
         self.found: Dialect | None = None
         self._reset_obs: Any = None
 
-    def _name(self) -> None:
-        return None
-
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
         if _is_pair(result):
             # Taken as `obs, info`. If it was one tuple observation, the first step will show.
@@ -64,7 +66,12 @@ class Undecided(Dialect):
             self.forgets_seed_on_load = isinstance(result[0], str)
             self.tells_truncation = not self.forgets_seed_on_load
             return result[0], result[1]
-        self.found = TextWorld() if type(result).__name__ == "GameState" else Gym()
+        if getattr(result, "_fields", None) == ("step_type", "reward", "discount", "observation"):
+            self.found = DmEnv()
+        elif is_time_step(result) or _is_first_time_step(result):
+            raise wrong_api(f"reset() returned {result!r:.200}, which is a time step")
+        else:
+            self.found = TextWorld() if type(result).__name__ == "GameState" else Gym()
         return self.found.read_reset(env, result)
 
     def read_step(self, env: Any, result: Any) -> Transition:
@@ -79,6 +86,18 @@ class Undecided(Dialect):
                 f"in a dict, and step() returned {result!r:.200}"
             )
         return self.found.read_step(env, result)
+
+
+def api_of(dialect: Dialect) -> Api:
+    kind = type(dialect)
+    name = next((name for name, each in DIALECTS.items() if each is kind), kind.__name__)
+    by_agent = isinstance(dialect, PettingZoo)
+    return Api(None if kind is Undecided else name, dialect.tells_truncation, by_agent)
+
+
+def _is_first_time_step(value: Any) -> bool:
+    """Four values, of which the reward and the discount are still `None`."""
+    return type(value) is tuple and len(value) == 4 and value[1] is None and value[2] is None
 
 
 def _is_pair(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from remoteobj._host.paths import get_path, has_path, layers
 
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
+_FLOATS = (float, np.floating)
+_NUMERIC = (int, float, np.number, np.ndarray)
 
 
 class Dialect:
@@ -25,8 +27,6 @@ class Dialect:
 
     forgets_seed_on_load: bool = False
     """Whether the env must be given its seed again after each `load`."""
-
-    _by_agent: ClassVar[bool] = False
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
@@ -55,10 +55,6 @@ class Dialect:
         """Return `obs, reward, terminated, truncated, info` from what `step` returned."""
         return expect(result, 5, "step")  # type: ignore[no-any-return]
 
-    def _name(self) -> str | None:
-        names = {dialect: name for name, dialect in DIALECTS.items()}
-        return names.get(type(self), type(self).__name__)
-
 
 class Gym(Dialect):
     tells_truncation = False
@@ -73,6 +69,8 @@ class Gym(Dialect):
         obs, reward, done, info = expect(result, 4, "step")
         if done is False:
             return obs, reward, False, False, info
+        if is_time_step(result) or (isinstance(done, _FLOATS) and isinstance(info, _NUMERIC)):
+            raise wrong_api(f"step() returned {result!r:.200}, which is not Gym's four values")
         done = bool(np.all(list(done.values()) if isinstance(done, Mapping) else done))
         cut = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
         return obs, reward, done and not cut, cut, info
@@ -92,8 +90,6 @@ class TextWorld(Gym):
 
 
 class PettingZoo(Dialect):
-    _by_agent = True
-
     def step(self, env: Any, action: Any) -> Any:
         if not isinstance(action, Mapping):
             raise TypeError(f"a PettingZoo env takes a dict of actions by agent, not {action!r}")
@@ -127,12 +123,34 @@ class Smac(Dialect):
         return {name: _array_if_regular(get_path(env, f"get_{name}")()) for name in parts}
 
 
+class DmEnv(Dialect):
+    def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
+        return super().seeded_by(env) or ("reset" if _random_state(env) else None)
+
+    def reset(self, env: Any, **kwargs: Any) -> Any:
+        if "seed" in kwargs and Dialect.seeded_by(self, env) is None:
+            _random_state(env).seed(kwargs.pop("seed"))
+        return env.reset(**kwargs)
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        *_, obs = expect(result, 4, "reset")
+        return obs, {}
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        step_type, reward, discount, obs = expect(result, 4, "step")
+        is_last = bool(step_type == 2)
+        terminated = is_last and not np.any(discount)
+        reward = 0.0 if reward is None else reward
+        return obs, reward, terminated, is_last and not terminated, {"discount": discount}
+
+
 DIALECTS: dict[str, type[Dialect]] = {
     "gymnasium": Dialect,
     "gym": Gym,
     "textworld": TextWorld,
     "pettingzoo": PettingZoo,
     "smac": Smac,
+    "dm_env": DmEnv,
 }
 
 
@@ -149,6 +167,17 @@ def shape_of(result: Any) -> str:
 def wrong_api(finding: str) -> TypeError:
     names = ", ".join(map(repr, DIALECTS))
     return TypeError(f"{finding}. Pass api= with one of {names}, or a Dialect subclass.")
+
+
+def is_time_step(result: Any) -> bool:
+    """Whether `result` has named fields in the style of dm_env's."""
+    return {"reward", "discount"}.issubset(getattr(result, "_fields", ()))
+
+
+def _random_state(env: Any) -> Any:
+    """Where dm_control's suite and composer envs keep theirs."""
+    found = (get_path(env, path) for path in ("task.random", "random_state") if has_path(env, path))
+    return next((each for each in found if isinstance(each, np.random.RandomState)), None)
 
 
 def _array_if_regular(value: Any) -> Any:

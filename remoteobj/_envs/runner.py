@@ -1,34 +1,33 @@
 """One env and the state of its episode. Replay and auto-reset live here and nowhere else."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from remoteobj._data.messages import (
     CRASHED,
     DONE,
-    INFO,
-    MARKS,
-    NO_SLOT,
-    OBS,
     REPLAYED,
-    REWARD,
     TERMINATED,
+    TRUNCATED,
     WAS_RESET,
     Api,
-    Row,
+    Effect,
+    EnvCommand,
+    EnvState,
+    Extras,
 )
-from remoteobj._data.obs_buffer import ObsBuffer
 from remoteobj._data.seeds import seed_global_streams
-from remoteobj._envs.detection import Undecided, detect
+from remoteobj._envs.detection import Undecided, api_of, detect
 from remoteobj._envs.dialects import Dialect, Transition, expect
+from remoteobj._envs.writer import ResultsWriter, as_dict
 from remoteobj._errors import WorkerDied
-from remoteobj._host.host import Command, run
-from remoteobj._host.paths import get_path, has_path, layers
-from remoteobj._wire.copies import freeze, thaw
+from remoteobj._host.host import Kwargs, Verb, run
+from remoteobj._host.paths import get_path, has_path, layers, set_path
+from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
+from remoteobj._wire.exceptions import add_note
 
 
 @dataclass(frozen=True)
@@ -36,253 +35,253 @@ class EnvConfig:
     auto_reset: str | None
     replay_rewards: bool
     dialect: type[Dialect] | None
-    local: bool  # The envs live in the caller's process.
-    seeds_globals: bool = False
+    seeds_globals: bool = False  # Whether a worker's global streams follow its first env's seed.
+    in_caller: bool = False
+    returns_references: bool = False  # Whether generic commands return the envs' own objects.
 
 
-class State(Enum):
+class Phase(Enum):
     NEEDS_RESET = auto()
     RUNNING = auto()
     ENDED = auto()
     LOST = auto()  # Rebuilt after a crash that no step has reported yet.
 
 
-_RUNNING, _ENDED = State.RUNNING, State.ENDED  # Looking a member up is slow.
-_BY_AGENT = (list, tuple, np.ndarray)
-_ARRAY = np.ndarray
-_NO_INFO: dict[Any, Any] = {}
+class Ending(NamedTuple):
+    """The frozen last row of an episode."""
+
+    obs: Frozen
+    reward: Frozen
+    flags: int
+    info: Frozen
+    extras: Extras
+
+
+RUNNING, ENDED = Phase.RUNNING, Phase.ENDED  # Looking a member up is slow.
 
 
 class EnvRunner:
-    def __init__(self, env: Any, env_id: int, rules: EnvConfig, leads_worker: bool) -> None:
-        self.env, self.id = env, env_id
-        self.dialect = rules.dialect() if rules.dialect else detect(env)
-        self.state = State.NEEDS_RESET
+    """Each method that gives the env a new row adds it to `out`."""
+
+    api: Api
+    is_native: bool  # The dialect has nothing to translate in a step.
+
+    def __init__(self, env: Any, env_id: int, config: EnvConfig, is_first: bool) -> None:
+        self.env, self.id, self.phase = env, env_id, Phase.NEEDS_RESET
         self.unseedable = False
-        self.kept_options: Any = None
-        self.restore_error: Exception | None = None
-        self._rules, self._local = rules, rules.local
-        self._native = False  # The dialect has nothing to translate.
-        self._board: ObsBuffer | None = None
-        # If observations are one array on the board: their shape and dtype, and a view by slot.
-        self._shape: tuple[int, ...] | None = None
-        self._dtype: Any = None
-        self._cells: list[Any] = []
-        self._seeds_globals = leads_worker and rules.seeds_globals
-        self._no_reward: Any = 0.0
-        self._seed: int | None = None
-        self._pending_seed: int | None = None
-        self._pending_global_seed: int | None = None
-        self._last: Any = None  # The row to replay if ENDED, or to report if LOST.
-
-    def api(self) -> Api:
-        if isinstance(self.dialect, Undecided) and self.dialect.found:
-            self.dialect = self.dialect.found
-        kind = type(self.dialect)
-        self._native = kind.step is Dialect.step and kind.read_step is Dialect.read_step
-        return Api(self.dialect._name(), self.dialect.tells_truncation, self.dialect._by_agent)
-
-    def use_board(self, board: ObsBuffer) -> None:
-        self._board = board
-        if board.is_one_array:
-            self._cells = board.cells(self.id)
-            self._shape, self._dtype = self._cells[0].shape, self._cells[0].dtype
+        self.used_seed: int | None = None  # Until the caller has been told.
+        self._config, self._local = config, config.in_caller
+        self._seeds_globals = is_first and config.seeds_globals and not config.in_caller
+        self._kept_options: Frozen = None
+        self._restore_error: Exception | None = None
+        self._ending: Ending | None = None  # To replay if ENDED, or to report if LOST.
+        self._no_reward: Frozen = 0.0
+        self._seed: int | None = None  # The last that it was given.
+        self._seed_is_new = False  # No reset has used it yet.
+        self._seed_is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
+        self._use_dialect(config.dialect() if config.dialect else detect(env))
 
     def seed(self, seed: int | None) -> None:
         """Keep `seed` for the next reset."""
         if seed is not None:
-            self._seed = self._pending_seed = self._pending_global_seed = seed
-            self.unseedable = self.dialect.seeded_by(self.env) is None
+            self._seed, self._seed_is_new, self._seed_is_due = seed, True, True
+            self.unseedable = self._dialect.seeded_by(self.env) is None
 
-    def reset(self, seed: int | None, options: Any, keep_options: bool, slot: int) -> Row:
-        self.state = State.NEEDS_RESET
+    def reset(self, out: ResultsWriter, seed: int | None, options: Frozen, keep: bool) -> None:
+        self.phase = Phase.NEEDS_RESET
         self.seed(seed)
-        self.kept_options = options if keep_options else None
-        return self._begin(options, slot)
+        self._kept_options = options if keep else None
+        self._begin(out, self._reset_env(options))
 
-    def step(self, action: Any, slot: int) -> Row | float:
-        """Return a row, or just the reward if the step was uneventful."""
-        if self.state is not _RUNNING:
-            return self._step_between_episodes(slot)
-        if self._native:
-            result = self.env.step(action)
+    def translate_step(self, out: ResultsWriter, action: Any) -> Transition:
+        return self._read_step(out, self._dialect.step(self.env, action))
+
+    def record(self, out: ResultsWriter, result: Any, may_reset: bool = True) -> None:
+        """Follow a step that may have ended the episode, or that has unusual flags or reward."""
+        obs, reward, terminated, truncated, info = expect(result, 5, "step")
+        flags, extras = self._read_flags(terminated, truncated)
+        if flags & DONE:
+            self.phase, self._ending = ENDED, None
+        if type(reward) not in NUMBERS:
+            reward = self._freeze_reward(reward)
+        if flags & DONE and self._config.auto_reset != "next_step":
+            # Copied first: it will be replayed, or the env may reuse these objects in reset().
+            obs, info = freeze(obs, self._local), freeze(as_dict(info), self._local)
+            self._end(out, Ending(obs, reward, flags, info, extras), may_reset)
         else:
-            result = tuple(self.dialect.read_step(self.env, self.dialect.step(self.env, action)))
-        match result:  # The usual case calls nothing more: this runs for every env and step.
-            case obs, reward, False, False, info if (
-                type(result) is tuple
-                and type(obs) is _ARRAY
-                and obs.shape == self._shape
-                and obs.dtype is self._dtype
-                and slot != NO_SLOT
-            ):
-                self._cells[slot][...] = obs
-                if type(reward) is float and type(info) is dict and not info:
-                    return reward
-                reward, info = self._freeze_reward(reward), self._freeze_info(info)
-                return self.id, slot, None, reward, False, False, info, 0, None
-        return self._record(expect(result, 5, "step"), slot)
+            out.add(self.id, obs, reward, flags, info, extras)
 
-    def lose(self, last: Row, tells_truncation: bool) -> None:
-        """Make the next step report that the episode which had reached `last` is over."""
-        self._freeze_reward(thaw(last[REWARD]))
-        truncated = dict.fromkeys(last[OBS], True) if self.dialect._by_agent else True
-        info = last[INFO] if tells_truncation else last[INFO] | {"TimeLimit.truncated": True}
-        self.state = State.LOST
-        self._last = *last[:REWARD], self._no_reward, False, truncated, info, DONE | CRASHED, None
+    def step_between_episodes(self, out: ResultsWriter) -> None:
+        ending = self._ending
+        if self.phase is ENDED and self._config.auto_reset:
+            self._begin(out, self._reset_env(self._kept_options))
+        elif self.phase is Phase.LOST:
+            self.report_crash(out)
+        elif self.phase is ENDED and ending is not None:
+            reward = ending.reward if self._config.replay_rewards else self._no_reward
+            self._add_ending(out, ending._replace(reward=reward, flags=ending.flags | REPLAYED))
+        else:
+            raise RuntimeError(f"env {self.id} needs a reset() before step()")
 
-    def report_crash(self, slot: int) -> Row:
-        self._raise_restore_error()
-        if self.state is not State.LOST:
-            raise WorkerDied(f"env {self.id} lost this step with its worker", ids=[self.id])
-        return self._end(self._last, slot)
-
-    def run(self, command: Command) -> tuple[Any, Row | None]:
-        """Run a generic command, and follow it if it loads, seeds, resets or steps the env."""
-        verb, path, args, kwargs = command
+    def effect_of(self, verb: Verb, path: str) -> Effect | None:
+        """Whether a generic command loads, seeds, resets or steps the env. Only this decides."""
         parent, _, name = path.rpartition(".")
-        if (
-            verb != "call"
-            or name not in ("load", "seed", "reset", "step")
-            or not self._owns(parent)
-        ):
-            return run(self.env, command), None
-        if name == "reset" and not parent:
-            self.state = State.NEEDS_RESET
-            own_seed = args or kwargs.get("seed") is not None
-            result = self.env.reset(*args, **kwargs | ({} if own_seed else self._apply_seed()))
-            return result, self._start(result, NO_SLOT)
-        if name == "step" and self.state is State.LOST:
+        if verb != "call" or name not in get_args(Effect):
+            return None
+        if parent:
+            owner = get_path(self.env, parent) if has_path(self.env, parent) else None
+            if not any(owner is layer for layer in layers(self.env)):
+                return None
+        return name  # type: ignore[return-value]
+
+    def run(self, out: ResultsWriter, command: EnvCommand, effect: Effect | None) -> Any:
+        """Run a generic command, and follow its effect on the episode."""
+        verb, path, (args, kwargs) = command.verb, command.path, thaw(command.arguments)
+        if effect == "step" and self.phase is Phase.LOST:
             raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
-        if name == "load":
-            get_path(self.env, path)  # An env that has no `load` keeps its episode.
-            self.state = State.NEEDS_RESET
-        result = run(self.env, command)
-        if name == "load" and self.dialect.forgets_seed_on_load:
-            self._pending_seed = self._seed
-        elif name == "seed" and (args or kwargs):
-            self._seed = [*args, *kwargs.values()][0]
-            self._pending_seed = self._pending_global_seed = None
-        elif name == "reset":  # An inner layer's result need not be the env's, so it has no row.
-            self.state = _RUNNING
-        elif name == "step" and not parent:
-            self.state = _RUNNING
-            transition = self.dialect.read_step(self.env, result)
-            return result, self._record(transition, NO_SLOT, may_reset=False)
-        return result, None
+        if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):
+            self.phase = Phase.NEEDS_RESET
+        own_seed = kwargs.get("seed")
+        if path == effect == "reset" and not args and own_seed is None:
+            kwargs |= self._apply_seed()
+        result = run(self.env, verb, path, args, kwargs)
+        if effect == "load":
+            self._seed_is_due |= self._dialect.forgets_seed_on_load and self._seed is not None
+        elif effect == "seed" and (args or kwargs):
+            self._note_own_seed([*args, *kwargs.values()][0])
+        elif effect == "reset":
+            if own_seed is not None:
+                self._note_own_seed(own_seed)
+            if path == "reset":
+                self._begin(out, result)
+            self.phase = RUNNING  # An inner layer's result need not be the env's, so it has no row.
+        elif path == effect == "step":
+            self.phase = RUNNING
+            self.record(out, self._read_step(out, result), may_reset=False)
+        return result
 
-    def _owns(self, path: str) -> bool:
-        """Whether `path` names the env or one of its layers."""
-        if not path:
-            return True
-        target = get_path(self.env, path) if has_path(self.env, path) else None
-        return any(target is layer for layer in layers(self.env))
+    def restore(self, state: EnvState) -> None:
+        """Give a new env the settings of one that was lost, and that one's episode to report."""
+        for command in state.commands:
+            verb, path = command.verb, command.path
+            try:
+                if verb == "set":  # An earlier one, which this replaced, may have created the name.
+                    (value, _), _ = thaw(command.arguments)
+                    set_path(self.env, path, value, create=True)
+                else:
+                    self.run(ResultsWriter(self._local), command, self.effect_of(verb, path))
+            except Exception as error:
+                add_note(error, f"Raised while repeating {path} after a restart.")
+                self._restore_error = error
+        self.seed(state.seed)
+        self._kept_options = state.kept_options
+        if (last := state.last) is not None:
+            obs, info = last.obs.get(self.id), last.infos.get(self.id, {})
+            self._freeze_reward(thaw(last.rewards[0]))  # For the shape of a reward of 0.
+            if not state.tells_truncation:
+                info = freeze(thaw(info) | {"TimeLimit.truncated": True})
+            flags, extras = DONE | TRUNCATED | CRASHED, Extras()
+            if self.api.by_agent:
+                extras["truncated"] = freeze(dict.fromkeys(thaw(obs), True))
+            self.phase, self._ending = Phase.LOST, Ending(obs, self._no_reward, flags, info, extras)
 
-    def _begin(self, options: Any, slot: int) -> Row:
+    def report_crash(self, out: ResultsWriter) -> None:
         self._raise_restore_error()
-        kwargs = {} if self._pending_seed is None else self._apply_seed()
+        if self.phase is not Phase.LOST or self._ending is None:
+            raise WorkerDied(f"env {self.id} lost this step with its worker", ids=[self.id])
+        self._end(out, self._ending, may_reset=True)
+
+    def _end(self, out: ResultsWriter, ending: Ending, may_reset: bool) -> None:
+        self.phase, self._ending = ENDED, ending
+        if self._config.auto_reset != "same_step" or not may_reset:
+            self._add_ending(out, ending)
+            return
+        extras = ending.extras | Extras(final_obs=ending.obs, final_info=ending.info)
+        try:
+            obs, info = self._read_reset(out, self._reset_env(self._kept_options))
+            out.add(self.id, obs, ending.reward, ending.flags | WAS_RESET, info, extras)
+        except BaseException:
+            self._add_ending(out, ending)  # The episode did end, and its reward must not be lost.
+            raise
+        self.phase, self._ending = RUNNING, None
+
+    def _add_ending(self, out: ResultsWriter, ending: Ending) -> None:
+        obs, info = thaw(ending.obs), thaw(ending.info)
+        out.add(self.id, obs, ending.reward, ending.flags, info, ending.extras)
+
+    def _begin(self, out: ResultsWriter, result: Any) -> None:
+        obs, info = self._read_reset(out, result)
+        out.add(self.id, obs, self._no_reward, WAS_RESET, info)
+        self.phase, self._ending = RUNNING, None
+
+    def _reset_env(self, options: Frozen) -> Any:
+        if self._restore_error is not None:
+            self._raise_restore_error()
+        kwargs = self._apply_seed() if self._seed_is_due else {}
         if options is not None:
             kwargs["options"] = thaw(options)
-        return self._start(self.dialect.reset(self.env, **kwargs), slot)
+        return self._dialect.reset(self.env, **kwargs)
 
-    def _apply_seed(self) -> dict[str, Any]:
-        """Seed the env, or return the argument with which its `reset` will."""
-        if self._seeds_globals and self._pending_global_seed is not None:
-            seed_global_streams(self._pending_global_seed, self.id)
-        if self._pending_seed is not None:
-            route = self.dialect.seeded_by(self.env)
-            if route == "reset":
-                return {"seed": self._pending_seed}
-            if route == "seed":
-                try:
-                    get_path(self.env, "seed")(self._pending_seed)
-                except NotImplementedError:
-                    self.unseedable = True
-        return {}
+    def _apply_seed(self) -> Kwargs:
+        """Seed the env if that is due, or return the argument with which its `reset` will."""
+        if self._seed is None or not self._seed_is_due:
+            return {}
+        if self._seeds_globals and self._seed_is_new:
+            seed_global_streams(self._seed, self.id)
+        route = self._dialect.seeded_by(self.env)
+        if route == "seed":
+            try:
+                get_path(self.env, "seed")(self._seed)
+            except NotImplementedError:
+                self.unseedable = True
+        return {"seed": self._seed} if route == "reset" else {}
 
-    def _start(self, result: Any, slot: int) -> Row:
-        obs, info = self.dialect.read_reset(self.env, result)
-        self._pending_seed = self._pending_global_seed = None
-        slot, obs = self._store(obs, slot)
-        info = self._freeze_info(info)
-        row = self.id, slot, obs, self._no_reward, False, False, info, WAS_RESET, None
-        self.state, self._last = _RUNNING, None
-        return row
+    def _note_own_seed(self, seed: Any) -> None:
+        """The user has seeded the env directly, which replaces a seed that was waiting."""
+        self._seed, self._seed_is_new, self._seed_is_due = seed, False, False
+        if isinstance(seed, int | np.integer):
+            self.used_seed = int(seed)
 
-    def _record(self, transition: Transition, slot: int, may_reset: bool = True) -> Row:
-        obs, reward, terminated, truncated, info = transition
-        marks = 0
-        if terminated is not False or truncated is not False:
-            terminated, truncated, done = self._read_flags(terminated, truncated)
-            if done:
-                self.state, self._last, marks = _ENDED, None, DONE
-        reward, info = self._freeze_reward(reward), self._freeze_info(info)
-        if marks and self._rules.auto_reset != "next_step":
-            # Copy first: it will be replayed, or the env may reuse this array in reset().
-            obs = freeze(obs, self._local)
-            row = self.id, NO_SLOT, obs, reward, terminated, truncated, info, marks, None
-            return self._end(row, slot, may_reset)
-        slot, obs = self._store(obs, slot)
-        return self.id, slot, obs, reward, terminated, truncated, info, marks, None
+    def _read_reset(self, out: ResultsWriter, result: Any) -> tuple[Any, Any]:
+        obs, info = self._dialect.read_reset(self.env, result)
+        if self._seed_is_new:
+            self.used_seed, out.needs_report = self._seed, True
+        self._seed_is_new = self._seed_is_due = False
+        if self.api.name is None:
+            self._learn_dialect(out)
+        return obs, info
 
-    def _read_flags(self, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
-        if type(terminated) is type(truncated) is bool:
-            return terminated, truncated, terminated or truncated
-        if self.dialect._by_agent:
-            flags = [
-                {a: bool(flag) for a, flag in each.items()} for each in (terminated, truncated)
-            ]
-            return flags[0], flags[1], not self.env.agents
-        if isinstance(terminated, _BY_AGENT):
+    def _read_step(self, out: ResultsWriter, result: Any) -> Transition:
+        transition = tuple(self._dialect.read_step(self.env, result))
+        if self.api.name is None:
+            self._learn_dialect(out)
+        return transition
+
+    def _learn_dialect(self, out: ResultsWriter) -> None:
+        assert isinstance(self._dialect, Undecided)
+        self._use_dialect(self._dialect.found or self._dialect)
+        out.needs_report = True
+
+    def _use_dialect(self, dialect: Dialect) -> None:
+        kind = type(dialect)
+        is_native = kind.step is Dialect.step and kind.read_step is Dialect.read_step
+        self._dialect, self.api, self.is_native = dialect, api_of(dialect), is_native
+
+    def _read_flags(self, terminated: Any, truncated: Any) -> tuple[int, Extras]:
+        if self.api.by_agent:
+            return 0 if self.env.agents else DONE, Extras(
+                terminated=freeze({a: bool(flag) for a, flag in terminated.items()}, self._local),
+                truncated=freeze({a: bool(flag) for a, flag in truncated.items()}, self._local),
+            )
+        done = False
+        if isinstance(terminated, (list, tuple, np.ndarray)):  # An old multi-agent env.
             done = bool(np.logical_or(terminated, truncated).all())
-            return bool(np.all(terminated)), done and bool(np.any(truncated)), done
-        return bool(terminated), bool(truncated), bool(terminated or truncated)
+            terminated, truncated = np.all(terminated), done and np.any(truncated)
+        flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+        return flags | DONE if flags or done else 0, {}
 
-    def _end(self, row: Row, slot: int, may_reset: bool = True) -> Row:
-        self.state, self._last = _ENDED, row
-        if self._rules.auto_reset != "same_step" or not may_reset:
-            return self._on_board(row, slot)
-        new = self._begin(self.kept_options, slot)
-        marks, final = row[MARKS] | WAS_RESET, (row[OBS], row[INFO])
-        return *new[:REWARD], *row[REWARD:INFO], new[INFO], marks, final
-
-    def _step_between_episodes(self, slot: int) -> Row:
-        if self.state is _ENDED and self._rules.auto_reset:
-            return self._begin(self.kept_options, slot)
-        if self.state is State.LOST:
-            return self.report_crash(slot)
-        last = self._last
-        if self.state is State.NEEDS_RESET or last is None:
-            raise RuntimeError(f"env {self.id} needs a reset() before step()")
-        reward = last[REWARD] if self._rules.replay_rewards else self._no_reward
-        row = *last[:REWARD], reward, *last[TERMINATED:MARKS], last[MARKS] | REPLAYED, None
-        return self._on_board(row, slot)
-
-    def _raise_restore_error(self) -> None:
-        if (error := self.restore_error) is not None:
-            self.restore_error, self.state = None, State.NEEDS_RESET
-            raise error
-
-    def _store(self, obs: Any, slot: int) -> tuple[int, Any]:
-        """Copy `obs` to `slot` if it fits there. Return the row's SLOT and OBS."""
-        is_array = type(obs) is _ARRAY  # `ObsBuffer.write` would do, but cost a cheap step 1%.
-        if is_array and obs.shape == self._shape and obs.dtype is self._dtype and slot != NO_SLOT:
-            self._cells[slot][...] = obs
-            return slot, None
-        board = self._board
-        rest: list[Any] = []
-        if board and slot != NO_SLOT and board.write(slot, self.id, obs, rest, board.layout):
-            return slot, freeze(rest, self._local) if rest else None
-        return NO_SLOT, freeze(obs, self._local)
-
-    def _on_board(self, row: Row, slot: int) -> Row:
-        """`row` as new rows are stored, so that the caller can still read them all at once."""
-        return self.id, *self._store(thaw(row[OBS]), slot), *row[REWARD:]
-
-    def _freeze_reward(self, reward: Any) -> Any:
-        if type(reward) is float or type(reward) is np.float64:
-            return float(reward)
-        if type(reward) is not int and not self.dialect._by_agent:
+    def _freeze_reward(self, reward: Any) -> Frozen:
+        if not self.api.by_agent:
             try:
                 shape = np.asarray(reward, np.float64).shape
             except (TypeError, ValueError):
@@ -291,8 +290,7 @@ class EnvRunner:
                 self._no_reward = np.zeros(shape).tolist()
         return freeze(reward, self._local)
 
-    def _freeze_info(self, info: Any) -> Any:
-        if type(info) is not dict and info is not None:
-            # Old multi-agent envs give a list of infos, one for each agent.
-            info = dict(info) if isinstance(info, Mapping) else {"agents": info}
-        return freeze(info, self._local) if info else _NO_INFO
+    def _raise_restore_error(self) -> None:
+        if (error := self._restore_error) is not None:
+            self._restore_error, self.phase = None, Phase.NEEDS_RESET
+            raise error

@@ -1,44 +1,35 @@
 """The envs of one worker: an ordinary object, which a batch reaches by ordinary calls.
 
-Arguments arrive frozen, so each env gets its own copy wherever the group lives. One env's error
+Arguments arrive frozen, so each env gets its own copy wherever the shard lives. One env's error
 never stops the others.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from remoteobj._backends.base import Factory
-from remoteobj._data.messages import NO_SLOT, Row, ShardReport
+import numpy as np
+
+from remoteobj._data.messages import EnvCommand, EnvState, ResetArguments, ShardReport
 from remoteobj._data.obs_buffer import ObsBuffer
-from remoteobj._data.sheets import EMPTY, INFOS, ODD, Answer, fill_sheet, sheet_of
-from remoteobj._envs.detection import Undecided
-from remoteobj._envs.runner import EnvConfig, EnvRunner, State
-from remoteobj._host.host import close_object, escapes
+from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
+from remoteobj._envs.writer import ResultsWriter
+from remoteobj._host.host import close_object, interruption
 from remoteobj._host.paths import get_path, layers
-from remoteobj._wire.copies import freeze, thaw
+from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import Plain
-from remoteobj._wire.shm import Memory
 
-# A command whose arguments and keyword arguments are frozen together.
-FrozenCommand = tuple[str, str, Any]
-
-
-class EnvState(NamedTuple):
-    """What a rebuilt env needs in order to carry on."""
-
-    commands: list[FrozenCommand]
-    seed: int | None
-    kept_options: Any
-    last: Row | None
-    tells_truncation: bool  # A rebuilt plain class has yet to show that again.
+_NUMPY_FALSE = np.False_
 
 
 class EnvShard:
-    def __init__(self, factories: Sequence[Factory], ids: Sequence[int], rules: EnvConfig) -> None:
-        self._local, self._escapes = rules.local, escapes(rules.local)
-        self._episodes: dict[int, EnvRunner] = {}
+    def __init__(
+        self, factories: Sequence[Callable[[], Any]], ids: Sequence[int], config: EnvConfig
+    ) -> None:
+        self._config, self._interruption = config, interruption(config.in_caller)
+        self._runners: dict[int, EnvRunner] = {}
+        self._buffer: ObsBuffer | None = None
         self._closers = ExitStack()
         owners: dict[int, int] = {}
         for env_id, factory in zip(ids, factories, strict=True):
@@ -50,125 +41,127 @@ class EnvShard:
                         "each call of a factory must build a new env"
                     )
                 self._closers.callback(close_object, env)
-                self._episodes[env_id] = EnvRunner(
-                    env, env_id, rules, leads_worker=env_id == ids[0]
-                )
+                self._runners[env_id] = EnvRunner(env, env_id, config, is_first=env_id == ids[0])
             except BaseException as error:
                 add_note(error, f"Raised while building env {env_id}.")
                 with suppress(Exception):
                     self.close()
                 raise
-        self._undecided = True
+
+    def step(self, ids: list[int], actions: Frozen, slot: int) -> Plain | ShardReport:
+        out = ResultsWriter(self._config.in_caller, self._buffer, slot)
+        runners, errors = self._runners, {}
+        # Not strict, because running an array to its end raises a slow IndexError.
+        for env, action in zip(ids, thaw(actions)):  # noqa: B905
+            runner = runners[env]
+            try:
+                if runner.phase is not RUNNING:
+                    runner.step_between_episodes(out)
+                    continue
+                if runner.is_native:
+                    result = runner.env.step(action)
+                else:
+                    result = runner.translate_step(out, action)
+                match result:
+                    case obs, reward, terminated, truncated, info if (
+                        (terminated is False or terminated is _NUMPY_FALSE)
+                        and (truncated is False or truncated is _NUMPY_FALSE)
+                        and type(reward) in NUMBERS
+                    ):
+                        out.add(env, obs, reward, 0, info)
+                    case _:
+                        runner.record(out, result)
+            except self._interruption:
+                raise
+            except BaseException as error:
+                errors[env] = Failure(error)
+        if errors or out.needs_report:
+            return self._complete(ShardReport(out.finish(), errors=errors), ids)
+        return Plain(out.finish())
+
+    def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> ShardReport:
+        def reset(runner: EnvRunner, out: ResultsWriter, own: ResetArguments) -> None:
+            runner.reset(out, own.seed, own.options, keep)
+
+        return self._each(ids, arguments, reset)
+
+    def seed(self, ids: list[int], seeds: list[int | None]) -> ShardReport:
+        return self._each(ids, seeds, lambda runner, _, seed: runner.seed(seed))
+
+    def run(self, ids: list[int], commands: list[EnvCommand]) -> ShardReport:
+        effects = {}
+
+        def run(runner: EnvRunner, out: ResultsWriter, command: EnvCommand) -> Any:
+            if effect := runner.effect_of(command.verb, command.path):
+                effects[runner.id] = effect
+            return runner.run(out, command, effect)
+
+        report = self._each(ids, commands, run)
+        report.effects = effects
+        return report
+
+    def describe(self, ids: list[int]) -> ShardReport:
+        """The spaces of env 0, and of every env that has them by agent."""
+
+        def spaces(runner: EnvRunner, *_: Any) -> dict[str, Frozen]:
+            if runner.id and not runner.api.by_agent:
+                return {}
+            return {name: self._space(runner, name) for name in ("observation", "action")}
+
+        return self._each(ids, ids, spaces)
+
+    def use_buffer(self, buffer: ObsBuffer) -> None:
+        self._buffer = buffer
+
+    def restore(self, ids: list[int], states: list[EnvState]) -> None:
+        for env, state in zip(ids, states, strict=True):
+            self._runners[env].restore(state)
+
+    def report_crash(self, ids: list[int]) -> ShardReport:
+        """Answer for a step that was lost with the previous worker."""
+        return self._each(ids, ids, lambda runner, out, _: runner.report_crash(out))
 
     def close(self) -> None:
         self._closers.close()
 
-    def describe(self, ids: Sequence[int]) -> Answer:
-        """Each env's observation and action space: those of the first, and all by agent."""
-
-        def spaces(episode: EnvRunner, _: Any) -> tuple[Any, None]:
-            if episode.id and not episode.dialect._by_agent:
-                return None, None
-            return [self._space(episode, name) for name in ("observation", "action")], None
-
-        return self._each(ids, ids, spaces)
-
-    def _space(self, episode: EnvRunner, name: str) -> Any:
+    def _space(self, runner: EnvRunner, name: str) -> Frozen:
         # A space is optional, and one that cannot travel must not stop the batch.
         with suppress(Exception):
-            space = get_path(episode.env, f"{name}_space")
-            if episode.dialect._by_agent:
-                space = {agent: space(agent) for agent in episode.env.possible_agents}
-            return freeze(space, self._local)
+            space = get_path(runner.env, f"{name}_space")
+            if runner.api.by_agent:
+                space = {agent: space(agent) for agent in runner.env.possible_agents}
+            return freeze(space, self._config.in_caller)
         return None
-
-    def share(self, memory: Memory, layout: Any, envs: int) -> None:
-        board = ObsBuffer(memory, layout, envs)
-        for episode in self._episodes.values():
-            episode.use_board(board)
-
-    def step(self, ids: tuple[int, ...], actions: Any, slot: int) -> Answer:
-        episodes, rows, failures = self._episodes, [], {}
-        # Not strict, because running an array to its end raises a slow IndexError.
-        for env, action in zip(ids, thaw(actions)):  # noqa: B905
-            try:
-                rows.append(episodes[env].step(action, slot))
-            except self._escapes:
-                raise
-            except BaseException as error:
-                failures[env] = Failure(error)
-        if failures or self._undecided:
-            stepped = tuple(env for env in ids if env not in failures)
-            return fill_sheet(stepped, slot, rows), self._news(ids, {}, failures)
-        sheet = fill_sheet(ids, slot, rows)
-        return (sheet, None) if sheet[INFOS] or sheet[ODD] else Plain((sheet, None))
-
-    def seed(self, ids: Sequence[int], seeds: Sequence[int | None]) -> Answer:
-        for env, seed in zip(ids, seeds, strict=True):
-            self._episodes[env].seed(seed)
-        return EMPTY, self._news(ids, {}, {})
-
-    def reset(self, ids: Sequence[int], starts: Sequence[Any], keep: bool, slot: int) -> Answer:
-        def reset(episode: EnvRunner, start: tuple[int | None, Any]) -> tuple[None, Row]:
-            return None, episode.reset(*start, keep, slot)
-
-        return self._each(ids, starts, reset)
-
-    def run(self, ids: Sequence[int], commands: Sequence[FrozenCommand]) -> Answer:
-        return self._each(ids, commands, _run)
-
-    def restore(self, ids: Sequence[int], pasts: Sequence[EnvState]) -> None:
-        for env, past in zip(ids, pasts, strict=True):
-            episode = self._episodes[env]
-            for command in past.commands:
-                verb, path, (args, kwargs) = *command[:2], thaw(command[2])
-                try:
-                    # An earlier `set`, which this one replaced, may have created the name.
-                    episode.run((verb, path, (args[0], True) if verb == "set" else args, kwargs))
-                except Exception as error:
-                    add_note(error, f"Raised while repeating {path} after a restart.")
-                    episode.restore_error = error
-            episode.seed(past.seed)
-            episode.kept_options = past.kept_options
-            if past.last is not None:
-                episode.lose(past.last, past.tells_truncation)
-
-    def report_crash(self, ids: Sequence[int]) -> Answer:
-        """Answer for a step that was lost with the previous worker."""
-        return self._each(ids, ids, lambda episode, _: (None, episode.report_crash(NO_SLOT)))
 
     def _each(
         self,
-        ids: Sequence[int],
+        ids: list[int],
         arguments: Sequence[Any],
-        action: Callable[[EnvRunner, Any], tuple[Any, Row | None]],
-    ) -> Answer:
-        rows, values, failures = [], {}, {}
+        action: Callable[[EnvRunner, ResultsWriter, Any], Any],
+    ) -> ShardReport:
+        config, values, errors = self._config, {}, {}
+        out = ResultsWriter(config.in_caller)
         for env, argument in zip(ids, arguments, strict=True):
             try:
-                value, row = action(self._episodes[env], argument)
-                if row is not None:
-                    rows.append(row)
+                value = action(self._runners[env], out, argument)
                 # Now, before the next env can reuse it; and an unpicklable value fails one env.
-                values[env] = value if self._local else freeze(value)
-            except self._escapes:
+                values[env] = (
+                    value if config.returns_references else freeze(value, config.in_caller)
+                )
+            except self._interruption:
                 raise
             except BaseException as error:
-                failures[env] = Failure(error)
-        return sheet_of(rows), self._news(ids, values, failures)
+                errors[env] = Failure(error)
+        return self._complete(ShardReport(out.finish(), values, errors), ids)
 
-    def _news(
-        self, ids: Sequence[int], values: dict[int, Any], failures: dict[int, Failure]
-    ) -> ShardReport:
-        episodes = [self._episodes[env] for env in ids]
-        ready = {episode.id: episode.state is not State.NEEDS_RESET for episode in episodes}
-        apis = {e.id: e.api() for e in self._episodes.values()} if self._undecided else {}
-        if self._undecided:
-            self._undecided = any(type(e.dialect) is Undecided for e in self._episodes.values())
-        return ShardReport(values, failures, ready, apis, [e.id for e in episodes if e.unseedable])
-
-
-def _run(episode: EnvRunner, command: FrozenCommand) -> tuple[Any, Row | None]:
-    verb, path, arguments = command
-    args, kwargs = thaw(arguments)
-    return episode.run((verb, path, args, kwargs))
+    def _complete(self, report: ShardReport, ids: list[int]) -> ShardReport:
+        for env in ids:
+            runner = self._runners[env]
+            report.apis.setdefault(runner.api, env)
+            if runner.phase is Phase.NEEDS_RESET:
+                report.needs_reset.append(env)
+            if runner.unseedable:
+                report.unseedable.append(env)
+            if runner.used_seed is not None:
+                report.used_seeds[env], runner.used_seed = runner.used_seed, None
+        return report

@@ -1,24 +1,25 @@
-"""Holds one object and runs commands on it. Every backend puts a `Host` in its worker."""
+"""Holds one object and runs commands on it. Every backend puts a `Host` in its worker.
+
+A command is a verb, a dotted path, arguments and keyword arguments.
+"""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from remoteobj._host.paths import get_path, has_path, set_path
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import Packet, dumps, loads
 
-# Verb, path, arguments, keyword arguments.
-Command = tuple[str, str, tuple[Any, ...], dict[str, Any]]
-
-CLOSE: Command = ("close", "close", (), {})
+Verb = Literal["build", "call", "get", "set", "hasattr", "apply", "close"]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class Interrupted(BaseException):
     """Raised in a worker that is being closed, to end the command that it is running."""
 
 
-def run(obj: Any, command: Command) -> Any:
-    verb, path, args, kwargs = command
+def run(obj: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
     if verb == "call":
         return get_path(obj, path)(*args, **kwargs)
     if verb == "get":
@@ -27,7 +28,8 @@ def run(obj: Any, command: Command) -> Any:
         return set_path(obj, path, *args)
     if verb == "hasattr":
         return has_path(obj, path)
-    return args[0](obj, *args[1:], **kwargs)
+    function, *others = args
+    return function(obj, *others, **kwargs)
 
 
 def close_object(obj: Any) -> None:
@@ -35,37 +37,38 @@ def close_object(obj: Any) -> None:
         close()
 
 
-def describe(verb: str, path: str) -> str:
+def describe(verb: Verb, path: str) -> str:
     """A command as error messages name it."""
     if verb == "build":
         return "start-up"
     return f"{path}()" if verb in ("call", "close") else f"{verb}({path})"
 
 
-def escapes(local: bool) -> type[BaseException]:
+def interruption(in_caller: bool) -> type[BaseException]:
     """The one exception that is meant for the process, and so is never a command's result."""
-    return KeyboardInterrupt if local else Interrupted
+    return KeyboardInterrupt if in_caller else Interrupted
 
 
 class Host:
     """The first command builds the object and returns the pid. Once `finished`, a worker ends."""
 
-    def __init__(self, local: bool = False) -> None:
+    def __init__(self, in_caller: bool = False) -> None:
         self.finished = False
-        self._escapes = escapes(local)
+        self._interruption = interruption(in_caller)
         self._built = False
         self._obj: Any = None
 
-    def execute(self, command: Command) -> Any:
+    def execute(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
         """Return the command's result, or a `Failure`."""
         try:
-            if command[0] == "close":
+            if verb == "close":
                 return self.close()
             if self._built:
-                return run(self._obj, command)
-            self._obj, self._built = command[2][0](), True
+                return run(self._obj, verb, path, args, kwargs)
+            (factory,) = args
+            self._obj, self._built = factory(), True
             return os.getpid()
-        except self._escapes:
+        except self._interruption:
             raise
         except BaseException as error:
             self.finished |= not self._built
@@ -75,10 +78,11 @@ class Host:
         """`execute`, from packet to packet."""
         attempt = "unpickle the arguments"
         try:
-            result = self.execute(loads(request))
+            verb, path, args, kwargs = loads(request)
+            result = self.execute(verb, path, args, kwargs)
             attempt = "pickle the result"
             return dumps(result)
-        except self._escapes:
+        except self._interruption:
             raise
         except BaseException as error:
             self.finished |= not self._built

@@ -1,4 +1,4 @@
-"""Waiting for replies on an asyncio loop, which watches the workers' pipes itself."""
+"""Waiting for calls on an asyncio loop, which watches the workers' pipes itself."""
 
 import asyncio
 import math
@@ -28,37 +28,37 @@ async def drive(operation: Operation[T]) -> T:
         operation.close()
 
 
-async def block(replies: Sequence[Call], count: int, deadline: float) -> None:
+async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
-    stirred, expired = asyncio.Event(), asyncio.Event()
+    woken, expired = asyncio.Event(), asyncio.Event()
 
     def expire() -> None:  # Not by the clock: some loops' timers run a little early.
         expired.set()
-        stirred.set()
+        woken.set()
 
     def wake() -> None:
         if threading.get_ident() == thread:
-            stirred.set()
+            woken.set()
         else:
             with suppress(RuntimeError):  # The loop was closed with this task still waiting.
-                loop.call_soon_threadsafe(stirred.set)
+                loop.call_soon_threadsafe(woken.set)
 
     with ExitStack() as stack:
-        stack.enter_context(waking(replies, wake))
-        watches = [stack.enter_context(_watching(worker, loop)) for worker in workers_of(replies)]
+        stack.enter_context(waking(calls, wake))
+        watches = [stack.enter_context(_watching(worker, loop)) for worker in workers_of(calls)]
         if deadline < math.inf:
             stack.callback(loop.call_later(deadline - monotonic(), expire).cancel)
         while True:
-            stirred.clear()
+            woken.clear()
             for watch in watches:
                 watch.arm()
-            if is_over(replies, count) or expired.is_set():
+            if is_over(calls, count) or expired.is_set():
                 return
-            await stirred.wait()
+            await woken.wait()
 
 
 class _Watch:
-    """Pumps one worker from one loop, for all the tasks there that wait on it."""
+    """Polls one worker from one loop, for all the tasks there that wait on it."""
 
     def __init__(self, worker: RemoteWorker, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
@@ -71,7 +71,7 @@ class _Watch:
         # By a descriptor of our own: any thread may close the worker's, and a loop that still has
         # the number registered would mistake the next file for it.
         with self._worker.lock:
-            if self._worker.fate is None:
+            if self._worker.exit is None:
                 self._fds.append(os.dup(fd))
                 add(self._fds[-1], self._poll)
 
@@ -79,15 +79,15 @@ class _Watch:
         worker, loop = self._worker, self._loop
         if worker.needs_poll:
             worker.poll()
-        if worker.fate:
+        if worker.exit:
             self.stop()
             return
         if worker.transport.backlog and len(self._fds) == 1:
             self._watch(worker.transport.write_fd, loop.add_writer)
         elif not worker.transport.backlog and len(self._fds) == 2:
             self._unwatch(loop.remove_writer)
-        if self._timer is None and (seconds := worker.patience()) < math.inf:
-            self._timer = loop.call_later(seconds, self._on_timer)
+        if self._timer is None and (deadline := worker.next_deadline()) < math.inf:
+            self._timer = loop.call_later(max(0, deadline - monotonic()), self._on_timer)
 
     def _poll(self) -> None:
         self._worker.poll()

@@ -1,4 +1,4 @@
-"""`Future` and `wait`: the user's view of replies that may not have arrived yet."""
+"""`Future` and `wait`: the user's view of calls that may not be done yet."""
 
 import math
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from typing import Any
 
 from remoteobj._proxy import aio
 from remoteobj._proxy.group import Lease, Unique
-from remoteobj._proxy.wait import block, block_for, deadline_after, settle_ready
+from remoteobj._proxy.wait import block, deadline_after, read_ready
 from remoteobj._proxy.worker import Call
 
 Uncollected = OrderedDict[Call, None]
@@ -17,8 +17,8 @@ Uncollected = OrderedDict[Call, None]
 class Future(Unique):
     """The reply to one command. It can be collected any number of times, or awaited."""
 
-    def __init__(self, reply: Call, uncollected: Uncollected, lease: Lease) -> None:
-        self._reply = reply
+    def __init__(self, call: Call, uncollected: Uncollected, lease: Lease) -> None:
+        self._call = call
         self._uncollected = uncollected
         self._lease = lease
 
@@ -28,30 +28,30 @@ class Future(Unique):
         After `timeout` seconds raise `TimeoutError`; the reply can still be collected later.
         """
         self.exception(timeout)
-        return self._reply.collect()
+        return self._call.collect()
 
     def exception(self, timeout: float | None = None) -> Exception | None:
         """Like `result`, but return the command's error, or `None`."""
-        reply = self._reply
-        block_for(reply, deadline_after(timeout))
-        if not reply.done:
-            raise TimeoutError(f"{reply} has not finished after {timeout} s; it is still running")
-        self._uncollected.pop(reply, None)
-        reply.mark_read()
-        return reply.error
+        call = self._call
+        block((call,), 1, deadline_after(timeout))
+        if not call.done:
+            raise TimeoutError(f"{call} has not finished after {timeout} s; it is still running")
+        self._uncollected.pop(call, None)
+        call.mark_read()
+        return call.error
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once. This collects nothing."""
-        if not self._reply.done:
-            self._reply.worker.catch_up()
-        return self._reply.done
+        if not self._call.done:
+            self._call.worker.catch_up()
+        return self._call.done
 
     def __await__(self) -> Generator[Any, None, Any]:
-        yield from aio.block([self._reply], 1, math.inf).__await__()
+        yield from aio.block([self._call], 1, math.inf).__await__()
         return self.result()
 
     def __repr__(self) -> str:
-        return f"<Future of {self._reply}: {'done' if self._reply.done else 'pending'}>"
+        return f"<Future of {self._call}: {'done' if self._call.done else 'pending'}>"
 
 
 def wait(
@@ -69,12 +69,12 @@ def wait(
         count = len(futures)
     elif not 0 <= count <= len(futures):
         raise ValueError(f"cannot wait for {count} of {len(futures)} futures")
-    deadline, replies = deadline_after(timeout), [future._reply for future in futures]
+    deadline, calls = deadline_after(timeout), [future._call for future in futures]
     while True:
-        settle_ready(replies)
-        finished = [reply.done for reply in replies]
+        read_ready(calls)
+        finished = [call.done for call in calls]
         pending = [future for future, done in zip(futures, finished, strict=True) if not done]
         missing = count - sum(finished)
         if missing <= 0 or monotonic() >= deadline:
             return [future for future, done in zip(futures, finished, strict=True) if done], pending
-        block([future._reply for future in pending], missing, deadline)
+        block([future._call for future in pending], missing, deadline)

@@ -4,27 +4,17 @@ import atexit
 import errno
 import logging
 import math
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NoReturn
 
-from remoteobj._backends.base import Backend, Factory, Launcher
+from remoteobj._backends.base import Backend, Factory, Launcher, exit_hooks, out_of_descriptors
 from remoteobj._errors import ClosedError
-from remoteobj._host.host import CLOSE
 from remoteobj._proxy.remote_worker import RemoteWorker
 from remoteobj._proxy.wait import Operation, Started, drive, until_done
-from remoteobj._proxy.worker import (
-    Call,
-    ErrandReply,
-    LocalWorker,
-    Role,
-    UnreadErrors,
-    Worker,
-    closed_before,
-)
+from remoteobj._proxy.worker import Call, LocalWorker, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork
 
@@ -53,41 +43,41 @@ class Unique:
         )
 
 
-class _BuildReply(ErrandReply):
-    def accept(self, value: Any) -> None:
-        self.worker.pid = value
-
-
 class WorkerGroup:
-    """One worker for each factory; all in this process if there is no backend."""
+    """One worker for each factory. With no backend all are local; with `use_caller`, the first."""
 
     def __init__(
         self,
         factories: Sequence[Factory],
-        roles: Sequence[Role],
+        labels: Sequence[WorkerLabel],
         backend: Backend | None,
         timeout: float = math.inf,
+        use_caller: bool = False,
     ) -> None:
-        self.workers: list[Worker] = []
+        self.workers: dict[int, Worker] = {}
         self.closed: str | None = None  # Why the group cannot be used.
         self.lock = threading.RLock()
+        self.timeout = timeout
         self.on_close: Callable[[], None] = lambda: None
-        self.unread_errors: UnreadErrors = {}
-        self._factories, self._roles = factories, roles
-        self._backend, self.timeout = backend, timeout
+        self.is_inherited = False  # This process is a fork of the one that made the group.
+        self._unread_errors: UnreadErrors = {}
+        self._factories, self._labels, self._backend = factories, labels, backend
+        self._first_remote = int(use_caller) if backend else len(factories)
         self._launcher: Launcher | None = None
-        self.is_parents = False  # This process is a fork of the one that made the group.
         try:
             _open_groups.add(self)
-            self._launcher = backend._launch(factories) if backend else None
+            if backend and (remote := factories[self._first_remote :]):
+                self._launcher = backend._launch(remote, use_caller)
             self.memory: Memory | None = (
                 self._launcher.memory if self._launcher else PrivateMemory()
             )
-            drive(built([self.start(index) for index in range(len(factories))]))
+            # Local ones come last, so that they are built meanwhile, and no fork inherits them.
+            order = sorted(range(len(factories)), key=lambda index: index < self._first_remote)
+            drive(built([self.start(index) for index in order]))
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
-                raise _out_of_descriptors(len(factories)) from error
+                raise out_of_descriptors(len(factories)) from error
             raise
 
     def check_open(self) -> None:
@@ -96,114 +86,109 @@ class WorkerGroup:
 
     def start(self, index: int) -> Call:
         """Start worker `index`, in place of one that has ended. Commands can follow at once."""
-        role, launcher, reply = self._roles[index], self._launcher, _BuildReply("build", "")
+        label, launcher, place = self._labels[index], self._launcher, index - self._first_remote
         worker: Worker
         with self.lock:
             self.check_open()
-            if launcher is None or self._backend is None:
-                worker, recipe = LocalWorker(role, self.unread_errors), self._factories[index]
+            if place < 0 or launcher is None:
+                worker, factory = LocalWorker(label, self._unread_errors), self._factories[index]
             else:
+                transport, factory = launcher.start(place), launcher.bootstraps[place]
                 worker = RemoteWorker(
-                    role,
-                    self.unread_errors,
-                    launcher.start(index),
-                    self.timeout,
-                    launcher.slow_start_advice,
+                    label, self._unread_errors, transport, self.timeout, launcher.slow_start_advice
                 )
-                recipe, reply.limit = launcher.bootstraps[index], self._backend._start_timeout
             try:
-                worker.submit(reply, ("build", "", (recipe,), {}))
+                call = Call(worker, "build", "")
+                call.on_value, call.logs_if_unread = _keep_pid, False
+                call.time_limit = self._backend._start_timeout if self._backend else None
+                worker.submit(call, "build", "", (factory,), {})
             except BaseException:
                 worker.kill()
-                worker.disown(closed_before)
+                worker.disown()
                 raise
-            self.workers[index : index + 1] = [worker]
-        return reply
+            self.workers[index] = worker
+        return call
 
     def close(self) -> None:
         drive(self.closing())
 
     def closing(self) -> Operation[None]:
-        if self.is_parents:
+        if self.is_inherited:
             return
         with self.lock:
             self.closed = "this proxy or batch is closed; make a new one"
         try:
-            yield from retire(self.workers)
+            yield from retire(list(self.workers.values()))
         finally:
             with self.lock:
                 if self._launcher is not None:
                     self._launcher.close()
                 self._launcher = self.memory = None
                 self.on_close()
-                while self.unread_errors:
-                    log.error("%s", self.unread_errors.pop(next(iter(self.unread_errors))))
+                while self._unread_errors:
+                    log.error("%s", self._unread_errors.pop(next(iter(self._unread_errors))))
             _open_groups.discard(self)
 
     def _leave_to_parent(self) -> None:
         """In a fork of the caller: let go of the workers without touching them."""
-        self.is_parents = True
+        self.is_inherited = True
         self.closed = message = (
             "this proxy or batch belongs to another process, and this is a fork of it; "
             "make a new one here"
         )
         self.lock = threading.RLock()  # Whichever thread held the old locks is not here.
-        for worker in self.workers:
+        for worker in self.workers.values():
             worker.lock = threading.RLock()
-            for reply in worker.pending:
-                reply.wakers = ()
-            worker.disown(lambda reply: ClosedError(message))
+            for call in worker.pending:
+                call.wakers = ()
+            worker.disown(message)
         if self._launcher is not None:
             self._launcher.release()
 
 
-def built(replies: Sequence[Call]) -> Operation[None]:
+def built(calls: Sequence[Call]) -> Operation[None]:
     """Wait for start-ups, raising the first error as soon as it is known."""
-    yield replies, len(replies), math.inf
-    for reply in replies:
-        if reply.done:
-            reply.collect()
+    yield calls, len(calls), math.inf
+    for call in calls:
+        if call.done:
+            call.collect()
 
 
 def retire(workers: Sequence[Worker]) -> Operation[None]:
     """Close the objects and end the workers, in bounded time."""
     try:
-        farewells = [_say_farewell(worker) for worker in workers]
-        yield from until_done(farewells, monotonic() + _FINISH_SECONDS)
+        endings = [_tell_to_close(worker) for worker in workers]
+        yield from until_done(endings, monotonic() + _FINISH_SECONDS)
         for worker in workers:
             worker.interrupt()
-        yield from until_done(farewells, monotonic() + _CLOSE_SECONDS)
-        for worker, farewell in zip(workers, farewells, strict=True):
-            if not farewell.done:
-                log.warning("%s did not close in time and was killed", worker.role.name)
+        yield from until_done(endings, monotonic() + _CLOSE_SECONDS)
+        for worker, ending in zip(workers, endings, strict=True):
+            if not ending.done:
+                log.warning("%s did not close in time and was killed", worker.label.name)
                 worker.kill()
-        yield from until_done(farewells, monotonic() + _KILL_SECONDS)
+        yield from until_done(endings, monotonic() + _KILL_SECONDS)
     finally:
         for worker in workers:
             worker.kill()
-            worker.disown(closed_before)
+            worker.disown()
 
 
-def _say_farewell(worker: Worker) -> Call:
+def _tell_to_close(worker: Worker) -> Call:
     with worker.lock:
-        if worker.farewell is None:
+        if worker.closing is None:
             worker.catch_up()  # A worker that is already dead fails its commands as such.
-            closing, farewell = Call("close", "close"), ErrandReply("close", "close")
-            closing.limit = farewell.limit = math.inf
-            closing.expects_reader = worker.fate is None
-            worker.submit(closing, CLOSE)
-            # A closed host answers nothing more, so this reply settles when the worker is gone.
-            worker.submit(farewell, CLOSE)
-            worker.farewell = farewell
-        return worker.farewell
+            close, ending = Call(worker, "close", "close"), Call(worker, "close", "close")
+            close.logs_if_unread, ending.logs_if_unread = worker.exit is None, False
+            # A closed host answers nothing more, so the second is done when the worker is gone.
+            for call in close, ending:
+                call.time_limit = math.inf
+                worker.submit(call, "close", "close", (), {})
+            worker.closing = ending
+        return worker.closing
 
 
-def _out_of_descriptors(workers: int) -> OSError:
-    return OSError(
-        errno.EMFILE,
-        f"too many open files to start {workers} worker(s): the limit (ulimit -n) is "
-        f"{os.sysconf('SC_OPEN_MAX')}. Raise it, or pass a smaller workers=",
-    )
+def _keep_pid(call: Call, pid: int) -> None:
+    call.worker.pid = pid
 
 
 @atexit.register
@@ -214,7 +199,7 @@ def close_all() -> None:
 
 def _is_free(group: WorkerGroup) -> bool:
     """Whether no daemon thread is stuck in a local command, which would hold up the exit."""
-    for worker in group.workers:
+    for worker in list(group.workers.values()):
         if not worker.lock.acquire(timeout=_FINISH_SECONDS):
             return False
         worker.lock.release()
@@ -228,3 +213,4 @@ def _leave_all_to_parent() -> None:
 
 
 after_fork(_leave_all_to_parent)
+exit_hooks.append(close_all)

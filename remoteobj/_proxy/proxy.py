@@ -1,5 +1,6 @@
 """The proxy interface, and the two proxies that own their object."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,21 +9,22 @@ from weakref import WeakKeyDictionary
 
 from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._backends.process import ProcessBackend
-from remoteobj._host.host import Command
+from remoteobj._host.host import Args, Kwargs, Verb
 from remoteobj._host.paths import check_path
 from remoteobj._proxy import aio
 from remoteobj._proxy.future import Future, Uncollected
 from remoteobj._proxy.group import Lease, Unique, WorkerGroup, built, retire
-from remoteobj._proxy.wait import block_for, drive
-from remoteobj._proxy.worker import Call, Role, Worker
+from remoteobj._proxy.wait import block, drive
+from remoteobj._proxy.worker import Call, Worker, WorkerLabel
 
-_ROLE = Role("the worker", (), "Call restart() to carry on with a new worker.")
+_LABEL = WorkerLabel("the worker", (), "Call restart() to carry on with a new worker.")
 
 
-def apply_command(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Command:
+def function_name(fn: object) -> str:
+    """What stands for the path in an `apply` command."""
     if not callable(fn):
         raise TypeError(f"apply() takes a function of the object, not {fn!r}")
-    return "apply", getattr(fn, "__name__", type(fn).__name__), (fn, *args), kwargs
+    return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def choose_backend(backend: object) -> Backend:
@@ -47,50 +49,51 @@ class Proxy(Unique, ABC):
         super().__setattr__(name, value)
 
     @abstractmethod
-    def _submit(self, command: Command) -> Call: ...
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
+        """Check the path, and that the proxy is open; then send."""
 
     @abstractmethod
     def _worker(self) -> Worker: ...
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
         """Call the method at `path`."""
-        return self._later(("call", path, args, kwargs))
+        return self._later("call", path, args, kwargs)
 
     def get(self, path: str) -> Future:
         """Read the attribute at `path`, without calling it."""
-        return self._later(("get", path, (), {}))
+        return self._later("get", path, (), {})
 
     def set(self, path: str, value: Any, *, create: bool = False) -> Future:
         """Write the attribute at `path`, which must exist unless `create` is true."""
-        return self._later(("set", path, (value, create), {}))
+        return self._later("set", path, (value, create), {})
 
     def hasattr(self, path: str) -> Future:
         """Ask whether every part of `path` exists."""
-        return self._later(("hasattr", path, (), {}))
+        return self._later("hasattr", path, (), {})
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         """Run `fn(obj, *args, **kwargs)` beside the object."""
-        return self._later(apply_command(fn, args, kwargs))
+        return self._later("apply", function_name(fn), (fn, *args), kwargs)
 
     def call_sync(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """`call`, and wait for the value."""
-        return self._now(("call", path, args, kwargs))
+        return self._now("call", path, args, kwargs)
 
     def get_sync(self, path: str) -> Any:
         """`get`, and wait for the value."""
-        return self._now(("get", path, (), {}))
+        return self._now("get", path, (), {})
 
     def set_sync(self, path: str, value: Any, *, create: bool = False) -> None:
         """`set`, and wait until it is done."""
-        self._now(("set", path, (value, create), {}))
+        self._now("set", path, (value, create), {})
 
     def hasattr_sync(self, path: str) -> bool:
         """`hasattr`, and wait for the answer."""
-        return bool(self._now(("hasattr", path, (), {})))
+        return bool(self._now("hasattr", path, (), {}))
 
     def apply_sync(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`apply`, and wait for the value."""
-        return self._now(apply_command(fn, args, kwargs))
+        return self._now("apply", function_name(fn), (fn, *args), kwargs)
 
     def result(self, timeout: float | None = None) -> Any:
         """Collect the oldest reply to this thread's commands that nobody has collected."""
@@ -112,20 +115,18 @@ class Proxy(Unique, ABC):
         """Whether the object can take commands."""
         worker = self._worker()
         worker.catch_up()
-        return worker.fate is None and not self._group.closed
+        return worker.exit is None and not self._group.closed
 
-    def _later(self, command: Command) -> Future:
-        check_path(command[1])
+    def _later(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Future:
         uncollected = self._uncollected.setdefault(threading.current_thread(), Uncollected())
-        reply = self._submit(command)
-        uncollected[reply] = None
-        return Future(reply, uncollected, self._lease)
+        call = self._submit(verb, path, args, kwargs)
+        uncollected[call] = None
+        return Future(call, uncollected, self._lease)
 
-    def _now(self, command: Command) -> Any:
-        check_path(command[1])
-        reply = self._submit(command)
-        block_for(reply)
-        return reply.collect()
+    def _now(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+        call = self._submit(verb, path, args, kwargs)
+        block((call,), 1, math.inf)
+        return call.value if call.error is None else call.collect()
 
 
 class Closing:
@@ -158,7 +159,7 @@ class _OwningProxy(Proxy, Closing):
                 f"expected a function that builds the object, not a {type(factory).__name__}; "
                 "pass the class, or wrap its construction in a lambda"
             )
-        group = WorkerGroup([factory], [_ROLE], backend, check_limit("timeout", timeout))
+        group = WorkerGroup([factory], [_LABEL], backend, check_limit("timeout", timeout))
         super().__init__(group, Lease(group))
         self._restarting = threading.RLock()
 
@@ -172,13 +173,14 @@ class _OwningProxy(Proxy, Closing):
     def _worker(self) -> Worker:
         return self._group.workers[0]
 
-    def _submit(self, command: Command) -> Call:
-        group = self._group
-        if group.closed:
-            group.check_open()
-        reply = Call(command[0], command[1])
-        group.workers[0].submit(reply, command)
-        return reply
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
+        if type(path) is not str or self._group.closed:
+            check_path(path)
+            self._group.check_open()
+        worker = self._group.workers[0]
+        call = Call(worker, verb, path)
+        worker.submit(call, verb, path, args, kwargs)
+        return call
 
 
 class ChildProxy(_OwningProxy):

@@ -1,68 +1,68 @@
-"""The worker to a worker elsewhere: matches replies to commands by number, and keeps the time.
+"""A worker in another process: matches replies to calls by id, and keeps their time limits.
 
-There is no thread behind it. Whoever waits calls `poll`, which settles everybody's replies.
-An interrupted `poll` is finished by the next one, so each step of it can be repeated.
+There is no thread behind it. Whoever waits calls `poll`, which finishes everybody's calls.
+An interrupted `poll` is completed by the next one, so each step of it can be repeated.
 """
 
 import math
 from collections.abc import Callable
 from time import monotonic
 
-from remoteobj._backends.base import Transport
+from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallTimeout, WorkerDied
-from remoteobj._host.host import Command
-from remoteobj._proxy.worker import Call, Role, UnreadErrors, Worker, closed_before
+from remoteobj._host.host import Args, Kwargs, Verb
+from remoteobj._proxy.worker import Call, Encode, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.poll import Spinner
+from remoteobj._wire.poll import Poller
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, loads, serialization_error
 
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
-_CHECK_UP_SECONDS = 0.5  # A dead worker's pipe stays open if a stray process of its holds it.
+_CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 
 
 class RemoteWorker(Worker):
     def __init__(
         self,
-        role: Role,
+        label: WorkerLabel,
         unread_errors: UnreadErrors,
         transport: Transport,
         timeout: float,
         slow_start_advice: Callable[[], str],
     ) -> None:
-        super().__init__(role, unread_errors)
-        self.transport = transport
-        self.spinner = Spinner(transport.rewards_spinning)
-        self.needs_poll = False  # An interrupted poll left work that no pipe will not announce.
+        super().__init__(label, unread_errors)
+        self.transport, self.poller = transport, Poller(transport.rewards_spinning)
+        self.needs_poll = False  # An interrupted poll left work that no pipe will announce.
         self.contended = False  # Threads have been seen to read each other's replies.
-        self._timeout = timeout
-        self._slow_start_advice = slow_start_advice
+        self._timeout, self._slow_start_advice = timeout, slow_start_advice
         # The oldest command has been running since then at the latest. The clock restarts
         # whenever bytes move, so time that the caller spends elsewhere is never held against it.
         self._since = self._checked = monotonic()
-        self._overdue = ""  # The message for the command that has passed its limit.
+        self._overdue = ""  # Once killed for passing a time limit: the message for that call.
         self._reason = ""  # Why the worker is ending, if we know better than its transport.
+        self._fatal_id: int | None = None  # The call during which it ended.
 
-    def submit(self, reply: Call, command: Command) -> None:
-        reply.worker = self
+    def submit(
+        self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
+    ) -> None:
         try:
-            packet = dumps(command)
+            packet = encode((verb, path, args, kwargs))
         except PICKLING_ERRORS as error:
-            self.refuse(reply, serialization_error(f"pickle the arguments of {reply}", error))
+            self.fail(call, serialization_error(f"pickle the arguments of {call}", error))
             return
         transport, pending = self.transport, self.pending
         with self.lock:
-            if self.fate is not None:
-                self._lose(reply)
+            if self.exit is not None:
+                self._lose(call)
                 return
-            reply.number = number = transport.last_sent + 1
+            call.id = call_id = transport.last_sent + 1
             if not pending:
                 self._since = monotonic()
             try:
-                transport.send(number, packet)
+                transport.send(call_id, packet)
             finally:
-                if transport.last_sent == number:
-                    pending.append(reply)
+                if transport.last_sent == call_id:
+                    pending.append(call)
             if transport.backlog or len(pending) > _UNREAD_REPLIES:
                 self.poll()
 
@@ -71,115 +71,120 @@ class RemoteWorker(Worker):
         with self.lock:
             self.needs_poll = True
             try:
-                if self.fate is None:
+                if self.exit is None:
                     try:
                         if moved := self.transport.exchange(self._deliver):
                             self._since = monotonic()
                         else:
-                            self._look_into_silence()
+                            self._check_silence()
                     except EOFError:
-                        self._bury()
-                if self.fate is not None:
-                    self._wind_up()
+                        self._note_exit()
+                if self.exit is not None:
+                    self._lose_pending()
             except BaseException:
-                for reply in self.pending:  # Other waiters must take over.
-                    for wake in reply.wakers:
+                for call in self.pending:  # Other waiters must take over.
+                    for wake in call.wakers:
                         wake()
                 raise
             self.needs_poll = False
         return moved
 
-    def patience(self) -> float:
-        """Seconds until `poll` must be called even if the pipes stay silent."""
+    def next_deadline(self) -> float:
+        """When `poll` must be called even if the pipes stay silent."""
         with self.lock:
-            if self.needs_poll and self.fate is not None:
+            if self.needs_poll and self.exit is not None:
                 return 0.0
             if not self.pending:
                 return math.inf
-            check_up = max(self._since, self._checked) + _CHECK_UP_SECONDS
-            return min(min(self._deadline(), check_up) - monotonic(), self._timeout)
+            check = max(self._since, self._checked) + _CHECK_SECONDS
+            return min(self._time_limit_ends(), check, monotonic() + self._timeout)
 
     def interrupt(self) -> None:
         with self.lock:
-            if self.fate is None:
+            if self.exit is None:
                 self.transport.interrupt()
 
     def kill(self) -> None:
         with self.lock:
-            if self.fate is None:
+            if self.exit is None:
                 self.transport.kill()
 
-    def disown(self, fate: Callable[[Call], Exception]) -> None:
-        super().disown(fate)
-        self.poll()
-
-    def _deliver(self, number: int, packet: Packet) -> None:
-        if self._overdue or not self.pending or self.pending[0].number != number:
+    def _deliver(self, call_id: int, packet: Packet) -> None:
+        pending = self.pending
+        if self._overdue or not pending or pending[0].id != call_id:
             return
-        reply = self.pending[0]
-        if not reply.done:
+        call = pending[0]
+        if not call.done:
             try:
                 result = loads(packet)
             except PICKLING_ERRORS as error:
                 result = Failure(error, "unpickle the result")
             if type(result) is Failure:
-                add_note(result.error, f"Raised by {self._who()} during {reply}.")
-                if reply.verb == "build":
-                    self._reason = f"its start-up raised {result.error!r}"
-            self._settle(reply, result)
-        if len(self.pending) > 1:
+                self._explain(call, result)
+            elif call.on_value:
+                result = call.on_value(call, result)
+            if type(result) is Failure:
+                self.fail(call, result.error)
+            else:
+                call.value, call.done = result, True
+                for wake in call.wakers:
+                    wake()
+        if len(pending) > 1:
             self._since = monotonic()
-        self.pending.popleft()
+        pending.popleft()
 
-    def _deadline(self) -> float:
-        limit = _KILL_SECONDS if self._overdue else self.pending[0].limit or self._timeout
+    def _explain(self, call: Call, failure: Failure) -> None:
+        add_note(failure.error, f"Raised by {self._name()} during {call}.")
+        if call.verb == "build":
+            self._reason = f"its start-up raised {failure.error!r}"
+        if failure.attempt:
+            failure.error = serialization_error(f"{failure.attempt} of {call}", failure.error)
+
+    def _time_limit_ends(self) -> float:
+        limit = _KILL_SECONDS if self._overdue else self.pending[0].time_limit or self._timeout
         return self._since + limit
 
-    def _look_into_silence(self) -> None:
+    def _check_silence(self) -> None:
         self._checked = monotonic()
         if self.transport.has_ended():
-            if not self.transport.exchange(self._deliver):  # Its last words may have just come.
+            if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
-        elif self.pending and self._checked >= self._deadline():
+        elif self.pending and self._checked >= self._time_limit_ends():
             self._time_out()
 
     def _time_out(self) -> None:
         if self._overdue:
             self.transport.kill()  # In case an interrupt got in the way of the first.
-            self._bury()
+            self._note_exit()
             return
-        reply = self.pending[0]
-        advice = self._slow_start_advice() if reply.verb == "build" else self.role.advice
-        limit = reply.limit or self._timeout
-        message = (
-            f"{self._who()} did not finish {reply} within {limit:g} s and was killed. {advice}"
-        )
-        self._reason = f"{reply} had passed its time limit"
-        self._since, self._overdue = monotonic(), message.rstrip()
+        call = self.pending[0]
+        advice = self._slow_start_advice() if call.verb == "build" else self.label.advice
+        limit = call.time_limit or self._timeout
+        message = f"{self._name()} did not finish {call} within {limit:g} s and was killed."
+        self._reason = f"{call} had passed its time limit"
+        self._since, self._overdue = monotonic(), f"{message} {advice}".rstrip()
         self.transport.kill()
 
-    def _bury(self) -> None:
-        exitcode, event, reason = self.transport.obituary()
-        running = self.pending[0].number if self.pending else None
-        reason = self._reason or reason
+    def _note_exit(self) -> None:
+        self._fatal_id = self.pending[0].id if self.pending else None
+        self.exit = self.transport.exit_info()
 
-        def fate(reply: Call) -> Exception:
-            if self._overdue and reply.number == running:
-                return CallTimeout(self._overdue)
-            if self.farewell:
-                return closed_before(reply)
-            when = f"during {reply}" if reply.number == running else f"before {reply}"
-            message = f"{self._who()} {event} {when}{reason and '; '}{reason}. {self.role.advice}"
-            return WorkerDied(message.rstrip(), exitcode, self.role.ids)
-
-        self.fate = fate
-
-    def _wind_up(self) -> None:
+    def _lose_pending(self) -> None:
         while self.pending:
             if not self.pending[0].done:
                 self._lose(self.pending[0])
             self.pending.popleft()
         self.transport.release()
 
-    def _who(self) -> str:
-        return f"{self.role.name} (pid {self.pid})" if self.pid else self.role.name
+    def _error_for(self, call: Call, exit: ExitInfo) -> Exception:
+        was_running = call.id == self._fatal_id
+        if self._overdue and was_running:
+            return CallTimeout(self._overdue)
+        if self.closing or exit.is_intended:
+            return super()._error_for(call, exit)
+        when, reason = "during" if was_running else "before", self._reason or exit.reason
+        message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
+        return WorkerDied(f"{message} {self.label.advice}".rstrip(), exit.exitcode, self.label.ids)
+
+    def _name(self) -> str:
+        return f"{self.label.name} (pid {self.pid})" if self.pid else self.label.name

@@ -1,54 +1,54 @@
-"""A `Worker` is the caller's end of one worker, and a `Call` the outcome of one command on it."""
+"""A `Worker` is all that a proxy or batch knows of a process; a `Call` is one command to it."""
 
 import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from remoteobj._backends.base import ExitInfo
 from remoteobj._errors import ClosedError
-from remoteobj._host.host import Command, Host, describe
+from remoteobj._host.host import Args, Host, Kwargs, Verb, describe
 from remoteobj._wire.exceptions import Failure
-from remoteobj._wire.serialize import serialization_error
+from remoteobj._wire.serialize import Packet, dumps
 
 # As text: an error's traceback leads to the user's frames, and would keep their proxy alive.
 UnreadErrors = dict[object, str]
+Encode = Callable[[Any], Packet]
 
 
 @dataclass(frozen=True)
-class Role:
+class WorkerLabel:
     """How error messages speak of a worker."""
 
     name: str
-    ids: tuple[int, ...]
+    ids: Sequence[int]
     advice: str
 
 
 class Call:
-    """The outcome of one command, once `done`."""
+    """The outcome of one command, once `done`. Only its worker writes that."""
 
-    worker: "Worker"
-    number = 0
-    limit: float | None = None  # Overrides the worker's timeout.
+    id = 0  # From 1 up, once it has been sent.
+    time_limit: float | None = None  # Overrides the worker's timeout.
+    # Turns the reply into the value, or into a `Failure`. Runs in command order as replies arrive,
+    # whether or not anybody still waits, and again if it is interrupted.
+    on_value: Callable[[Any, Any], Any] | None = None
+    logs_if_unread = True
     done = False
     lost = False  # The error is the worker's end, not something that the command raised.
     value: Any = None
     error: Exception | None = None
     wakers: tuple[Callable[[], None], ...] = ()
-    expects_reader = True
     unread_key: object = None
 
-    def __init__(self, verb: str, path: str) -> None:
-        self.verb, self.path = verb, path
+    def __init__(self, worker: "Worker", verb: Verb, path: str) -> None:
+        self.worker, self.verb, self.path = worker, verb, path
 
     def __str__(self) -> str:
         return describe(self.verb, self.path)
-
-    def accept(self, value: Any) -> None:
-        """Take the command's result. Runs in command order, and again if interrupted."""
-        self.value = value
 
     def collect(self) -> Any:
         if self.error is None:
@@ -60,37 +60,31 @@ class Call:
         self.worker.unread_errors.pop(self.unread_key, None)
 
     def abort(self) -> None:
-        """End any wait that includes this reply."""
+        """End any wait that includes this call, which must not have been sent."""
         with self.worker.lock:
             self.lost = self.done = True
             for wake in self.wakers:
                 wake()
 
 
-class ErrandReply(Call):
-    """The reply to a command of our own, which nobody needs to read."""
-
-    expects_reader = False
-
-
 class Worker(ABC):
-    def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
-        self.role = role
-        self.unread_errors = unread_errors
+    def __init__(self, label: WorkerLabel, unread_errors: UnreadErrors) -> None:
+        self.label, self.unread_errors = label, unread_errors
         self.pid: int | None = None
         self.lock = threading.RLock()
         self.pending: deque[Call] = deque()
-        self.farewell: Call | None = None  # Once closing: done when the worker is gone.
-        # Once the worker is gone: makes the error for a command that it will never answer.
-        self.fate: Callable[[Call], Exception] | None = None
-        self.loss = ""  # The message of the first such error.
+        self.closing: Call | None = None  # Once told to close: done when the worker is gone.
+        self.exit: ExitInfo | None = None  # Once it is gone.
+        self.first_loss = ""  # The error message of the first call that was lost with it.
 
     @abstractmethod
-    def submit(self, reply: Call, command: Command) -> None:
-        """Send `command`. All that goes wrong is reported through `reply`."""
+    def submit(
+        self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
+    ) -> None:
+        """Send a command. All that goes wrong is reported through `call`."""
 
     def poll(self) -> bool:
-        """Read once without blocking, and settle what is whole. Return whether anything moved."""
+        """Read once without blocking, and finish calls. Return whether anything moved."""
         return False
 
     def catch_up(self) -> None:
@@ -103,61 +97,55 @@ class Worker(ABC):
     def kill(self) -> None:  # noqa: B027
         """See `Transport.kill`."""
 
-    def disown(self, fate: Callable[[Call], Exception]) -> None:
-        """Stop using the worker."""
+    def disown(self, reason: str = "") -> None:
+        """Stop using the worker. Its unanswered and future calls fail with `ClosedError`."""
         with self.lock:
-            self.fate = self.fate or fate
+            self.exit = self.exit or ExitInfo("was closed", reason=reason, is_intended=True)
+        self.poll()
 
-    def refuse(self, reply: Call, error: Exception) -> Call:
-        """Fail a command that cannot be sent."""
-        reply.worker, reply.error = self, error
-        self._finish(reply)
-        return reply
-
-    def _settle(self, reply: Call, result: Any) -> None:
-        if type(result) is not Failure:
-            reply.accept(result)
-        elif result.attempt:
-            reply.error = serialization_error(f"{result.attempt} of {reply}", result.error)
-        else:
-            reply.error = result.error
-        self._finish(reply)
-
-    def _finish(self, reply: Call) -> None:
-        if reply.error is not None:
-            reply.lost |= reply.verb == "build"
-            if reply.expects_reader and not (reply.lost and self.farewell):
-                report = "".join(traceback.format_exception(reply.error)).rstrip()
-                key = reply.unread_key = reply.unread_key or object()
-                self.unread_errors[key] = f"{reply} failed and nobody collected it:\n{report}"
-        reply.done = True
-        for wake in reply.wakers:
+    def fail(self, call: Call, error: Exception) -> Call:
+        call.error = error
+        call.lost |= call.verb == "build"
+        if call.logs_if_unread and not (call.lost and self.closing):
+            report = "".join(traceback.format_exception(error)).rstrip()
+            key = call.unread_key = call.unread_key or object()
+            self.unread_errors[key] = f"{call} failed and nobody collected it:\n{report}"
+        call.done = True
+        for wake in call.wakers:
             wake()
+        return call
 
-    def _lose(self, reply: Call) -> None:
-        assert self.fate is not None
-        reply.error, reply.lost = self.fate(reply), True
-        self.loss = self.loss or str(reply.error)
-        self._finish(reply)
+    def _lose(self, call: Call) -> None:
+        assert self.exit is not None
+        error, call.lost = self._error_for(call, self.exit), True
+        self.first_loss = self.first_loss or str(error)
+        self.fail(call, error)
+
+    def _error_for(self, call: Call, exit: ExitInfo) -> Exception:
+        reason = exit.reason if exit.is_intended else ""
+        return ClosedError(reason or f"the worker was closed before {call} finished")
 
 
 class LocalWorker(Worker):
-    """Runs each command at once, by reference."""
+    """In the caller's own process: runs each command at once, by reference."""
 
-    def __init__(self, role: Role, unread_errors: UnreadErrors) -> None:
-        super().__init__(role, unread_errors)
-        self._host = Host(local=True)
+    def __init__(self, label: WorkerLabel, unread_errors: UnreadErrors) -> None:
+        super().__init__(label, unread_errors)
+        self._host = Host(in_caller=True)
 
-    def submit(self, reply: Call, command: Command) -> None:
-        reply.worker = self
+    def submit(
+        self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
+    ) -> None:
         with self.lock:
-            if self.fate is not None:
-                self._lose(reply)
+            if self.exit is not None:
+                self._lose(call)
                 return
-            self._settle(reply, self._host.execute(command))
+            result = self._host.execute(verb, path, args, kwargs)
+            if call.on_value and type(result) is not Failure:
+                result = call.on_value(call, result)
+            if type(result) is Failure:
+                self.fail(call, result.error)
+            else:
+                call.value, call.done = result, True
             if self._host.finished:
-                self.disown(closed_before)
-
-
-def closed_before(reply: Call) -> Exception:
-    return ClosedError(f"the worker was closed before {reply} finished")
+                self.disown()

@@ -97,7 +97,7 @@ def _dump(kind: type[pickle.Pickler], value: object, **settings: Any) -> Bundle:
 
 def loads(packet: Packet) -> Any:
     """Unpickle a packet, whose buffers become the memory of the arrays."""
-    data, buffers = packet if type(packet) is Bundle else (packet, None)
+    data, buffers = packet if isinstance(packet, Bundle) else (packet, None)
     if data[0] != _PICKLE_STARTS_WITH:
         return marshal.loads(data)
     return pickle.loads(data, buffers=buffers)
@@ -105,7 +105,7 @@ def loads(packet: Packet) -> Any:
 
 def seal(packet: Packet, known: dict[bytes, bytes] | None = None) -> Sealed:
     """Detach a packet from its arrays. Packets sealed with one `known` share their equal parts."""
-    data, views = packet if type(packet) is Bundle else (packet, ())
+    data, views = packet if isinstance(packet, Bundle) else (packet, ())
     if known is None:
         return [bytes(data)], list(map(bytes, views))
     chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
@@ -151,7 +151,7 @@ def _reduce_array(array: Any) -> Any:
     return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(memory))
 
 
-_WITH_ARRAYS = ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
+_WITH_ARRAYS = ChainMap[type, Any]({np.ndarray: _reduce_array}, copyreg.dispatch_table)
 
 
 class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -24,12 +24,8 @@ class Memory(Protocol):
 class PrivateMemory:
     """`Memory` within one process."""
 
-    _buffer: Any = None
-
     def map(self, offset: int, size: int) -> Any:
-        if self._buffer is None:
-            self._buffer = np.zeros(size, np.uint8)
-        return self._buffer
+        return np.zeros(size, np.uint8)
 
 
 class SharedFile:

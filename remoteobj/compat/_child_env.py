@@ -7,11 +7,15 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.error import ResetNeeded
 
-from remoteobj._backends.base import Backend
-from remoteobj._batch.arguments import OnCrash, Workers
-from remoteobj._proxy.proxy import Proxy
+from remoteobj._batch.drop_in import (
+    Backend,
+    DropInBatch,
+    OnCrash,
+    Proxy,
+    Workers,
+    env_rewards,
+)
 from remoteobj.compat._beside_env import call, get_all, get_unless_method
-from remoteobj.compat._drop_in_batch import DropInBatch
 
 
 class ChildEnv(Env[Any, Any]):
@@ -29,6 +33,7 @@ class ChildEnv(Env[Any, Any]):
         backend: Backend | None = None,
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
+        use_caller: bool = False,
     ) -> None:
         self._batch = DropInBatch(
             [env_fn],
@@ -38,6 +43,7 @@ class ChildEnv(Env[Any, Any]):
             backend=backend,
             timeout=timeout,
             on_crash=on_crash,
+            use_caller=use_caller,
         )
         self.proxy: Proxy = self._batch.envs[0]
         names = "observation_space", "action_space", "metadata", "render_mode"
@@ -50,12 +56,12 @@ class ChildEnv(Env[Any, Any]):
         return result.obs[0], result.env_infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._batch.records.needs_reset or self._batch.records.latest.ended():
+        if self._batch.needing_reset() or self._batch.ended():
             raise ResetNeeded("no episode is running: call reset() before step()")
         step = self._batch.step([action])
         info = step.env_infos[0] | ({"crashed": True} if step.crashed[0] else {})
         flags = bool(step.terminated[0]), bool(step.truncated[0])
-        return step.obs[0], step._env_rewards[0], *flags, info
+        return step.obs[0], env_rewards(step)[0], *flags, info
 
     def render(self) -> Any:
         return self.proxy.call_sync("render")

@@ -20,14 +20,20 @@ from gymnasium.vector.utils import (
     iterate,
 )
 
-from remoteobj._backends.base import Backend
-from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, one_per_env
-from remoteobj._batch.results import Reset, Step
-from remoteobj._proxy.proxy import apply_command
-from remoteobj._proxy.wait import Started
+from remoteobj import Reset, Step
+from remoteobj._batch.drop_in import (
+    Backend,
+    DropInBatch,
+    OnCrash,
+    Started,
+    Workers,
+    flagged_rows,
+    is_integer,
+    name_envs,
+    one_per_env,
+)
 from remoteobj.compat._beside_env import call_or_get, get_all
 from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
-from remoteobj.compat._drop_in_batch import DropInBatch
 from remoteobj.compat._masked_infos import masked_infos
 
 _AUTO_RESET: dict[AutoresetMode, Any] = {
@@ -60,6 +66,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         backend: Backend | None = None,
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
+        use_caller: bool = False,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -88,6 +95,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             start_method=context,
             timeout=timeout,
             on_crash=on_crash,
+            use_caller=use_caller,
             copy=copy,
         )
         self.num_envs = len(self._batch)
@@ -147,8 +155,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             ids = self._ids_in(options.pop("reset_mask"))
-        resetting = self._batch[ids]._reset([seeds[env] for env in ids], options, False)
-        self._pending = "reset", Started(resetting)
+        self._pending = "reset", self._batch.start_reset(ids, [seeds[env] for env in ids], options)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         result: Reset = self._finish("reset", timeout)
@@ -164,10 +171,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_async(self, actions: Any) -> None:
         self._check_idle("step_async")
-        records = self._batch.records
-        if records.needs_reset:
-            raise ResetNeeded(f"reset {name_envs(sorted(records.needs_reset))} before a step")
-        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := records.latest.ended()):
+        if waiting := self._batch.needing_reset():
+            raise ResetNeeded(f"reset {name_envs(waiting)} before a step")
+        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := self._batch.ended()):
             raise ResetNeeded(
                 f"{name_envs(ended)} finished and auto-reset is disabled: call "
                 'reset(options={"reset_mask": ...}) before the next step'
@@ -179,7 +185,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step: Step = self._finish("step", timeout)
         infos = dict(enumerate(step.env_infos)) if step.infos else {}
-        for env in step._marked_rows():
+        for env in flagged_rows(step):
             info = infos.get(env, {})
             if (final_info := step.final_infos[env]) is not None:
                 info = {"final_info": final_info, "final_obs": step.final_obs[env], **info}
@@ -196,8 +202,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._check_idle("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use {name}() itself, not call({name!r})")
-        command = apply_command(call_or_get, (name, *args), kwargs)
-        self._pending = "call", Started(self._batch._run(command))
+        self._pending = "call", self._batch.start_apply(call_or_get, name, *args, **kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._finish("call", timeout))
@@ -209,8 +214,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._check_idle("set_attr")
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
-        values = one_per_env(values, self.num_envs, "values")
-        self._batch._run_each([("set", name, (value, True), {}) for value in values])
+        self._batch.set_each(name, values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")

@@ -13,11 +13,17 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
-from remoteobj._backends.base import Backend
-from remoteobj._batch.arguments import OnCrash, Workers, is_integer
-from remoteobj._batch.batch import Batch
+from remoteobj._batch.drop_in import (
+    Backend,
+    Batch,
+    DropInBatch,
+    OnCrash,
+    Workers,
+    env_rewards,
+    flagged_rows,
+    is_integer,
+)
 from remoteobj.compat._beside_env import call, full_name, is_wrapped
-from remoteobj.compat._drop_in_batch import DropInBatch
 
 __all__ = ["SubprocVecEnv"]
 
@@ -34,6 +40,7 @@ class SubprocVecEnv(VecEnv):
         backend: Backend | None = None,
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
+        use_caller: bool = False,
     ) -> None:
         self.waiting = self.closed = False
         self._batch = batch = DropInBatch(
@@ -45,6 +52,7 @@ class SubprocVecEnv(VecEnv):
             start_method=start_method,
             timeout=timeout,
             on_crash=on_crash,
+            use_caller=use_caller,
         )
         super().__init__(len(batch), batch.single_observation_space, batch.single_action_space)
 
@@ -70,7 +78,7 @@ class SubprocVecEnv(VecEnv):
         self._step.finish()
         step = self._step.value
         infos, self.reset_infos = list(step.env_infos), list(self.reset_infos)
-        for env in step._marked_rows():
+        for env in flagged_rows(step):
             if (final_info := step.final_infos[env]) is not None:
                 self.reset_infos[env] = infos[env]
                 infos[env] = {**final_info, "terminal_observation": step.final_obs[env]}
@@ -79,7 +87,7 @@ class SubprocVecEnv(VecEnv):
         for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut
         obs = _as_arrays(step.obs, self.observation_space)
-        return obs, np.array(step._env_rewards), step.dones, tuple(infos)  # type: ignore[return-value]
+        return obs, np.array(env_rewards(step)), step.dones, tuple(infos)  # type: ignore[return-value]
 
     def close(self) -> None:
         self.closed = True

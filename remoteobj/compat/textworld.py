@@ -10,11 +10,15 @@ import numpy as np
 import textworld
 from textworld.gym.envs.textworld_batch import TextworldBatchGymEnv, _make_env
 
-from remoteobj._backends.base import Backend
-from remoteobj._batch.arguments import OnCrash, Workers, is_integer
-from remoteobj._batch.batches import AsyncBatch, SyncBatch
-from remoteobj._errors import WorkerDied
-from remoteobj.compat._drop_in_batch import DropInBatch
+from remoteobj import AsyncBatch, SyncBatch, WorkerDied
+from remoteobj._batch.drop_in import (
+    Backend,
+    DropInBatch,
+    OnCrash,
+    Workers,
+    env_rewards,
+    is_integer,
+)
 
 __all__ = ["AsyncBatchEnv", "SyncBatchEnv", "make_gym_env"]
 
@@ -50,7 +54,7 @@ class _BatchEnv(textworld.Environment):  # type: ignore[misc]
 
     def step(self, actions: Sequence[str]) -> tuple[_Column, _Column, _Column, _Infos]:
         step = self._batch.step(actions)
-        return step.obs, tuple(step._env_rewards), tuple(step.dones.tolist()), step.infos
+        return step.obs, tuple(env_rewards(step)), tuple(step.dones.tolist()), step.infos
 
     def render(self, mode: str = "human") -> list[Any]:
         return self._batch.render(mode)
@@ -82,9 +86,10 @@ class AsyncBatchEnv(_BatchEnv):
         backend: Backend | None = None,
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
+        use_caller: bool = False,
     ) -> None:
         options = {"workers": workers, "backend": backend, "timeout": timeout, "on_crash": on_crash}
-        super().__init__(DropInBatch, env_fns, auto_reset, **options)
+        super().__init__(DropInBatch, env_fns, auto_reset, use_caller=use_caller, **options)
         self.envs = list(self._batch.envs)
 
 
@@ -100,6 +105,7 @@ class SyncBatchEnv(_BatchEnv):
         backend: Backend | None = None,
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
+        use_caller: bool = False,
     ) -> None:
         super().__init__(SyncBatch, env_fns, auto_reset)
         self.envs = self._batch.apply(lambda env: env)
@@ -118,6 +124,7 @@ def make_gym_env(
     backend: Backend | None = None,
     timeout: float | None = None,
     on_crash: OnCrash = "raise",
+    use_caller: bool = False,
 ) -> Any:
     """Return a `TextworldBatchGymEnv` that runs on remoteobj. Its `close` ends the workers."""
     if isinstance(gamefiles, str | os.PathLike) or not len(gamefiles):
@@ -133,6 +140,7 @@ def make_gym_env(
         backend=backend,
         timeout=timeout,
         on_crash=on_crash,
+        use_caller=use_caller,
     )
     return env
 

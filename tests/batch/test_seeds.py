@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch, SyncBatch
-from remoteobj._data.seeds import seeds_for
+from remoteobj._batch.arguments import seeds_for
 from tests.support.envs import OldGym, PlainText, echoes
 
 SEEDS_OF_ZERO = [1020616497, 1928789086, 836292513, 578975572]

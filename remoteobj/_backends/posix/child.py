@@ -3,7 +3,6 @@
 import atexit
 import os
 import random
-import select
 import signal
 import sys
 import traceback
@@ -11,11 +10,11 @@ from contextlib import suppress
 from io import FileIO
 from typing import Any, NoReturn
 
+from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.posix import control, orphans
 from remoteobj._host.host import Host, Interrupted
-from remoteobj._proxy.group import close_all
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.poll import Spinner
+from remoteobj._wire.poll import Poller
 from remoteobj._wire.serialize import Packet
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import after_fork
@@ -61,24 +60,20 @@ def main(index: int, requests: int, replies: int, transfer: int, memory: int) ->
 
 
 def _serve(channel: Channel, host: Host) -> None:
-    readable, writable = select.poll(), select.poll()
-    readable.register(channel.read_fd, select.POLLIN)
-    writable.register(channel.write_fd, select.POLLOUT)
-    spinner = Spinner()
+    poller = Poller(spins=True)
 
-    def answer(number: int, request: Packet) -> None:
-        channel.last_read = number
-        channel.send(number, host.answer(request))
+    def answer(call_id: int, request: Packet) -> None:
+        channel.last_read = call_id
+        channel.send(call_id, host.answer(request))
         # Blocking here cannot deadlock, because the caller never blocks on a write.
         while channel.backlog:
-            writable.poll()
+            poller.wait((), (channel.write_fd,), None)
             channel.flush()
         if host.finished:
             raise EOFError
 
     while True:
-        if not spinner.spin(readable.poll):
-            readable.poll()
+        poller.wait((channel.read_fd,), (), None)
         channel.exchange(answer)
 
 
@@ -105,7 +100,7 @@ def _dismiss_children() -> None:
 def _clean_up(host: Host) -> None:
     for step in (
         host.close,
-        close_all,
+        *exit_hooks,
         _dismiss_children,
         atexit._run_exitfuncs,
         control.flush_output,

@@ -1,0 +1,84 @@
+"""All that the drop-ins know of a batch, beyond its public interface."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from remoteobj._backends.base import Backend
+from remoteobj._backends.process import ProcessBackend
+from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, one_per_env
+from remoteobj._batch.batch import Batch
+from remoteobj._batch.batches import AsyncBatch
+from remoteobj._batch.results import Reset, Step
+from remoteobj._data.messages import DONE
+from remoteobj._proxy.proxy import Proxy, function_name
+from remoteobj._proxy.wait import Started, drive
+from remoteobj._wire.copies import thaw
+
+__all__ = [
+    "Backend",
+    "Batch",
+    "DropInBatch",
+    "OnCrash",
+    "Proxy",
+    "Started",
+    "Workers",
+    "env_rewards",
+    "flagged_rows",
+    "is_integer",
+    "name_envs",
+    "one_per_env",
+]
+
+
+class DropInBatch(AsyncBatch):
+    """Its `obs` is one array or else a tuple by env, for each library to batch in its own way."""
+
+    _is_drop_in = True
+
+    def __init__(
+        self, *args: Any, backend: Backend | None, start_method: str | None = None, **options: Any
+    ) -> None:
+        if start_method not in (None, "fork", "forkserver", "spawn"):
+            raise ValueError(f'a start method is "fork", "forkserver" or "spawn": {start_method!r}')
+        backend = backend or ProcessBackend(start="fork" if start_method == "fork" else "fresh")
+        super().__init__(*args, backend=backend, **options)
+
+    def start_step(self, actions: Any) -> Started[Step]:
+        return Started(self._scheduler.step(self._selection, actions))
+
+    def start_reset(self, ids: Sequence[int], seeds: Sequence[Any], options: Any) -> Started[Reset]:
+        return Started(self[ids]._reset(seeds, options, keep_options=False))
+
+    def start_apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Started[Any]:
+        return Started(self._run("apply", function_name(fn), (fn, *args), kwargs))
+
+    def set_each(self, path: str, values: Any) -> None:
+        """Write or create an attribute of each env, with its own item of `values`."""
+        drive(self._run_each("set", path, values, True))
+
+    def needing_reset(self) -> list[int]:
+        """The envs that have had no successful reset since the start or a load."""
+        waiting: list[int] = []
+        for shard in self._scheduler.shards:
+            waiting += sorted(shard.needs_reset) if shard.needs_reset else ()
+        return waiting
+
+    def ended(self) -> list[int]:
+        """The envs whose latest row is done."""
+        ended = []
+        for shard in self._scheduler.shards:
+            flags = dict(zip(shard.ids, shard.latest.flags, strict=True))
+            flags |= {env: row.flags[0] for env, row in shard.newer.items()}
+            ended += [env for env, own in flags.items() if own & DONE]
+        return ended
+
+
+def env_rewards(step: Step) -> list[Any]:
+    """The rewards in the envs' own types."""
+    return thaw(step._results.rewards)  # type: ignore[no-any-return]
+
+
+def flagged_rows(step: Step) -> list[int]:
+    """The rows that are more than an ordinary step."""
+    flags = step._results.flags
+    return [row for row, own in enumerate(flags) if own] if any(flags) else []
