@@ -9,7 +9,7 @@ from remoteobj._batch.arguments import OnCrash, Workers, is_integer, name_envs, 
 from remoteobj._batch.batch import Batch
 from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.results import Reset, Step
-from remoteobj._data.messages import DONE
+from remoteobj._data.messages import CRASHED, DONE
 from remoteobj._proxy.proxy import Proxy, function_name
 from remoteobj._proxy.wait import Started, drive
 from remoteobj._wire.copies import thaw
@@ -23,10 +23,10 @@ __all__ = [
     "Started",
     "Workers",
     "env_rewards",
-    "flagged_rows",
     "is_integer",
     "name_envs",
     "one_per_env",
+    "unusual_rows",
 ]
 
 
@@ -58,10 +58,9 @@ class DropInBatch(AsyncBatch):
 
     def needing_reset(self) -> list[int]:
         """The envs that have had no successful reset since the start or a load."""
-        waiting: list[int] = []
-        for shard in self._scheduler.shards:
-            waiting += sorted(shard.needs_reset) if shard.needs_reset else ()
-        return waiting
+        if not any(shard.needs_reset for shard in self._scheduler.shards):
+            return []
+        return self._scheduler.needing_reset(self._selection)
 
     def ended(self) -> list[int]:
         """The envs whose latest row is done."""
@@ -78,7 +77,10 @@ def env_rewards(step: Step) -> list[Any]:
     return thaw(step._results.rewards)  # type: ignore[no-any-return]
 
 
-def flagged_rows(step: Step) -> list[int]:
-    """The rows that are more than an ordinary step."""
-    flags = step._results.flags
-    return [row for row, own in enumerate(flags) if own] if any(flags) else []
+def unusual_rows(step: Step) -> list[int]:
+    """The rows that have a `final_obs`, or that `crashed`."""
+    results = step._results
+    if not results.extras and max(results.flags) < CRASHED:
+        return []
+    rows = enumerate(zip(results.ids, results.flags, strict=True))
+    return [row for row, (env, flags) in rows if flags & CRASHED or env in results.extras]

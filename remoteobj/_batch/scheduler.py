@@ -39,7 +39,7 @@ from remoteobj._wire.serialize import dumps
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
 _NOBODY: frozenset[int] = frozenset()
-_dumps_plain: Encode = marshal.dumps  # See `Plain`.
+_dumps_plain: Encode = marshal.dumps  # See `plain`.
 _results_of = attrgetter("results")
 
 
@@ -123,7 +123,7 @@ class Scheduler:
                 if call.error is not None:
                     yield from self._gather(calls, is_step=True)
                     break
-            results = join(map(_results_of, calls))
+            results = calls[0].results if len(calls) == 1 else join(map(_results_of, calls))
             if results.ids != selection.ids:
                 results = _in_order(calls, selection)
             return self.reader.make_step(results)

@@ -95,8 +95,10 @@ class ShardProxy:
 
     def apply(self, call: ShardCall, answer: Any) -> Any:
         """Take in a reply. Each change is one store or `update`, which no interrupt can tear."""
+        if type(answer) is tuple:
+            answer = results_from(answer)
         is_report = type(answer) is ShardReport
-        call.results = results = answer.results if is_report else results_from(answer)
+        call.results = results = answer.results if is_report else answer
         if results.ids == self.ids:
             self.latest, self.newer = results, {}
         else:  # By row, so that an env which stays behind keeps no other's result alive.

@@ -23,6 +23,10 @@ def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = N
     first, kinds = values[0], set(map(type, values))
     if kinds == {str} or can_vary(space):
         return tuple(values)
+    if len(kinds) == 1 and isinstance(first, _NUMBERS):
+        stacked = np.array(values)
+        if stacked.dtype == type(first):  # Or some integers are too large.
+            return stacked
     if kinds <= DICTS and all(value.keys() == first.keys() for value in values):
         columns = {key: [value[key] for value in values] for key in first}
         return type(first)((k, stack(c, part(space, k), on_mixed)) for k, c in columns.items())
@@ -31,10 +35,6 @@ def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = N
         return tuple(stack(column, part(space, index), on_mixed) for index, column in parts)
     if not all(kind is np.ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
         return tuple(values)
-    if len(kinds) == 1 and type(first) is not np.ndarray:
-        stacked = np.array(values)
-        if stacked.dtype == np.dtype(type(first)):  # Or some integers are too large.
-            return stacked
     arrays = list(map(np.asarray, values))
     shape, dtype = arrays[0].shape, arrays[0].dtype
     if any(array.shape != shape for array in arrays):

@@ -17,8 +17,9 @@ from remoteobj._data.obs_buffer import NO_SLOT
 from remoteobj._host.host import Verb
 from remoteobj._wire.copies import Frozen
 from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.serialize import plain
 
-# The bits of an env's flags. An ordinary step has none.
+# The bits of an env's flags. An ordinary step has none. CRASHED stays the highest.
 DONE, TERMINATED, TRUNCATED, REPLAYED, WAS_RESET, CRASHED = 1, 2, 4, 8, 16, 32
 
 Effect = Literal["load", "seed", "reset", "step"]
@@ -33,6 +34,7 @@ class Extras(TypedDict, total=False):
     truncated: Frozen
 
 
+@plain
 class Results(NamedTuple):
     """One row for each of some envs: the only form of results. Never changed once sent.
 

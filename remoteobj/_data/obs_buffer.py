@@ -10,9 +10,9 @@ result survives a worker that is killed in the middle of a write.
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,17 @@ NO_SLOT = 255
 class ArraySpec:
     shape: tuple[int, ...]
     dtype: Any
+
+
+class Cells(NamedTuple):
+    """For observations that are one array: each env's place in one slot, and what fits there."""
+
+    shape: tuple[int, ...] | None
+    dtype: Any
+    by_env: dict[int, Any]
+
+
+NO_CELLS = Cells(None, None, {})
 
 
 def learn_layout(obs: Any, space: Any) -> Any:
@@ -82,6 +93,15 @@ class ObsBuffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ObsBuffer, self._arguments
+
+    def cells(self, envs: Collection[int]) -> dict[int, Cells]:
+        """By slot. Assigning to these views is the fastest way to store a small array."""
+        if not self.is_one_array:
+            return {}
+        return {
+            slot: Cells(self.layout.shape, rows.dtype, {env: rows[env, ...] for env in envs})
+            for slot, rows in zip(self.slots, self.arrays, strict=True)
+        }
 
     def write(self, slot: int, env: int, obs: Any) -> list[Any] | None:
         """Store the arrays of `obs` and return its other parts, or `None` if it does not fit."""

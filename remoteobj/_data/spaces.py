@@ -23,15 +23,10 @@ def can_vary(space: Any) -> bool:
 
 def part(space: Any, key: Any) -> Any:
     """The space of `value[key]`, or `None` if that is not declared."""
-    if space is None:
-        return None
-    parts = space if isinstance(space, (list, Mapping)) else getattr(space, "spaces", None)
+    parts = getattr(space, "spaces", space)
     try:
-        return None if parts is None or key not in _keys(parts) else parts[key]
+        if isinstance(parts, (tuple, list)):
+            return parts[key] if key in range(len(parts)) else None
+        return parts.get(key) if parts is not None and isinstance(parts, Mapping) else None
     except TypeError:
         return None
-
-
-def _keys(parts: Any) -> Any:
-    # Not `key in parts`: for a Dict space, that asks whether `key` is a valid sample.
-    return list(parts.keys()) if isinstance(parts, Mapping) else range(len(parts))

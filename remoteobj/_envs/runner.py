@@ -58,6 +58,12 @@ class Ending(NamedTuple):
 
 
 RUNNING, ENDED = Phase.RUNNING, Phase.ENDED  # Looking a member up is slow.
+_FLAGS = {
+    (False, False): 0,
+    (True, False): DONE | TERMINATED,
+    (False, True): DONE | TRUNCATED,
+    (True, True): DONE | TERMINATED | TRUNCATED,
+}
 
 
 class EnvRunner:
@@ -98,8 +104,14 @@ class EnvRunner:
 
     def record(self, out: ResultsWriter, result: Any, may_reset: bool = True) -> None:
         """Follow a step that may have ended the episode, or that has unusual flags or reward."""
-        obs, reward, terminated, truncated, info = expect(result, 5, "step")
-        flags, extras = self._read_flags(terminated, truncated)
+        if type(result) is not tuple or len(result) != 5:
+            expect(result, 5, "step")
+        obs, reward, terminated, truncated, info = result
+        extras: Extras = {}
+        if type(terminated) is not bool or type(truncated) is not bool:
+            flags, extras = self._read_flags(terminated, truncated)
+        else:
+            flags = _FLAGS[terminated, truncated]
         if flags & DONE:
             self.phase, self._ending = ENDED, None
         if type(reward) not in NUMBERS:
@@ -169,7 +181,7 @@ class EnvRunner:
                     (value, _), _ = thaw(command.arguments)
                     set_path(self.env, path, value, create=True)
                 else:
-                    self.run(ResultsWriter(self._local), command, self.effect_of(verb, path))
+                    self.run(ResultsWriter(1, self._local), command, self.effect_of(verb, path))
             except Exception as error:
                 add_note(error, f"Raised while repeating {path} after a restart.")
                 self._restore_error = error
@@ -273,12 +285,11 @@ class EnvRunner:
                 terminated=freeze({a: bool(flag) for a, flag in terminated.items()}, self._local),
                 truncated=freeze({a: bool(flag) for a, flag in truncated.items()}, self._local),
             )
-        done = False
         if isinstance(terminated, (list, tuple, np.ndarray)):  # An old multi-agent env.
-            done = bool(np.logical_or(terminated, truncated).all())
-            terminated, truncated = np.all(terminated), done and np.any(truncated)
-        flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
-        return flags | DONE if flags or done else 0, {}
+            if not np.logical_or(terminated, truncated).all():
+                return 0, {}
+            terminated, truncated = np.all(terminated), np.any(truncated)
+        return _FLAGS[bool(terminated), bool(truncated)], {}
 
     def _freeze_reward(self, reward: Any) -> Frozen:
         if not self.api.by_agent:

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._data.messages import EnvCommand, EnvState, ResetArguments, ShardReport
-from remoteobj._data.obs_buffer import ObsBuffer
+from remoteobj._data.messages import EnvCommand, EnvState, ResetArguments, Results, ShardReport
+from remoteobj._data.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
 from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
 from remoteobj._envs.writer import ResultsWriter
 from remoteobj._host.host import close_object, interruption
 from remoteobj._host.paths import get_path, layers
 from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.serialize import Plain
 
-_NUMPY_FALSE = np.False_
+_NDARRAY, _NUMPY_FALSE = np.ndarray, np.False_
 
 
 class EnvShard:
@@ -30,6 +29,7 @@ class EnvShard:
         self._config, self._interruption = config, interruption(config.in_caller)
         self._runners: dict[int, EnvRunner] = {}
         self._buffer: ObsBuffer | None = None
+        self._cells: dict[int, Cells] = {}
         self._closers = ExitStack()
         owners: dict[int, int] = {}
         for env_id, factory in zip(ids, factories, strict=True):
@@ -48,9 +48,12 @@ class EnvShard:
                     self.close()
                 raise
 
-    def step(self, ids: list[int], actions: Frozen, slot: int) -> Plain | ShardReport:
-        out = ResultsWriter(self._config.in_caller, self._buffer, slot)
-        runners, errors = self._runners, {}
+    def step(self, ids: list[int], actions: Frozen, slot: int) -> Results | ShardReport:
+        buffer, local = self._buffer, self._config.in_caller
+        if buffer is None or slot not in buffer.slots:
+            buffer, slot = None, NO_SLOT
+        shape, dtype, cells = self._cells.get(slot, NO_CELLS)
+        out, runners, errors = ResultsWriter(len(ids), local, buffer, slot), self._runners, {}
         # Not strict, because running an array to its end raises a slow IndexError.
         for env, action in zip(ids, thaw(actions)):  # noqa: B905
             runner = runners[env]
@@ -67,8 +70,17 @@ class EnvShard:
                         (terminated is False or terminated is _NUMPY_FALSE)
                         and (truncated is False or truncated is _NUMPY_FALSE)
                         and type(reward) in NUMBERS
+                        and type(info) is dict
                     ):
-                        out.add(env, obs, reward, 0, info)
+                        if info:
+                            out.infos[env] = freeze(info, local)
+                        if type(obs) is _NDARRAY and obs.shape == shape and obs.dtype is dtype:
+                            cells[env][...] = obs
+                        elif buffer is None:
+                            out.obs[env] = freeze(obs, local)
+                        else:
+                            out.add_obs(env, obs)
+                        out.rewards[env] = reward
                     case _:
                         runner.record(out, result)
             except self._interruption:
@@ -77,7 +89,7 @@ class EnvShard:
                 errors[env] = Failure(error)
         if errors or out.needs_report:
             return self._complete(ShardReport(out.finish(), errors=errors), ids)
-        return Plain(out.finish())
+        return out.finish()
 
     def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> ShardReport:
         def reset(runner: EnvRunner, out: ResultsWriter, own: ResetArguments) -> None:
@@ -111,7 +123,7 @@ class EnvShard:
         return self._each(ids, ids, spaces)
 
     def use_buffer(self, buffer: ObsBuffer) -> None:
-        self._buffer = buffer
+        self._buffer, self._cells = buffer, buffer.cells(self._runners)
 
     def restore(self, ids: list[int], states: list[EnvState]) -> None:
         for env, state in zip(ids, states, strict=True):
@@ -140,7 +152,7 @@ class EnvShard:
         action: Callable[[EnvRunner, ResultsWriter, Any], Any],
     ) -> ShardReport:
         config, values, errors = self._config, {}, {}
-        out = ResultsWriter(config.in_caller)
+        out = ResultsWriter(len(ids), config.in_caller)
         for env, argument in zip(ids, arguments, strict=True):
             try:
                 value = action(self._runners[env], out, argument)

@@ -26,8 +26,10 @@ def layers(obj: Any) -> list[Any]:
 
 
 def get_path(obj: Any, path: str) -> Any:
+    if path in type(obj).__dict__:  # Most are methods of the object's own class.
+        return getattr(obj, path)
     for name in path.split("."):
-        if name not in type(obj).__dict__ and not _defines(obj, name):  # The first is quick.
+        if not _defines(obj, name):
             obj = _owners(obj, name)[0]
         obj = getattr(obj, name)
     return obj

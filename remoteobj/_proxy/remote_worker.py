@@ -18,6 +18,7 @@ from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, loads, ser
 
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
+_QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 
 
@@ -75,7 +76,7 @@ class RemoteWorker(Worker):
                     try:
                         if moved := self.transport.exchange(self._deliver):
                             self._since = monotonic()
-                        else:
+                        elif monotonic() > self._since + _QUIET_SECONDS:
                             self._check_silence()
                     except EOFError:
                         self._note_exit()

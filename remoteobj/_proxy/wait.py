@@ -99,8 +99,10 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
     """Wait for `count` of `calls`. All of them, if they end soon, take one pipe at a time."""
     if count == len(calls):
         for call in calls:
+            worker: RemoteWorker = call.worker  # type: ignore[assignment]  # Or it is done.
+            if not call.done and call is not calls[0]:  # It has had as long as the first.
+                worker.poll()
             if not call.done:
-                worker: RemoteWorker = call.worker  # type: ignore[assignment]  # Or it were done.
                 if worker.contended or worker.needs_poll or worker.transport.backlog:
                     break
                 seconds = _SHORT_SLEEP

@@ -54,18 +54,18 @@ class Channel:
     def send(self, call_id: int, packet: Packet) -> None:
         """Queue `packet`, and start writing it if nothing is ahead."""
         if type(packet) is bytes and len(packet) < _LARGE:
-            pieces = [HEADER.pack(call_id, self.last_read, PLAIN, len(packet)) + packet]
+            frame, more = HEADER.pack(call_id, self.last_read, PLAIN, len(packet)) + packet, None
         else:
-            pieces = self._frame_bundle(call_id, framing.bundle(packet))
-        if len(pieces) == 1 and len(pieces[0]) <= _WHOLE_OR_NOTHING and not self.backlog:
+            frame, *more = self._frame_bundle(call_id, framing.bundle(packet))
+        if len(frame) <= _WHOLE_OR_NOTHING and not more and not self.backlog:
             previous = self.last_sent
             try:
                 self.last_sent = call_id  # No interrupt can come between this and the write.
-                self._write(pieces[0])
+                self._write(frame)
                 return
             except (BlockingIOError, BrokenPipeError):
                 self.last_sent = previous
-        first, entries = not self.backlog, [[piece, 0] for piece in pieces]
+        first, entries = not self.backlog, [[piece, 0] for piece in (frame, *(more or ()))]
         self.last_sent = call_id
         self.backlog += entries
         if first:

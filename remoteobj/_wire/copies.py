@@ -1,13 +1,12 @@
 """Copies of values: `freeze` takes one, and each `thaw` makes a new value from it.
 
-A frozen value shares nothing with its source, never changes, and is fit for `Plain`. Small
+A frozen value shares nothing with its source, never changes, and is `plain`. Small
 containers, arrays and NumPy scalars become plain Python values, which is much faster than pickling
 them; tuples there are tagged. Anything else is pickled whole, so that aliases stay aliases.
 """
 
 import copy
 from collections.abc import Callable, Iterable
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,16 @@ from remoteobj._wire.serialize import (
 Frozen = Any
 Known = dict[bytes, bytes]  # See `seal`.
 
-_SCALAR, _ARRAY, _TUPLE, _PICKLED, _KEPT = range(5)
+_SCALAR, _ARRAY, _CONSTANT, _TUPLE, _PICKLED, _KEPT = range(6)
 _SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
 _SCALAR_CODES = {kind: code for code, kind in _SCALAR_TYPES.items()}
 _AS_PYTHON: dict[type, Callable[[Any], Any]] = {kind: type(kind().item()) for kind in _SCALAR_CODES}
 _IMMUTABLE = ATOMS.union(_SCALAR_CODES)
 _NDARRAY, _FLOAT64 = np.ndarray, np.float64
-_ARRAY_CODES = frozenset([*_SCALAR_TYPES, "F", "D"])
+_DTYPES = {code: np.dtype(code) for code in [*_SCALAR_TYPES, "F", "D"]}
+# By identity: a dtype that is merely equal to one of these may carry metadata.
+_ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
+_CONTAINERS = frozenset([dict, list, tuple])
 _SMALL_BYTES, _FEW_ITEMS = 16 * 1024, 256
 
 NUMBERS = frozenset([bool, int, float, *_SCALAR_CODES])
@@ -41,17 +43,47 @@ class _NeedsPickle(Exception):
     pass
 
 
-def freeze(value: Any, local: bool = False, known: Known | None = None) -> Frozen:
-    """A `local` frozen value stays in this process, so it need be neither picklable nor plain."""
-    kept = _IMMUTABLE if local else ATOMS
-    if type(value) in kept:
+def freeze(
+    value: Any, local: bool = False, known: Known | None = None, seen: set[int] | None = None
+) -> Frozen:
+    """A `local` frozen value stays in this process, so it need be neither picklable nor plain.
+
+    `seen` is for the parts of a value: the ids of the containers and arrays that came before.
+    """
+    kind, kept = type(value), _IMMUTABLE if local else ATOMS
+    if kind in kept:
         return value
-    if type(value) is dict and kept.issuperset(map(type, chain(value, value.values()))):
-        return value.copy()
     try:
-        return _to_plain(value, kept, set())
+        if seen is not None:
+            if id(value) in seen:
+                raise _NeedsPickle
+            seen.add(id(value))
+        if kind is _NDARRAY:
+            if id(value.dtype) in _ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
+                if local:
+                    return value.copy()
+                return _ARRAY, _ARRAY_CODES[id(value.dtype)], value.shape, value.tobytes()
+        elif kind in _CONTAINERS and len(value) <= _FEW_ITEMS:
+            if kind is not dict and kept.issuperset(map(type, value)):
+                return value.copy() if kind is list else (_CONSTANT, value)
+            frozen, parts = value.copy() if kind is dict else [*value], seen or {id(value)}
+            for key, item in value.items() if kind is dict else enumerate(value):
+                if type(key) not in kept:
+                    raise _NeedsPickle
+                if (own := type(item)) in kept:
+                    continue
+                if own in _SCALAR_CODES:
+                    frozen[key] = _SCALAR, _SCALAR_CODES[own], _AS_PYTHON[own](item)
+                else:
+                    frozen[key] = freeze(item, local, known, parts)
+            return (_TUPLE, frozen) if kind is tuple else frozen
+        elif kind in _SCALAR_CODES:
+            return _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
+        raise _NeedsPickle
     except (_NeedsPickle, RecursionError):
-        return _to_pickle(value, local, known)
+        if seen is not None:
+            raise
+    return _to_pickle(value, local, known)
 
 
 def freeze_each(values: Iterable[Any], local: bool, known: Known) -> list[Frozen]:
@@ -66,12 +98,12 @@ def freeze_each(values: Iterable[Any], local: bool, known: Known) -> list[Frozen
 
 def freeze_rows(array: Any, parts: Iterable[Any]) -> list[Frozen] | None:
     """`array[part]` for each part, or `None` if that is not an array of ordinary numbers."""
-    dtype, frozen = array.dtype, []
-    if dtype.isbuiltin != 1 or dtype.char not in _ARRAY_CODES:
+    if not (code := _ARRAY_CODES.get(id(array.dtype))):
         return None
+    frozen = []
     for part in parts:
         rows = array[part]
-        frozen.append((_ARRAY, dtype.char, rows.shape, rows.tobytes()))
+        frozen.append((_ARRAY, code, rows.shape, rows.tobytes()))
     return frozen
 
 
@@ -82,31 +114,6 @@ def freeze_numbers(values: list[Any]) -> None:
             values[index] = float(value)
         elif kind in _SCALAR_CODES:
             values[index] = _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
-
-
-def _to_plain(value: Any, kept: frozenset[type], seen: set[int]) -> Frozen:
-    kind = type(value)
-    if kind in _SCALAR_CODES:
-        return _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
-    if id(value) in seen:
-        raise _NeedsPickle
-    seen.add(id(value))
-    if kind is _NDARRAY:
-        dtype = value.dtype
-        if dtype.isbuiltin == 1 and dtype.char in _ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
-            return _ARRAY, dtype.char, value.shape, value.tobytes()
-    elif kind is dict and len(value) <= _FEW_ITEMS and kept.issuperset(map(type, value)):
-        frozen = value.copy()
-        for key, item in value.items():
-            if type(item) not in kept:
-                frozen[key] = _to_plain(item, kept, seen)
-        return frozen
-    elif (kind is list or kind is tuple) and len(value) <= _FEW_ITEMS:
-        items = list(value)
-        if not kept.issuperset(map(type, items)):
-            items = [v if type(v) in kept else _to_plain(v, kept, seen) for v in items]
-        return items if kind is list else (_TUPLE, items)
-    raise _NeedsPickle
 
 
 def _to_pickle(value: Any, local: bool, known: Known | None) -> Frozen:
@@ -120,7 +127,7 @@ def _to_pickle(value: Any, local: bool, known: Known | None) -> Frozen:
 
 def _culprit(value: Any, depth: int = 8) -> str:
     """The innermost part of `value` that cannot be pickled."""
-    if depth and type(value) in (dict, list, tuple):
+    if depth and type(value) in _CONTAINERS:
         for item in value.values() if type(value) is dict else value:
             try:
                 dumps(item)
@@ -152,20 +159,27 @@ def thaw(frozen: Frozen) -> Any:
     if kind is dict or kind is list:
         value = frozen.copy()
         for key, item in frozen.items() if kind is dict else enumerate(frozen):
-            if type(item) not in _IMMUTABLE:
-                is_scalar = type(item) is tuple and item[0] == _SCALAR  # Too common for a call.
-                value[key] = _SCALAR_TYPES[item[1]](item[2]) if is_scalar else thaw(item)
+            if (own := type(item)) in _IMMUTABLE:
+                continue
+            if own is _NDARRAY:  # These two are too common for a call.
+                value[key] = item.copy()
+            elif own is tuple and item[0] == _SCALAR:
+                value[key] = _SCALAR_TYPES[item[1]](item[2])
+            else:
+                value[key] = thaw(item)
         return value
     if kind is not tuple:
-        return frozen
+        return frozen.copy() if kind is _NDARRAY else frozen
     tag = frozen[0]
     if tag == _ARRAY:
         _, code, shape, data = frozen
-        return _NDARRAY(shape, code, bytearray(data))
+        return _NDARRAY(shape, _DTYPES[code], bytearray(data))
     if tag == _SCALAR:
         _, code, number = frozen
         return _SCALAR_TYPES[code](number)
     _, content = frozen
+    if tag == _CONSTANT:
+        return content
     if tag == _TUPLE:
         return tuple(thaw(content))
     if tag == _KEPT:

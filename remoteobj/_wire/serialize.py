@@ -9,12 +9,14 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from remoteobj._errors import SerializationError
+
+T = TypeVar("T")
 
 
 class Bundle(NamedTuple):
@@ -32,32 +34,33 @@ Sealed = tuple[list[bytes], list[bytes]]
 PICKLING_ERRORS = (Exception, SystemExit)
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-SHORT_ATOMS = ATOMS - {str, bytes}
+_SHORT_ATOMS = ATOMS - {str, bytes}
 _CHUNK_BYTES = 64 * 1024
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
 
+_plain_types: set[type] = set()
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-class Plain(tuple[Any, ...]):
-    """A promise of nothing but `ATOMS` in tuples, lists and dicts. It arrives as a tuple.
+def plain(kind: type[T]) -> type[T]:
+    """Promise that a named tuple holds nothing but `ATOMS` in tuples, lists and dicts.
 
-    It travels by marshal, which is faster than pickle, but which would turn an array or a NumPy
-    scalar into bytes without a word.
+    It then arrives as a bare tuple. It travels by marshal, which is faster than pickle, but which
+    would turn an array or a NumPy scalar into bytes without a word.
     """
-
-    __slots__ = ()
+    _plain_types.add(kind)
+    return kind
 
 
 def dumps(value: Any) -> Packet:
     """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
-    if type(value) is Plain:
+    if type(value) in _plain_types:
         value = tuple(value)
         try:
             return marshal.dumps(value)
         except ValueError:  # It stops at 2 GiB.
             pass
-    elif type(value) in SHORT_ATOMS:
+    elif type(value) in _SHORT_ATOMS:
         return marshal.dumps(value)
     buffers: list[pickle.PickleBuffer] = []
     try:

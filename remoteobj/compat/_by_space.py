@@ -11,17 +11,25 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 def batch_by_space(obs: Any, space: Space[Any]) -> Any:
     """`obs` has an item for each env, which is `None` for one that was never reset."""
-    if isinstance(space, ARRAY_SPACES):
+    if type(space) in ARRAY_SPACES or isinstance(space, ARRAY_SPACES):  # The second is slow.
         if not isinstance(obs, np.ndarray):
-            obs = [np.zeros(space.shape) if each is None else each for each in obs]
-            obs = np.array([np.asarray(each, space.dtype).ravel() for each in obs])
-        return obs.astype(space.dtype, copy=False).reshape(len(obs), *space.shape or ())
+            obs = _stack(obs, space)
+        if obs.dtype != space.dtype or obs.shape[1:] != space.shape:
+            obs = obs.astype(space.dtype, copy=False).reshape(len(obs), *space.shape or ())
+        return obs
     if isinstance(space, spaces.Dict):
         return {key: batch_by_space(_column(obs, key), part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(batch_by_space(_column(obs, i), part) for i, part in enumerate(space.spaces))
     out: Any = create_empty_array(space, len(obs))
     return concatenate(space, list(obs), out)
+
+
+def _stack(obs: Any, space: Space[Any]) -> Any:
+    if set(map(type, obs)) == {int}:
+        return np.array(obs, space.dtype)
+    obs = [np.zeros(space.shape or ()) if each is None else each for each in obs]
+    return np.array([np.asarray(each, space.dtype).ravel() for each in obs])
 
 
 def _column(obs: Any, key: Any) -> list[Any]:

@@ -27,10 +27,10 @@ from remoteobj._batch.drop_in import (
     OnCrash,
     Started,
     Workers,
-    flagged_rows,
     is_integer,
     name_envs,
     one_per_env,
+    unusual_rows,
 )
 from remoteobj.compat._beside_env import call_or_get, get_all
 from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
@@ -160,10 +160,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         result: Reset = self._finish("reset", timeout)
         obs = result.obs if len(result.ids) == self.num_envs else self._batch.last.obs
-        infos = dict(zip(result.ids.tolist(), result.env_infos, strict=True))
-        return batch_by_space(obs, self.single_observation_space), masked_infos(
-            infos, self.num_envs
-        )
+        by_env = dict(zip(result.ids.tolist(), result.env_infos, strict=True))
+        infos = masked_infos([by_env.get(env, {}) for env in range(self.num_envs)])
+        return batch_by_space(obs, self.single_observation_space), infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -184,15 +183,23 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step: Step = self._finish("step", timeout)
-        infos = dict(enumerate(step.env_infos)) if step.infos else {}
-        for env in flagged_rows(step):
-            info = infos.get(env, {})
+        rows = unusual_rows(step)
+        infos = step.env_infos if rows or step.infos else []
+        for env in rows:
             if (final_info := step.final_infos[env]) is not None:
-                info = {"final_info": final_info, "final_obs": step.final_obs[env], **info}
-            infos[env] = {**info, "crashed": True} if step.crashed[env] else info
-        merged = masked_infos(infos, self.num_envs)
+                infos[env] = {"final_info": final_info, "final_obs": step.final_obs[env]} | infos[
+                    env
+                ]
+            if step.crashed[env]:
+                infos[env]["crashed"] = True
         obs = batch_by_space(step.obs, self.single_observation_space)
-        return obs, step.rewards, step.terminated, step.truncated, merged
+        return (
+            obs,
+            step.rewards,
+            step.terminated,
+            step.truncated,
+            masked_infos(infos) if infos else {},
+        )
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self.call_async(name, *args, **kwargs)

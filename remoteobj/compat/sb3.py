@@ -20,8 +20,8 @@ from remoteobj._batch.drop_in import (
     OnCrash,
     Workers,
     env_rewards,
-    flagged_rows,
     is_integer,
+    unusual_rows,
 )
 from remoteobj.compat._beside_env import call, full_name, is_wrapped
 
@@ -78,7 +78,7 @@ class SubprocVecEnv(VecEnv):
         self._step.finish()
         step = self._step.value
         infos, self.reset_infos = list(step.env_infos), list(self.reset_infos)
-        for env in flagged_rows(step):
+        for env in unusual_rows(step):
             if (final_info := step.final_infos[env]) is not None:
                 self.reset_infos[env] = infos[env]
                 infos[env] = {**final_info, "terminal_observation": step.final_obs[env]}
