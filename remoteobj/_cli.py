@@ -31,7 +31,7 @@ class _Unusable(Exception):
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m remoteobj")
     commands = parser.add_subparsers(dest="command", required=True)
-    tune = commands.add_parser("tune", help="time SyncBatch and several worker counts on an env")
+    tune = commands.add_parser("tune", help="time several layouts of a batch on an env")
     tune.add_argument("env", metavar="ENV", help="a Gymnasium id, or module:factory")
     tune.add_argument("-n", "--envs", type=int, default=16, help="batch size (default: 16)")
     tune.add_argument("--seconds", type=float, default=1.5, help="time per layout (default: 1.5)")
@@ -70,6 +70,9 @@ def _measure(factory: Callable[[], Any], envs: int, seconds: float) -> dict[str,
     counts = sorted({min(count, envs) for count in (1, cores // 2 or 1, cores, 2 * cores, envs)})
     layouts: dict[str, Any] = {_SERIAL: SyncBatch}
     layouts |= {f"AsyncBatch(env_fns, workers={n})": partial(AsyncBatch, workers=n) for n in counts}
+    for n in sorted({min(count, envs - 1) for count in (1, cores - 1)} - {0}):
+        name = f"AsyncBatch(env_fns, workers={n}, use_caller=True)"
+        layouts[name] = partial(AsyncBatch, workers=n, use_caller=True)
     total = len(layouts) * (1 + _ROUNDS)
     times: dict[str, list[float]] = {name: [] for name in layouts}
     steppers: dict[str, Work] = {}
@@ -117,8 +120,8 @@ def _show_progress(done: int, total: int) -> None:
 
 def _report(times: dict[str, list[float]], envs: int) -> None:
     speedups = {name: median_ratio(times[_SERIAL], each) for name, each in times.items()}
-    print(f"{'layout':<36}{'env steps/s':>12}{'speed-up':>10}")
+    print(f"{'layout':<50}{'env steps/s':>12}{'speed-up':>10}")
     for name, each in times.items():
-        print(f"{name:<36}{envs / statistics.median(each):>12,.0f}{speedups[name]:>9.2f}x")
+        print(f"{name:<50}{envs / statistics.median(each):>12,.0f}{speedups[name]:>9.2f}x")
     best = max(speedups, key=speedups.__getitem__)
     print(f"\nFastest for {envs} envs on {usable_cores()} cores:\n\n    remoteobj.{best}")

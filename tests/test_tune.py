@@ -26,6 +26,7 @@ def test_it_recommends_the_fastest_row(env):
     assert result.returncode == 0, result.stderr
     rows = dict(re.findall(r"^(\w+\(.*\)) +[\d,]+ +([\d.]+)x$", result.stdout, re.MULTILINE))
     assert {"SyncBatch(env_fns)", "AsyncBatch(env_fns, workers=3)"} < rows.keys()
+    assert "AsyncBatch(env_fns, workers=1, use_caller=True)" in rows
     best = result.stdout.split("remoteobj.")[-1].strip()
     assert float(rows[best]) == max(map(float, rows.values())) and "#" * 30 in result.stderr
 

@@ -143,8 +143,7 @@ class Scheduler:
         """Refuse a step that some env cannot take, once the calls that decide that are answered."""
         deciding: list[Call] = []
         for shard, ids, _ in selection.shares:
-            if shard.loading:
-                deciding += filter(None, (shard.loading.pop(env, None) for env in ids))
+            deciding += filter(None, map(shard.loading.get, ids))
             if waiting := shard.needs_reset.intersection(ids):
                 pending = (c for c in shard.worker.pending.copy() if isinstance(c, ShardCall))
                 deciding += (call for call in pending if not waiting.isdisjoint(call.ids))
@@ -168,7 +167,8 @@ class Scheduler:
         if (buffer := self.reader.buffer) is None:
             return NO_SLOT
         for env in selection.ids if self._abandoned else ():
-            if (call := self._abandoned.get(env)) and not call.done:
+            # One that was interrupted before it was sent is never done.
+            if (call := self._abandoned.get(env)) and not call.done and call.worker.pending:
                 return NO_SLOT
             self._abandoned.pop(env, None)
         held = bytearray()

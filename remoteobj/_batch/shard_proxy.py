@@ -85,8 +85,9 @@ class ShardProxy:
         call = ShardCall(self, ids, commands[0].verb, commands[0].path)
         call.commands, call.is_setting, call.is_single = commands, is_setting, is_single
         call.worker.submit(call, "call", "run", (ids, commands), {})
-        if call.path == "load" and not call.done:
-            self.loading.update(dict.fromkeys(ids, call))
+        if call.path == "load":
+            with call.worker.lock:
+                self.loading.update(dict.fromkeys(() if call.done else ids, call))
         return call
 
     def share_buffer(self, buffer: ObsBuffer, worker: Worker | None = None) -> None:
@@ -110,6 +111,9 @@ class ShardProxy:
     def _apply_report(self, call: ShardCall, report: ShardReport) -> Any:
         self.needs_reset.update(report.needs_reset)
         self.needs_reset -= set(call.ids).difference(report.needs_reset)
+        for env in call.ids if self.loading else ():
+            if self.loading.get(env) is call:
+                del self.loading[env]
         self.unseedable.update(report.unseedable)
         self._reader.note_apis(report.apis)
         errors = {env: failure.error for env, failure in report.errors.items()}
@@ -177,7 +181,7 @@ class ShardProxy:
                 _tell(worker, "restore", self.ids, states, time_limit=seconds)
                 if self._reader.buffer:
                     self.share_buffer(self._reader.buffer, worker)
-                self.worker = worker
+                self.worker, self.loading = worker, {}
 
     def _state_of(self, env: int) -> EnvState:
         journal = self.journals[env]

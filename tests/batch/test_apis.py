@@ -1,5 +1,7 @@
 """Telling env APIs apart."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -105,3 +107,50 @@ def test_a_dialect_of_ones_own(make_batch):
         batch.reset(seed=0)
     obs, rewards, dones, _ = batch.step([1, 2])
     assert (obs.tolist(), rewards.tolist(), dones.tolist()) == ([1, 2], [10, 10], [False, True])
+
+
+TimeStep = namedtuple("TimeStep", "step_type reward discount observation")
+
+
+class Swing:
+    """dm_env's interface on a plain class. The action is the discount at which it ends, if any."""
+
+    def __init__(self, form=TimeStep):
+        self.form = form
+
+    def reset(self):
+        return self.form(0, None, None, {"angle": np.zeros(1)})
+
+    def step(self, end):
+        return self.form(
+            1 + (end is not None), 0.5, 1.0 if end is None else end, {"angle": np.ones(1)}
+        )
+
+
+def test_a_time_step_is_read_as_one(make_batch):
+    batch = make_batch([Swing] * 3)
+    assert batch.reset().obs["angle"].tolist() == [[0]] * 3
+    obs, rewards, terminated, truncated, infos = batch.step([None, 0.0, 1.0])
+    assert obs["angle"].tolist() == [[1]] * 3 and rewards.tolist() == [0.5] * 3
+    assert (terminated.tolist(), truncated.tolist()) == ([False, True, False], [False, False, True])
+    assert infos == {"discount": [1, 0, 1]}
+
+
+@pytest.mark.parametrize(
+    "form", [lambda *fields: fields, namedtuple("Other", "last reward discount observation")]
+)
+def test_four_fields_that_are_not_gyms_ask_for_api(form):
+    with pytest.raises(TypeError, match="Pass api="):
+        SyncBatch([lambda: Swing(form)]).reset()
+    batch = SyncBatch([lambda: Swing(form)], api="dm_env")
+    batch.reset()
+    assert batch.step([0.0]).terminated.all()
+
+
+@pytest.mark.parametrize("result", [TimeStep(1, 0.5, 1.0, {}), (1, 0.5, 1.0, np.zeros(2))])
+def test_a_time_step_is_refused_as_a_gym_step(result):
+    batch = SyncBatch([OldGym], api="gym")
+    batch.reset()
+    batch.set("step", lambda _: result)
+    with pytest.raises(TypeError, match="not Gym's four values.*Pass api="):
+        batch.step([0])

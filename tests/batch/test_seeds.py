@@ -97,3 +97,16 @@ def test_the_callers_streams_are_untouched(make_batch):
     batch.seed()
     batch.reset(seed=3)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+@pytest.mark.parametrize("root", [0, 7, 2**32, 2**128 - 1, 2**128, 2**200])
+def test_derived_seeds_are_numpys_own_draws(root):
+    sequences = (np.random.SeedSequence(root, spawn_key=(0, env)) for env in range(50))
+    draws = [int(each.generate_state(1, np.uint64)[0]) % (2**31 - 1) + 1 for each in sequences]
+    assert seeds_for(root, range(50)) == draws
+
+
+def test_a_repeated_draw_is_skipped():
+    seeds = seeds_for(0, range(200_000))  # That many draws have about nine repeats.
+    assert len(set(seeds)) == 200_000
+    assert seeds_for(0, [199_999, 5]) == [seeds[-1], seeds[5]]

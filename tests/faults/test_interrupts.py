@@ -7,11 +7,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch, ChildProxy, SyncBatch
+from tests.batch.test_fast_path import is_shared
 from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing
 from tests.support.processes import finish, start_script
@@ -55,7 +57,7 @@ class TestAtEveryPoint:
             for point in interrupted_everywhere(lambda: proxy.call_sync("echo", np.zeros(size))):
                 assert (proxy.call_sync("echo", np.full(size, point)) == point).all()
 
-    @pytest.mark.parametrize("kind", [SyncBatch, AsyncBatch])
+    @pytest.mark.parametrize("kind", [SyncBatch, AsyncBatch, partial(AsyncBatch, use_caller=True)])
     @pytest.mark.parametrize("quiet", [False, True])
     def test_step(self, kind, quiet):
         with kind(echoes(10**6, 10**6, quiet=quiet)) as batch:
@@ -65,6 +67,7 @@ class TestAtEveryPoint:
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
+            assert is_shared(batch.step(actions))
 
     @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
     def test_reset_works_after(self, name):
