@@ -33,10 +33,10 @@ def _wait(fd: int) -> bytes:
 
 
 class BareLoop:
-    def __init__(self, workload: Workload, copy: bool) -> None:
+    def __init__(self, workload: Workload) -> None:
         with workload.factory() as env:
             obs, count = env.reset()[0], workload.envs
-        self._obs, self._copy = _shared((count, *obs.shape), obs.dtype), copy
+        self._obs = _shared((count, *obs.shape), obs.dtype)
         self._actions = _shared(workload.actions[0].shape, workload.actions[0].dtype)
         self._rewards, self._dones = _shared((count,), float), _shared((count,), bool)
         self._dones[:] = True
@@ -72,8 +72,7 @@ class BareLoop:
         for _, _, from_worker in reversed(self._workers):
             if not _wait(from_worker):
                 raise EOFError("a worker of the bare loop has ended")
-        obs = self._obs.copy() if self._copy else self._obs
-        return obs, self._rewards.copy(), self._dones.copy()
+        return self._obs.copy(), self._rewards.copy(), self._dones.copy()
 
     def close(self) -> None:
         for pid, *fds in self._workers:

@@ -3,14 +3,16 @@
 import importlib
 import itertools
 import os
+import pkgutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from multiprocessing.managers import BaseManager
 from typing import Any
+from unittest import mock
 
-import gymnasium
+import numpy as np
 
 import remoteobj
 from benchmarks.bare import BareLoop
@@ -23,8 +25,21 @@ Timer = Callable[[float], float]  # Runs for about so many seconds; returns seco
 
 def _stepping(step: Callable[[Any], Any], workload: Workload) -> Timer:
     actions = itertools.cycle(workload.actions)
-    # Unpacked, as by a training loop, so that nothing lazy goes unpaid.
-    return partial(seconds_per_call, lambda: [*step(next(actions))])
+    if workload.policy is None:
+        # Unpacked, as by a training loop, so that nothing lazy goes unpaid.
+        return partial(seconds_per_call, lambda: [*step(next(actions))])
+    policy, obs = workload.policy(), step(next(actions))[0]
+
+    def act() -> None:
+        nonlocal obs
+        obs, *_ = step(policy(obs))
+
+    return partial(seconds_per_call, act)
+
+
+def without_spinning() -> Any:
+    """Workers that start in this context, and their caller, sleep as soon as they wait."""
+    return mock.patch.dict(os.environ, _REMOTEOBJ_NO_SPIN="1")
 
 
 @contextmanager
@@ -47,17 +62,16 @@ def our_first_ready(workload: Workload, count: int) -> Iterator[Timer]:
 
 
 @contextmanager
-def gymnasium_vector(workload: Workload, name: str, **options: Any) -> Iterator[Timer]:
-    with closing(getattr(gymnasium.vector, name)(workload.factories, **options)) as envs:
+def gymnasium_vector(workload: Workload, kind: Any, **options: Any) -> Iterator[Timer]:
+    with closing(kind(workload.factories, **options)) as envs:
         envs.reset(seed=0)
         yield _stepping(envs.step, workload)
 
 
 @contextmanager
-def sb3(workload: Workload) -> Iterator[Timer]:
-    from stable_baselines3.common.vec_env import SubprocVecEnv
-
-    with closing(SubprocVecEnv(workload.factories, "fork")) as envs:
+def sb3(workload: Workload, name: str, **options: Any) -> Iterator[Timer]:
+    """`name` is that of a class, as `module:Class`."""
+    with closing(pkgutil.resolve_name(name)(workload.factories, **options)) as envs:
         envs.reset()
         yield _stepping(envs.step, workload)
 
@@ -94,8 +108,8 @@ def pufferlib(workload: Workload, workers: int) -> Iterator[Timer]:
 
 
 @contextmanager
-def bare_loop(workload: Workload, copy: bool = True) -> Iterator[Timer]:
-    with closing(BareLoop(workload, copy)) as loop:
+def bare_loop(workload: Workload) -> Iterator[Timer]:
+    with closing(BareLoop(workload)) as loop:
         yield _stepping(loop.step, workload)
 
 
@@ -142,6 +156,17 @@ def limit(workload: Workload) -> Iterator[Timer]:
 def our_call(method: str, **options: Any) -> Iterator[Timer]:
     with remoteobj.ChildProxy(Target, **options) as proxy:
         yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))
+
+
+@contextmanager
+def our_result(size: int) -> Iterator[Timer]:
+    with remoteobj.ChildProxy(lambda: [np.ones(size, np.uint8)]) as proxy:
+        yield partial(seconds_per_call, partial(proxy.call_sync, "__getitem__", 0))
+
+
+@contextmanager
+def one_copy(size: int) -> Iterator[Timer]:
+    yield partial(seconds_per_call, np.ones(size, np.uint8).copy)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
-"""What a batch costs apart from time: processor while idle, and memory."""
+"""What a batch costs apart from time: the caller's processor, that of an idle batch, and memory."""
 
 import itertools
+import statistics
 import time
 
 import psutil
 from tqdm import trange
 
+from benchmarks.contenders import without_spinning
 from benchmarks.workloads import Workload, gym, textworld
 from remoteobj import AsyncBatch
 
@@ -23,7 +25,22 @@ def measure() -> dict[str, float]:
         figures[f"{name} worker: private MiB"] = memory.uss / _MIB
         figures[f"{name} worker: resident MiB, with shared pages"] = memory.rss / _MIB
     figures["growth over 1,000,000 steps, caller and workers: MiB"] = _growth(gym("CartPole-v1", 2))
+    for workers in 2, 16, 128:
+        figures[f"caller µs for each worker and step, {workers} workers"] = _caller_time(workers)
     return {name: round(value, 2) for name, value in figures.items()}
+
+
+def _caller_time(workers: int) -> float:
+    """The caller's own processor time, which no number of cores reduces."""
+    workload, samples = gym("CartPole-v1", workers), []
+    with without_spinning(), AsyncBatch(workload.factories, True) as batch:
+        batch.reset()
+        for _ in range(21):
+            start = time.thread_time()
+            for actions in workload.actions[:50]:
+                batch.step(actions)
+            samples.append((time.thread_time() - start) / 50 / workers * 1e6)
+    return statistics.median(samples)
 
 
 def _family(batch: AsyncBatch) -> list[psutil.Process]:

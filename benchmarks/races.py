@@ -4,82 +4,82 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
+
+import gymnasium
 
 import remoteobj
 from benchmarks import contenders as c
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
-from benchmarks.workloads import Frames, Uneven, Workload, gym, text_games, textworld
+from benchmarks.workloads import Frames, Uneven, Workload, gym, text_games, textworld, with_policy
 from remoteobj._wire.system import usable_cores
+from remoteobj.compat.gymnasium import AsyncVectorEnv
 
-ASYNC, SYNC, SB3, PUFFER = "AsyncVectorEnv", "SyncVectorEnv", "SB3 SubprocVecEnv", "PufferLib"
-TWO, EACH, BEST, LIMIT = "workers=2", "default layout", "best", "the limit"
-BARE, BARE_VIEWS = "bare loop", "bare loop, no copy"
+ASYNC, SYNC, PUFFER = "AsyncVectorEnv", "SyncVectorEnv", "PufferLib"
+TWO, CALLER, EACH, BEST = "workers=2", "caller and one worker", "default layout", "best"
+DROP_IN, SB3_DROP_IN, DUMMY = "Gymnasium drop-in", "SB3 drop-in", "DummyVecEnv"
+VIEWS, LIMIT, BARE = "copy=False", "the limit", "bare loop"
 Comparisons = list[tuple[str, str, float | None]]
+
+ORDINARY_ENVS = (
+    *("CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1", "minigrid:MiniGrid-DoorKey-8x8-v0"),
+    *("LunarLander-v3", "Ant-v5", "Humanoid-v5"),
+)
 
 
 def races() -> Iterator[Race]:
+    yield from _calls()
+    yield from _batches()
+    yield from _special_cases()
+
+
+def _calls() -> Iterator[Race]:
+    managers, child = "multiprocessing.managers", "TextWorld _ChildEnv"
     for name, method, target in ("small call", "small", 3), ("8 MB result", "large", 5):
         contenders = {
             "call_sync": c.our_call(method),
-            "TextWorld _ChildEnv": c.textworld_call(method),
-            "multiprocessing.managers": c.manager_call(method),
+            child: c.textworld_call(method),
+            managers: c.manager_call(method),
         }
-        comparisons: Comparisons = [
-            ("call_sync", "TextWorld _ChildEnv", target),
-            ("call_sync", "multiprocessing.managers", None),
-        ]
-        yield Race(name, contenders, comparisons)
+        yield Race(name, contenders, [("call_sync", peer, target) for peer in (managers, child)])
+    for size in 100, 400:
+        contenders = {"call_sync": c.our_result(size * 10**6), "a copy": c.one_copy(size * 10**6)}
+        yield Race(f"{size} MB result", contenders, [("call_sync", "a copy", 0.167)])
 
-    yield _batch_race(
-        "CartPole x64",
-        gym("CartPole-v1", 64),
-        [
-            *[(TWO, ASYNC, 10), (TWO, SYNC, 1.2), (TWO, PUFFER, 1.2), (TWO, SB3, None)],
-            *[(TWO, LIMIT, None), ("SyncBatch", SYNC, 1), (EACH, ASYNC, None)],
-        ],
-    )
-    yield _batch_race(
-        "CartPole x8",
-        gym("CartPole-v1", 8),
-        [
-            (TWO, ASYNC, 5),
-            (EACH, ASYNC, 1.3),
-            (TWO, SB3, None),
-            (TWO, PUFFER, None),
-            (TWO, SYNC, None),
-            (TWO, BARE, None),
-        ],
-    )
-    yield _batch_race(
-        "100 KB frames x16",
-        Workload(Frames, 16),
-        [
-            (TWO, ASYNC, 6),
-            ("copy=False", PUFFER, 1),
-            ("copy=False", f"{PUFFER} / workers=1", None),
-            ("copy=False", BARE_VIEWS, None),
-            (TWO, SB3, None),
-            (TWO, SYNC, None),
-        ],
-    )
-    yield _batch_race(
-        "HalfCheetah x16",
-        gym("HalfCheetah-v5", 16),
-        [(TWO, ASYNC, 2.5), (TWO, SYNC, None), (TWO, PUFFER, None), (TWO, LIMIT, None)],
-    )
-    yield _batch_race(
-        "Pong x8",
-        gym("ale_py:ALE/Pong-v5", 8),
-        [(BEST, ASYNC, 1.1), (BEST, LIMIT, 0.85), (BEST, BARE, None), (BARE, LIMIT, None)],
-    )
-    text: Comparisons = [(BEST, "TextWorld AsyncBatchEnv", 1.1), (BEST, LIMIT, 0.85)]
-    yield _batch_race("TextWorld x16", textworld(16), text, seconds=0.6)
 
+def _batches() -> Iterator[Race]:
+    for name, work, on_two, with_caller in (
+        ("CartPole x8", gym("CartPole-v1", 8), 0.9, 1.3),
+        ("CartPole x64", gym("CartPole-v1", 64), 1.6, 1.8),
+        ("HalfCheetah x16", gym("HalfCheetah-v5", 16), 1.5, 1.7),
+    ):
+        comparisons: Comparisons = [(TWO, SYNC, on_two), (CALLER, SYNC, with_caller)]
+        comparisons += [(CALLER, ASYNC, None), (BEST, PUFFER, 1), (BARE, SYNC, None)]
+        yield _batch_race(name, work, [*comparisons, (LIMIT, SYNC, None)])
+    comparisons = [(CALLER, SYNC, 1.1), (CALLER, ASYNC, None), (VIEWS, PUFFER, 1)]
+    yield _batch_race("100 KB frames x16", Workload(Frames, 16), comparisons)
+    comparisons = [(BEST, SYNC, None), (BEST, ASYNC, None), (BEST, PUFFER, 1)]
+    yield _batch_race("Pong x8", gym("ale_py:ALE/Pong-v5", 8), comparisons)
+    for env in ORDINARY_ENVS:
+        comparisons = [("SyncBatch", SYNC, 1), (BEST, SYNC, 1.3), (DROP_IN, SYNC, 1.25)]
+        comparisons += [(EACH, ASYNC, 1.3), (BEST, ASYNC, None)]
+        if "MiniGrid" not in env:  # PufferLib cannot take its text.
+            comparisons.append((BEST, PUFFER, 1))
+        name = env.rpartition(":")[2].partition("-")[0]
+        yield _batch_race(f"{name} x16", gym(env, 16), comparisons)
+    for env in "CartPole-v1", "HalfCheetah-v5":
+        comparisons = [(BEST, SYNC, 1), (SB3_DROP_IN, DUMMY, 1)]
+        name = env.partition("-")[0]
+        yield _batch_race(f"{name} x16 with a policy", with_policy(env, 16), comparisons)
+    comparisons = [(BEST, "TextWorld AsyncBatchEnv", 1.1), (EACH, "TextWorld AsyncBatchEnv", None)]
+    yield _batch_race("TextWorld x16", textworld(16), [*comparisons, (BEST, LIMIT, 0.85)], 0.6)
+
+
+def _special_cases() -> Iterator[Race]:
     uneven = Workload(Uneven, 16)
     contenders = {"recv(8)": c.our_first_ready(uneven, 8), "our step": c.ours(uneven)}
     yield Race("uneven steps x16", contenders, [("recv(8)", "our step", 2.5)], seconds=0.5)
@@ -103,22 +103,33 @@ def races() -> Iterator[Race]:
         yield Race(f"busy cores: {name}", contenders, [("spinning", "not spinning", 0.83)], 0.4)
 
 
-def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: float = 0.15) -> Race:
+def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: float = 0.06) -> Race:
+    layouts: dict[str, dict[str, Any]] = {
+        TWO: {"workers": 2},
+        CALLER: {"workers": 1, "use_caller": True},
+    }
     everyone = {
-        TWO: c.ours(work, workers=2),
         EACH: c.ours(work),
-        "copy=False": c.ours(work, workers=2, copy=False),
         "SyncBatch": c.ours(work, remoteobj.SyncBatch),
-        **{f"{BEST} / workers={n}": c.ours(work, workers=n) for n in (2, 4, work.envs)},
-        ASYNC: c.gymnasium_vector(work, ASYNC),
-        SYNC: c.gymnasium_vector(work, SYNC),
-        SB3: c.sb3(work),
+        ASYNC: c.gymnasium_vector(work, gymnasium.vector.AsyncVectorEnv),
+        SYNC: c.gymnasium_vector(work, gymnasium.vector.SyncVectorEnv),
+        DUMMY: c.sb3(work, "stable_baselines3.common.vec_env:DummyVecEnv"),
         **{f"{PUFFER} / workers={n}": c.pufferlib(work, n) for n in (0, 1, 2)},
         "TextWorld AsyncBatchEnv": c.textworld_batch(work),
         LIMIT: c.limit(work),
         BARE: c.bare_loop(work),
-        BARE_VIEWS: c.bare_loop(work, copy=False),
+        f"{BEST} / SyncBatch": c.ours(work, remoteobj.SyncBatch),
     }
+    for layout, options in layouts.items():
+        everyone |= {
+            layout: c.ours(work, **options),
+            f"{BEST} / {layout}": c.ours(work, **options),
+            f"{VIEWS} / {layout}": c.ours(work, copy=False, **options),
+            f"{DROP_IN} / {layout}": c.gymnasium_vector(work, AsyncVectorEnv, **options),
+            f"{SB3_DROP_IN} / {layout}": c.sb3(
+                work, "remoteobj.compat.sb3:SubprocVecEnv", **options
+            ),
+        }
     named = {each.partition(" / ")[0] for comparison in comparisons for each in comparison[:2]}
     wanted = {key: value for key, value in everyone.items() if key.partition(" / ")[0] in named}
     return Race(name, wanted, comparisons, seconds)
@@ -142,9 +153,9 @@ def _per_env(envs: int) -> Iterator[Timer]:
 
 @contextmanager
 def _no_spin(contender: AbstractContextManager[Timer]) -> Iterator[Timer]:
-    os.environ["_REMOTEOBJ_NO_SPIN"] = "1"
-    with contender as timer:
-        del os.environ["_REMOTEOBJ_NO_SPIN"]
+    with ExitStack() as stack:
+        with c.without_spinning():
+            timer = stack.enter_context(contender)
         yield timer
 
 

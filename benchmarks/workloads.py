@@ -75,6 +75,7 @@ class Workload:
     factory: Callable[[], Any]
     envs: int
     is_text: bool = False
+    policy: Callable[[], Callable[[Any], Any]] | None = None  # Builds what chooses the actions.
 
     @property
     def factories(self) -> list[Any]:
@@ -98,6 +99,33 @@ def _actions(workload: Workload) -> list[Any]:
 
 def gym(name: str, envs: int) -> Workload:
     return Workload(partial(gymnasium.make, name), envs)
+
+
+def with_policy(name: str, envs: int) -> Workload:
+    """A small torch network chooses each step's actions from the last observations."""
+
+    def build() -> Callable[[Any], Any]:
+        torch = importlib.import_module("torch")
+
+        with gymnasium.make(name) as env:
+            (inputs,), space = env.observation_space.shape or (), env.action_space
+        outputs = int(space.n) if isinstance(space, Discrete) else space.sample().size
+        torch.manual_seed(0)
+        linear, tanh = torch.nn.Linear, torch.nn.Tanh
+        net = torch.nn.Sequential(
+            linear(inputs, 64), tanh(), linear(64, 64), tanh(), linear(64, outputs)
+        )
+
+        def policy(obs: Any) -> Any:
+            with torch.no_grad():
+                out = net(torch.tensor(obs, dtype=torch.float32))
+                if isinstance(space, Discrete):
+                    return torch.distributions.Categorical(logits=out).sample().numpy()
+                return torch.distributions.Normal(out, 0.5).sample().clamp(-1, 1).numpy()
+
+        return policy
+
+    return Workload(partial(gymnasium.make, name), envs, policy=build)
 
 
 def textworld(envs: int) -> Workload:

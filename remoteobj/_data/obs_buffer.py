@@ -9,7 +9,6 @@ result survives a worker that is killed in the middle of a write.
 """
 
 import math
-import mmap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 
 from remoteobj._data.collate import DICTS
 from remoteobj._data.spaces import can_vary, part
-from remoteobj._wire.shm import Memory
+from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
 SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.
 NO_SLOT = 255
@@ -84,7 +83,7 @@ class ObsBuffer:
 
         places: list[tuple[tuple[int, ...], Any, int]] = []
         indices = _map_leaves(allocate, layout)
-        self.end += -self.end % mmap.ALLOCATIONGRANULARITY
+        self.end += -self.end % OFFSET_UNIT
         data = memory.map(offset, self.end - offset)
         arrays = [np.ndarray(shape, _usual(dtype), data, start) for shape, dtype, start in places]
         # The layout again, with an array indexed by slot and env in place of each spec.

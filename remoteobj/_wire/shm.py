@@ -13,12 +13,13 @@ import numpy as np
 
 from remoteobj._wire.system import nameless_file, on_linux
 
+OFFSET_UNIT = mmap.ALLOCATIONGRANULARITY
 REGION_BYTES = 64 * 1024 * 1024
 
 
 class Memory(Protocol):
     def map(self, offset: int, size: int) -> Any:
-        """A writable buffer. `offset` is a multiple of the page size."""
+        """A writable buffer. `offset` is a multiple of `OFFSET_UNIT`."""
 
 
 class PrivateMemory:
@@ -67,7 +68,7 @@ class ShmRegion:
         offset = 0 if peer_has_read >= self._last_id else self._used
         if offset + size > REGION_BYTES:
             return None
-        self._last_id, self._used = call_id, offset + size + -size % mmap.PAGESIZE
+        self._last_id, self._used = call_id, offset + size + -size % OFFSET_UNIT
         position = self._start + offset
         try:
             for piece in pieces:
