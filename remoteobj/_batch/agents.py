@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._data.collate import DICTS, float_array, stack
+from remoteobj._data.collate import DICTS, OnMixed, float_array, stack
 from remoteobj._data.spaces import is_a
 
 AgentMask = dict[Any, NDArray[np.bool_]]
@@ -30,7 +30,9 @@ class Agents:
             for agent in list(self._spaces)
         }
 
-    def stack(self, observations: Sequence[Any], mask: AgentMask) -> dict[Any, Any]:
+    def stack(
+        self, observations: Sequence[Any], mask: AgentMask, on_mixed: OnMixed | None
+    ) -> dict[Any, Any]:
         stacked = {}
         for agent, present in mask.items():
             space = self._spaces[agent]
@@ -40,7 +42,7 @@ class Agents:
                 example = self._examples[agent] if agent in self._examples else _example_of(space)
             pairs = zip(observations, present, strict=True)
             column = [obs[agent] if here else _zeros_like(example) for obs, here in pairs]
-            stacked[agent] = stack(column, space)
+            stacked[agent] = stack(column, space, on_mixed)
         return stacked
 
 

@@ -148,7 +148,10 @@ def spread(envs: int, shards: int) -> list[range]:
 def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[int]:
     """The envs that `key` picks from `ids`. Numbers are ids in the whole batch of `total`."""
     if isinstance(key, slice):
-        return [env for env in range(total)[key] if env in members]
+        wanted = range(total)[key]
+        if len(wanted) > len(ids):  # Go through the shorter.
+            return sorted(filter(wanted.__contains__, ids), reverse=wanted.step < 0)
+        return [env for env in wanted if env in members]
     if type(key) is tuple and len(key) == 1:  # As from `np.where`.
         (key,) = key
     if hasattr(type(key), "__array__"):

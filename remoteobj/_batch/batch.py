@@ -14,6 +14,7 @@ from remoteobj._proxy import aio
 from remoteobj._proxy.group import Lease, Unique
 from remoteobj._proxy.proxy import function_name
 from remoteobj._proxy.wait import Operation, deadline_after, drive
+from remoteobj._wire.copies import map_distinct
 
 
 class Batch(Unique):
@@ -47,7 +48,8 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        return drive(self._scheduler.step(self._selection, actions))
+        step: Step = drive(self._scheduler.step(self._selection, actions))
+        return step
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
@@ -69,7 +71,8 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        return await aio.drive(self._scheduler.step(self._selection, actions))
+        step: Step = await aio.drive(self._scheduler.step(self._selection, actions))
+        return step
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
@@ -173,8 +176,8 @@ class Batch(Unique):
     def _run_each(self, verb: Verb, path: str, values: Any, *args: Any) -> Operation[list[Any]]:
         """Each env's item of `values` comes ahead of `args`."""
         each = arguments.one_per_env(values, len(self), "values")
-        by_id: dict[int, Any] = {id(value): ((value, *args), {}) for value in each}
-        commands = self._scheduler.commands(verb, path, [by_id[id(value)] for value in each])
+        pairs = map_distinct(lambda value: ((value, *args), {}), each)
+        commands = self._scheduler.commands(verb, path, pairs)
         return self._scheduler.run(self._selection, commands, is_setting=True)
 
 

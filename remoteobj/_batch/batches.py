@@ -39,7 +39,7 @@ class SyncBatch(_WholeBatch):
         factories = arguments.check_factories(env_fns)
         mode, dialect = arguments.reset_mode(auto_reset), check_api(api)
         config = EnvConfig(mode, replay_rewards, dialect, in_caller=True, returns_references=True)
-        reader = ResultsReader(len(factories), stack, gets_references=True)
+        reader = ResultsReader(len(factories), stack, is_local=True)
         super().__init__(Scheduler(factories, [range(len(factories))], config, reader))
 
 

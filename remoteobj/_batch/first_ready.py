@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from time import monotonic
 from typing import Any
 
+from remoteobj._batch.reader import unreadable_envs
 from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection, Share
@@ -97,13 +98,12 @@ class FirstReady:
                 raise call.errors.get(env, call.error)
 
     def _take(self, ready: list[Flight]) -> Step:
-        reader = self._scheduler.reader
         results = join([call.results.row(env) for _, env, call in ready])
         consumed = results.ids
         try:
-            return reader.make_step(results)
+            return self._scheduler.reader.make_step(results)
         except SerializationError:
-            consumed = list(reader.unreadable(results))[:1] or consumed
+            consumed = unreadable_envs(results)[:1] or consumed
             raise
         finally:  # Also rows that cannot be read, or they would block the others for ever.
             for env in consumed:

@@ -27,7 +27,10 @@ _FLOAT = np.dtype(np.float64)
 
 
 class ResultsReader:
-    """Unless it `stacks_parts`, observations are one array, or else a tuple by env."""
+    """Unless it `stacks_parts`, observations are one array, or else a tuple by env.
+
+    It `is_local` in a `SyncBatch`, whose values need not be picklable.
+    """
 
     def __init__(
         self,
@@ -35,13 +38,13 @@ class ResultsReader:
         stack: bool,
         copy: bool = True,
         stacks_parts: bool = True,
-        gets_references: bool = False,
+        is_local: bool = False,
     ) -> None:
         self.api = Api(None, True, False)
         self.observation_space: Any = None
         self.action_space: Any = None
         self.buffer: ObsBuffer | None = None  # The one that steps write to.
-        self.gets_references = gets_references
+        self.is_local = is_local
         self._ids, self._stack, self._copy = list(range(envs)), stack, copy
         self._stacks_parts = stacks_parts
         self._buffers: list[ObsBuffer] = []  # Buffer i has the slots from i * SLOTS.
@@ -136,7 +139,11 @@ class ResultsReader:
             if self.api.by_agent:
                 mask = self._agents.mask(obs)
             if stacks and (self._stacks_parts or type(obs[0]) not in (tuple, *DICTS)):
-                obs = stack(obs, space, on_mixed) if mask is None else self._agents.stack(obs, mask)
+                obs = (
+                    stack(obs, space, on_mixed)
+                    if mask is None
+                    else self._agents.stack(obs, mask, on_mixed)
+                )
         return obs if self._copy else read_only(obs), mask
 
     def _observation(self, results: Results, env: int, slot: int) -> Any:
@@ -155,60 +162,33 @@ class ResultsReader:
 
     def _unusual_rewards(self, results: Results, mask: AgentMask | None) -> Any:
         rewards = thaw(results.rewards)
-        if mask is not None:
-            return by_agent(rewards, mask, np.float64)
-        if NUMBERS.issuperset(map(type, rewards)):
+        if mask is None and NUMBERS.issuperset(map(type, rewards)):
             return np.array(rewards, _FLOAT)
-        for env, reward in zip(results.ids, rewards, strict=True):
-            if reward is None or isinstance(reward, str | bytes):
-                self._warn_once(
-                    "reward",
-                    f"env {env} returned the reward {reward!r}, which is not a number and counts "
-                    f"as {np.asarray(reward, _FLOAT)}. Make its step() return a float.",
-                )
-        return float_array(rewards)
+        for env, own in zip(results.ids, rewards, strict=True):
+            for reward in own.values() if type(own) is dict else [own]:
+                if reward is None or isinstance(reward, str | bytes):
+                    self._warn_once(
+                        "reward",
+                        f"env {env} returned the reward {reward!r}, which is not a number and "
+                        f"counts as {np.asarray(reward, _FLOAT)}. Make its step() return a float.",
+                    )
+        return float_array(rewards) if mask is None else by_agent(rewards, mask, np.float64)
 
-    def detach(self, row: Results) -> Results | None:
+    def copy_out(self, row: Results) -> Results | None:
         """A row with no part in the buffer, or `None` if that has just been closed."""
         (env,), (slot,) = row.ids, row.slots
         if slot == NO_SLOT:
             return row
         try:
-            obs = {env: freeze(self._observation(row, env, slot), self.gets_references)}
-        except SerializationError:
+            obs = {env: freeze(self._observation(row, env, slot), self.is_local)}
+        except SerializationError:  # The step has reported that.
             obs = {}
         except ClosedError:
             return None
         return row._replace(slots=bytes([NO_SLOT]), obs=obs)
 
-    def unreadable(self, results: Results) -> dict[int, SerializationError]:
-        """The envs whose rows have a value that cannot be unpickled here."""
-        errors = {}
-        for env, reward in zip(results.ids, results.rewards, strict=True):
-            try:
-                thaw(
-                    [reward, results.obs.get(env), results.infos.get(env), results.extras.get(env)]
-                )
-            except SerializationError as error:
-                errors[env] = error
-        return errors
-
-    def readable(self, results: Results) -> Results:
-        """Detached `results`, less the observations and infos that cannot be unpickled."""
-
-        def keep_readable(column: dict[int, Any]) -> dict[int, Any]:
-            kept = {}
-            for env, frozen in column.items():
-                with suppress(SerializationError):
-                    thaw(frozen)
-                    kept[env] = frozen
-            return kept
-
-        obs, infos, extras = map(keep_readable, (results.obs, results.infos, results.extras))
-        return results._replace(obs=obs, infos=infos, extras=extras)
-
     def _blame(self, results: Results, error: SerializationError) -> SerializationError:
-        for env in list(self.unreadable(results))[:1]:
+        for env in unreadable_envs(results)[:1]:
             error.args = (f"{error} (in the result of env {env})",)
             add_note(error, "The other envs' results are in batch.last.")
         return error
@@ -260,3 +240,25 @@ class ResultsReader:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             log.warning("%s", message)
+
+
+def unreadable_envs(results: Results) -> list[int]:
+    """Those whose rows have a value that cannot be unpickled here."""
+    rows = results.by_env().items()
+    return [e for e, row in rows if not _can_thaw([row.rewards, row.obs, row.infos, row.extras])]
+
+
+def readable(results: Results) -> Results:
+    """`results`, which have nothing in a slot, less the values that cannot be unpickled."""
+    columns: list[dict[int, Any]] = [results.obs, results.infos, results.extras]
+    obs, infos, extras = ({e: v for e, v in each.items() if _can_thaw(v)} for each in columns)
+    rewards = [reward if _can_thaw(reward) else np.nan for reward in results.rewards]
+    return results._replace(rewards=rewards, obs=obs, infos=infos, extras=extras)
+
+
+def _can_thaw(frozen: Frozen) -> bool:
+    try:
+        thaw(frozen)
+    except SerializationError:
+        return False
+    return True

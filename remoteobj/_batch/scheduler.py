@@ -1,6 +1,14 @@
 """Splits a batch's commands among its shards, and gathers the replies.
 
 Everything that waits is an `Operation`, so the blocking and the async methods share it.
+
+A step may write its observations to a slot of the buffer only if nobody still needs what is there:
+
+- the slot must not hold the latest result of one of its envs;
+- no other step of those envs may be under way, for that one's result is yet to be read;
+- nor may one be unanswered that nobody waits for, for its result is about to be the latest.
+
+Otherwise it gets `NO_SLOT`, and its observations travel in the replies.
 """
 
 import marshal
@@ -19,7 +27,7 @@ import numpy as np
 from remoteobj._backends.base import Backend, Factory
 from remoteobj._batch.actions import per_env
 from remoteobj._batch.arguments import name_envs
-from remoteobj._batch.reader import ResultsReader
+from remoteobj._batch.reader import ResultsReader, readable
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
@@ -33,13 +41,13 @@ from remoteobj._host.paths import check_path
 from remoteobj._proxy.group import WorkerGroup
 from remoteobj._proxy.wait import Operation, drive, until_done
 from remoteobj._proxy.worker import Call, Encode, WorkerLabel
-from remoteobj._wire.copies import Frozen, Known, freeze_each, freeze_rows
+from remoteobj._wire.copies import Frozen, freeze_each, freeze_rows, map_distinct
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.serialize import dumps
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
+_RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
 _NOBODY: frozenset[int] = frozenset()
-_dumps_plain: Encode = marshal.dumps  # See `plain`.
 _results_of = attrgetter("results")
 
 
@@ -55,8 +63,7 @@ class Scheduler:
         max_restarts: int = 0,
         use_caller: bool = False,
     ) -> None:
-        can_restart = not (max_restarts or use_caller)
-        advice = 'Pass on_crash="restart" to carry on with a new worker.' if can_restart else ""
+        advice = "" if max_restarts or use_caller else _RESTART_ADVICE
         configs = [
             replace(config, in_caller=True) if use_caller else config,
             *[config] * (len(spread) - 1),
@@ -72,78 +79,82 @@ class Scheduler:
             use_caller,
         )
         try:
-            self.reader, self._local = reader, config.in_caller
+            self.reader = reader
             self.shards = [ShardProxy(group, *s, reader, max_restarts) for s in enumerate(spread)]
             self.shard_of = [shard for shard in self.shards for _ in shard.ids]
             self.whole = Selection(range(len(factories)), self.shard_of)
-            # Envs with a step that may write to the buffer, and whose result is still to be read.
-            self._claimed: set[int] = set()
-            self._abandoned: dict[int, Call] = {}  # Steps that nobody waits for may write too.
+            self._under_way: set[int] = set()  # Envs whose step has a slot, until it is read.
+            self._unattended: dict[int, Call] = {}  # By env, steps that nobody waits for.
             self.flights_lock = threading.RLock()  # For each shard's `in_flight`.
             self._has_warned_of_seeds = False
             reader.connect(group.memory, self._share_buffer)
-            group.on_close = self._detach
-            calls = [shard.submit("describe", shard.ids) for shard in self.whole.shards]
+            group.on_close = self._release_buffers
+            calls = [shard.submit("describe", shard.ids) for shard in self.shards]
             reader.note_spaces(drive(self._values(self.whole, calls)))
         except BaseException:
             group.close()
             raise
 
     def step(
-        self, selection: Selection, actions: Any, on_sent: Callable[[Any], Any] | None = None
-    ) -> Operation[Step]:
-        """Step the envs. With `on_sent`, hand it the calls instead of waiting for them."""
+        self, selection: Selection, actions: Any, on_sent: Callable[[Any], None] | None = None
+    ) -> Operation[Any]:
+        """Return the `Step`; or hand the calls to `on_sent` instead of waiting for them."""
         if self.group.closed:
             self.group.check_open()
-        parts, encode = None, _dumps_plain
+        encode: Encode = marshal.dumps  # Frozen rows of an array are `plain`.
+        parts = None
         if type(actions) is np.ndarray and actions.shape[:1] == (len(selection.ids),):
-            parts = freeze_rows(actions, selection.rows)
+            parts = freeze_rows(actions, selection.places)
         if parts is None:
             parts, encode = self._split_actions(selection, actions)
         for shard in selection.shards:
-            if shard.needs_reset or shard.loading or shard.in_flight:
+            if shard.needs_reset or shard.deciding or shard.in_flight:
                 yield from self._check_ready(selection)
                 break
         calls: list[ShardCall] = []
         # Operators, not methods: nothing can come between the test and the claim.
-        claim = _NOBODY if self._claimed & selection.members else selection.members
+        claim = _NOBODY if self._under_way & selection.members else selection.members
         try:
-            self._claimed |= claim
+            self._under_way |= claim
             slot = self._free_slot(selection) if claim else NO_SLOT
             for (shard, ids, _), part in zip(selection.shares, parts):  # noqa: B905
                 if shard.worker.exit:
                     shard.replace_if_lost()
                 calls.append(call := ShardCall(shard, ids, "call", "step"))
                 call.worker.submit(call, "call", "step", (ids, part, slot), {}, encode)
-            calls.reverse()  # The last sent tends to end last: one wake-up, not many.
+            calls.reverse()
             if on_sent:
-                return on_sent(calls)  # type: ignore[no-any-return]
+                self._leave(calls)
+                return on_sent(calls)
             yield calls, len(calls), math.inf
             for call in calls:
                 if call.error is not None:
-                    yield from self._gather(calls, is_step=True)
+                    yield from self._gather(selection, calls, is_step=True)
                     break
             results = calls[0].results if len(calls) == 1 else join(map(_results_of, calls))
             if results.ids != selection.ids:
-                results = _in_order(calls, selection)
+                results = _in_order(results, selection)
             return self.reader.make_step(results)
+        except BaseException:
+            self._leave(calls)
+            raise
         finally:
-            for call in calls:
-                if not call.done:
-                    self._abandoned.update(dict.fromkeys(call.ids, call))
-            self._claimed -= claim
+            self._under_way -= claim
+
+    def _leave(self, calls: list[ShardCall]) -> None:
+        self._unattended.update({env: call for call in calls if not call.done for env in call.ids})
 
     def _split_actions(self, selection: Selection, actions: Any) -> tuple[list[Frozen], Encode]:
         each = per_env(actions, len(selection.ids), self.reader.action_space)
-        if type(each) is np.ndarray and (parts := freeze_rows(each, selection.rows)) is not None:
-            return parts, _dumps_plain
+        if type(each) is np.ndarray and (parts := freeze_rows(each, selection.places)) is not None:
+            return parts, marshal.dumps
         return selection.split(self._freeze_each(each, "step()")), dumps
 
     def _check_ready(self, selection: Selection) -> Operation[None]:
         """Refuse a step that some env cannot take, once the calls that decide that are answered."""
         deciding: list[Call] = []
         for shard, ids, _ in selection.shares:
-            deciding += filter(None, map(shard.loading.get, ids))
+            deciding += filter(None, map(shard.deciding.get, ids))
             if waiting := shard.needs_reset.intersection(ids):
                 pending = (c for c in shard.worker.pending.copy() if isinstance(c, ShardCall))
                 deciding += (call for call in pending if not waiting.isdisjoint(call.ids))
@@ -166,11 +177,11 @@ class Scheduler:
         """A slot that neither holds the latest row of any of these envs, nor is about to."""
         if (buffer := self.reader.buffer) is None:
             return NO_SLOT
-        for env in selection.ids if self._abandoned else ():
+        for env in selection.ids if self._unattended else ():
             # One that was interrupted before it was sent is never done.
-            if (call := self._abandoned.get(env)) and not call.done and call.worker.pending:
+            if (call := self._unattended.get(env)) and not call.done and call.worker.pending:
                 return NO_SLOT
-            self._abandoned.pop(env, None)
+            self._unattended.pop(env, None)
         held = bytearray()
         for shard, ids, _ in selection.shares:
             if not shard.newer:
@@ -188,36 +199,37 @@ class Scheduler:
         """Let go of a step that `send` started."""
         with self.flights_lock:
             self.shard_of[env].in_flight.pop(env, None)
-        if (call := self._abandoned.get(env)) and call.done:
-            self._abandoned.pop(env, None)
+        if (call := self._unattended.get(env)) and call.done:
+            self._unattended.pop(env, None)
 
     def reset(
         self, selection: Selection, seeds: list[int | None], options: list[Any], keep: bool
     ) -> Operation[Reset]:
         self.group.check_open()
         options = self._freeze_each(options, "reset()")
-        self._note_seeds(selection, seeds)
         for env, own in zip(selection.ids, options, strict=True):
             if journal := self.shard_of[env].journals.get(env):
                 journal.kept_options = own if keep else None
             self.forget_step(env)
         calls = self._submit(selection, "reset", list(map(ResetArguments, seeds, options)), keep)
-        yield from self._gather(calls)
+        self._note_seeds(selection, seeds, calls)
+        yield from self._gather(selection, calls)
         self._warn_of_seeds(selection)
-        results = join(map(_results_of, calls))
-        is_ordered = results.ids == selection.ids
-        return self.reader.make_reset(results if is_ordered else _in_order(calls, selection))
+        return self.reader.make_reset(_in_order(join(map(_results_of, calls)), selection))
 
     def seed(self, selection: Selection, seeds: list[int | None]) -> Operation[None]:
         self.group.check_open()
-        self._note_seeds(selection, seeds)
-        yield from self._gather(self._submit(selection, "seed", seeds))
+        calls = self._submit(selection, "seed", seeds)
+        self._note_seeds(selection, seeds, calls)
+        yield from self._gather(selection, calls)
         self._warn_of_seeds(selection)
 
-    def _note_seeds(self, selection: Selection, seeds: list[int | None]) -> None:
-        for env, seed in zip(selection.ids, seeds, strict=True):
-            if seed is not None and (journal := self.shard_of[env].journals.get(env)):
-                journal.unused_seed = seed
+    def _note_seeds(self, selection: Selection, seeds: list[Any], calls: list[ShardCall]) -> None:
+        seed_of = dict(zip(selection.ids, seeds, strict=True))
+        for call in calls:
+            for env in call.ids if call.shard.journals else ():
+                if seed_of[env] is not None:
+                    call.shard.journals[env].note_sent_seed(seed_of[env], call)
 
     def _warn_of_seeds(self, selection: Selection) -> None:
         if not self._has_warned_of_seeds and any(shard.unseedable for shard in selection.shards):
@@ -234,8 +246,7 @@ class Scheduler:
     ) -> list[EnvCommand]:
         check_path(path)
         frozen = self._freeze_each(arguments, describe(verb, path))
-        by_id = {id(each): EnvCommand(verb, path, each) for each in frozen}
-        return [by_id[id(each)] for each in frozen]
+        return map_distinct(partial(EnvCommand, verb, path), frozen)
 
     def run(
         self, selection: Selection, commands: list[EnvCommand], is_setting: bool
@@ -244,7 +255,7 @@ class Scheduler:
         self.group.check_open()
         shares = zip(selection.shares, selection.split(commands), strict=True)
         calls = [shard.run(ids, own, is_setting) for (shard, ids, _), own in shares]
-        return (yield from self._values(selection, calls))
+        return (yield from self._values(selection, calls[::-1]))
 
     def last(self, selection: Selection) -> Step:
         if self.group.is_inherited:  # The buffer goes on changing, and our rows do not.
@@ -255,7 +266,7 @@ class Scheduler:
         try:
             return self.reader.make_step(results, is_new=False)
         except SerializationError:
-            return self.reader.make_step(self.reader.readable(results), is_new=False)
+            return self.reader.make_step(readable(results), is_new=False)
 
     def recover(self, call: ShardCall, stepping: list[int]) -> ShardCall:
         """Replace a lost worker if allowed. Return a call that tells `stepping` of the crash."""
@@ -279,12 +290,13 @@ class Scheduler:
         return [shard.submit(method, ids, own, *args) for (shard, ids, _), own in shares][::-1]
 
     def _values(self, selection: Selection, calls: list[ShardCall]) -> Operation[list[Any]]:
-        calls.reverse()
-        yield from self._gather(calls)
+        yield from self._gather(selection, calls)
         values = {env: value for call in calls for env, value in call.value.items()}
         return [values[env] for env in selection.ids]
 
-    def _gather(self, calls: list[ShardCall], is_step: bool = False) -> Operation[None]:
+    def _gather(
+        self, selection: Selection, calls: list[ShardCall], is_step: bool = False
+    ) -> Operation[None]:
         """Wait for all `calls` and raise their errors; for a step, recover in place."""
         while True:
             for index, call in enumerate(calls):
@@ -296,11 +308,11 @@ class Scheduler:
             elif waiting:
                 yield waiting, len(waiting), math.inf
                 continue
-            return _raise_errors(calls)
+            return _raise_errors(calls, selection.ids)
 
     def _freeze_each(self, values: Any, command: str) -> list[Frozen]:
         try:
-            return freeze_each(values, self._local, Known())
+            return freeze_each(values, self.reader.is_local)
         except SerializationError as error:
             error.args = (f"{error} (in the arguments of {command})",)
             raise
@@ -309,21 +321,23 @@ class Scheduler:
         for shard in self.shards:
             shard.share_buffer(buffer)
 
-    def _detach(self) -> None:
+    def _release_buffers(self) -> None:
         if self.reader.buffer:
             for shard in self.shards:
-                shard.detach()
+                shard.keep_latest()
         self.reader.disconnect()
 
 
-def _in_order(calls: list[ShardCall], selection: Selection) -> Results:
-    source = {env: call.results for call in calls for env in call.ids}
-    return join(source[env].row(env) for env in selection.ids)
+def _in_order(results: Results, selection: Selection) -> Results:
+    if results.ids == selection.ids:
+        return results
+    return join(map(results.by_env().__getitem__, selection.ids))
 
 
-def _raise_errors(calls: list[ShardCall]) -> None:
+def _raise_errors(calls: list[ShardCall], ids: list[int]) -> None:
     """Raise the first error, a lost worker's before any other, and mention the rest on it."""
-    failed = sorted((c for c in calls if c.done and c.error is not None), key=lambda c: not c.lost)
+    failed = [call for call in calls if call.done and call.error is not None]
+    failed.sort(key=lambda call: (not call.lost, ids.index(call.ids[0])))
     if not failed:
         return
     first, others = failed[0].error, []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from remoteobj._batch.shard_proxy import ShardProxy
+from remoteobj._proxy.worker import LocalWorker
 
 
 class Share(NamedTuple):
@@ -11,7 +12,7 @@ class Share(NamedTuple):
 
     shard: ShardProxy
     ids: list[int]
-    rows: slice | list[int]  # Where they stand in the selection.
+    places: slice | list[int]  # Where they stand in the selection.
 
 
 class Selection:
@@ -19,24 +20,27 @@ class Selection:
 
     def __init__(self, ids: Sequence[int], shard_of: Sequence[ShardProxy]) -> None:
         self.ids, self.members = list(ids), frozenset(ids)
-        rows_by_shard: dict[ShardProxy, list[int]] = {}
-        for row, env in enumerate(ids):
-            rows_by_shard.setdefault(shard_of[env], []).append(row)
-        # Commands go out from the last shard to the first, which may be the caller's own.
-        self.shards = sorted(rows_by_shard, key=lambda shard: -shard.index)
-        self.rows = [_as_slice(rows_by_shard[shard]) for shard in self.shards]
+        places_by_shard: dict[ShardProxy, list[int]] = {}
+        for place, env in enumerate(ids):
+            places_by_shard.setdefault(shard_of[env], []).append(place)
+        # In the order of sending: backwards, because a wait begins with the first share, and the
+        # last sent tends to end last. The caller's own runs at once, so it must follow all others.
+        self.shards = sorted(
+            [*places_by_shard][::-1], key=lambda s: isinstance(s.worker, LocalWorker)
+        )
+        self.places = [_as_slice(places_by_shard[shard]) for shard in self.shards]
         self.shares = [
-            Share(shard, [ids[row] for row in rows_by_shard[shard]], rows)
-            for shard, rows in zip(self.shards, self.rows, strict=True)
+            Share(shard, [ids[place] for place in places_by_shard[shard]], places)
+            for shard, places in zip(self.shards, self.places, strict=True)
         ]
 
     def split(self, items: Any) -> list[Any]:
         """From a list with an item for each env, those of each share."""
         return [
-            items[rows] if isinstance(rows, slice) else [items[row] for row in rows]
-            for rows in self.rows
+            items[places] if isinstance(places, slice) else [items[place] for place in places]
+            for places in self.places
         ]
 
 
-def _as_slice(rows: list[int]) -> slice | list[int]:
-    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
+def _as_slice(places: list[int]) -> slice | list[int]:
+    return slice(places[0], places[-1] + 1) if places[-1] - places[0] == len(places) - 1 else places

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.journal import Journal
-from remoteobj._batch.reader import ResultsReader
+from remoteobj._batch.reader import ResultsReader, readable
 from remoteobj._data.messages import (
     EnvCommand,
     EnvState,
@@ -24,6 +24,7 @@ from remoteobj._data.messages import (
 from remoteobj._data.obs_buffer import ObsBuffer
 from remoteobj._errors import SerializationError
 from remoteobj._host.host import Verb
+from remoteobj._host.paths import names_a_layer
 from remoteobj._proxy.group import WorkerGroup
 from remoteobj._proxy.worker import Call, Worker
 from remoteobj._wire.copies import thaw
@@ -64,7 +65,7 @@ class ShardProxy:
         self.newer: dict[int, Results] = {}
         self.needs_reset = set(ids)
         self.unseedable: set[int] = set()
-        self.loading: dict[int, Call] = {}  # Unanswered loads, after which an env needs a reset.
+        self.deciding: dict[int, Call] = {}  # Calls whose answer may be that an env needs a reset.
         self.in_flight: OrderedDict[int, Flight] = OrderedDict()
         self.journals = {env: Journal(env) for env in ids} if max_restarts else {}
         self.max_restarts = max_restarts
@@ -76,7 +77,7 @@ class ShardProxy:
         self.replace_if_lost()
         call = ShardCall(self, ids, "call", label or method)
         call.worker.submit(call, "call", method, (ids, *args), {})
-        return call
+        return self._note_deciding(call) if method == "reset" else call
 
     def run(
         self, ids: list[int], commands: list[EnvCommand], is_setting: bool, is_single: bool = False
@@ -85,9 +86,17 @@ class ShardProxy:
         call = ShardCall(self, ids, commands[0].verb, commands[0].path)
         call.commands, call.is_setting, call.is_single = commands, is_setting, is_single
         call.worker.submit(call, "call", "run", (ids, commands), {})
-        if call.path == "load":
-            with call.worker.lock:
-                self.loading.update(dict.fromkeys(() if call.done else ids, call))
+        parent, _, name = call.path.rpartition(".")
+        # Only a guess at what is worth waiting for: the worker tells what the call did.
+        return (
+            self._note_deciding(call)
+            if name in ("load", "reset") and names_a_layer(parent)
+            else call
+        )
+
+    def _note_deciding(self, call: ShardCall) -> ShardCall:
+        with call.worker.lock:
+            self.deciding.update(dict.fromkeys(() if call.done else call.ids, call))
         return call
 
     def share_buffer(self, buffer: ObsBuffer, worker: Worker | None = None) -> None:
@@ -103,7 +112,7 @@ class ShardProxy:
         if results.ids == self.ids:
             self.latest, self.newer = results, {}
         else:  # By row, so that an env which stays behind keeps no other's result alive.
-            self.newer.update({env: results.row(env) for env in results.ids})
+            self.newer.update(results.by_env())
         if self._restarts_in_a_row and any(map(was_stepped, results.flags)):
             self._restarts_in_a_row = 0
         return self._apply_report(call, answer) if is_report else None
@@ -111,9 +120,9 @@ class ShardProxy:
     def _apply_report(self, call: ShardCall, report: ShardReport) -> Any:
         self.needs_reset.update(report.needs_reset)
         self.needs_reset -= set(call.ids).difference(report.needs_reset)
-        for env in call.ids if self.loading else ():
-            if self.loading.get(env) is call:
-                del self.loading[env]
+        for env in call.ids if self.deciding else ():
+            if self.deciding.get(env) is call:
+                del self.deciding[env]
         self.unseedable.update(report.unseedable)
         self._reader.note_apis(report.apis)
         errors = {env: failure.error for env, failure in report.errors.items()}
@@ -122,10 +131,10 @@ class ShardProxy:
                 if env not in errors:
                     effect = report.effects.get(env)
                     self.journals[env].note_command(command, effect, call.is_setting)
-            for env, seed in report.used_seeds.items():
-                self.journals[env].note_used_seed(seed, by_command=env in report.effects)
+            for env, seed in report.seeds.items():
+                self.journals[env].note_seed(seed)
         values = dict(report.values)
-        for env in () if self._reader.gets_references else report.values:
+        for env in () if self._reader.is_local else report.values:
             try:
                 values[env] = thaw(values[env])
             except SerializationError as unreadable:
@@ -147,11 +156,11 @@ class ShardProxy:
         """The env's latest row, with no part in the buffer."""
         while True:
             source = self.latest_of(env)
-            row = self._reader.detach(source.row(env))
+            row = self._reader.copy_out(source.row(env))
             if row and self.latest_of(env) is source:  # Or another thread has reused the slot.
                 return row
 
-    def detach(self) -> None:
+    def keep_latest(self) -> None:
         """Copy the latest rows out of the buffer, which is about to go."""
         rows = {env: self.latest_row(env) for env in self.ids}
         self.latest, self.newer = blank_results(self.ids), rows
@@ -181,7 +190,7 @@ class ShardProxy:
                 _tell(worker, "restore", self.ids, states, time_limit=seconds)
                 if self._reader.buffer:
                     self.share_buffer(self._reader.buffer, worker)
-                self.worker, self.loading = worker, {}
+                self.worker, self.deciding = worker, {}
 
     def _state_of(self, env: int) -> EnvState:
         journal = self.journals[env]
@@ -189,7 +198,7 @@ class ShardProxy:
             list(journal.commands.values()),
             journal.seed_after(self._restarts),
             journal.kept_options,
-            None if env in self.needs_reset else self._reader.readable(self.latest_row(env)),
+            None if env in self.needs_reset else readable(self.latest_row(env)),
             self._reader.api.tells_truncation,
         )
 

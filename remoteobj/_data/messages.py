@@ -49,11 +49,11 @@ class Results(NamedTuple):
     infos: dict[int, Frozen]
     extras: dict[int, Extras]
 
-    def row(self, env: int) -> "Results":
+    def row(self, env: int, index: int | None = None) -> "Results":
         ids, slots, flags, rewards, obs, infos, extras = self
-        index = env - ids[0]  # Ids are mostly consecutive.
-        if not (0 <= index < len(ids) and ids[index] == env):
-            index = ids.index(env)
+        if index is None:
+            index = env - ids[0]  # Ids are mostly consecutive.
+            index = index if 0 <= index < len(ids) and ids[index] == env else ids.index(env)
         here = slice(index, index + 1)
         return Results(
             [env],
@@ -64,6 +64,9 @@ class Results(NamedTuple):
             {env: infos[env]} if env in infos else {},
             {env: extras[env]} if env in extras else {},
         )
+
+    def by_env(self) -> "dict[int, Results]":
+        return {env: self.row(env, index) for index, env in enumerate(self.ids)}
 
 
 results_from = partial(tuple.__new__, Results)  # `Results(*fields)`, at a third of the cost.
@@ -103,6 +106,11 @@ class Api(NamedTuple):
     by_agent: bool
 
 
+class SeedState(NamedTuple):
+    value: int  # The last seed that the env was given.
+    is_new: bool  # No reset has used it yet.
+
+
 @dataclass(slots=True)
 class ShardReport:
     """The answer to anything but a clean step. It speaks of the envs that the command was for."""
@@ -111,7 +119,7 @@ class ShardReport:
     values: dict[int, Frozen] = field(default_factory=dict)
     errors: dict[int, Failure] = field(default_factory=dict)
     effects: dict[int, Effect] = field(default_factory=dict)  # What a generic command really did.
-    used_seeds: dict[int, int] = field(default_factory=dict)
+    seeds: dict[int, SeedState] = field(default_factory=dict)
     needs_reset: list[int] = field(default_factory=list)
     unseedable: list[int] = field(default_factory=list)
     apis: dict[Api, int] = field(default_factory=dict)  # With the first env that has each.

@@ -75,22 +75,21 @@ class EnvRunner:
     def __init__(self, env: Any, env_id: int, config: EnvConfig, is_first: bool) -> None:
         self.env, self.id, self.phase = env, env_id, Phase.NEEDS_RESET
         self.unseedable = False
-        self.used_seed: int | None = None  # Until the caller has been told.
         self._config, self._local = config, config.in_caller
         self._seeds_globals = is_first and config.seeds_globals and not config.in_caller
         self._kept_options: Frozen = None
         self._restore_error: Exception | None = None
         self._ending: Ending | None = None  # To replay if ENDED, or to report if LOST.
         self._no_reward: Frozen = 0.0
-        self._seed: int | None = None  # The last that it was given.
-        self._seed_is_new = False  # No reset has used it yet.
+        self.last_seed: Any = None
+        self.seed_is_new = False  # No reset has used it yet.
         self._seed_is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
         self._use_dialect(config.dialect() if config.dialect else detect(env))
 
     def seed(self, seed: int | None) -> None:
         """Keep `seed` for the next reset."""
         if seed is not None:
-            self._seed, self._seed_is_new, self._seed_is_due = seed, True, True
+            self.last_seed, self.seed_is_new, self._seed_is_due = seed, True, True
             self.unseedable = self._dialect.seeded_by(self.env) is None
 
     def reset(self, out: ResultsWriter, seed: int | None, options: Frozen, keep: bool) -> None:
@@ -158,12 +157,13 @@ class EnvRunner:
             kwargs |= self._apply_seed()
         result = run(self.env, verb, path, args, kwargs)
         if effect == "load":
-            self._seed_is_due |= self._dialect.forgets_seed_on_load and self._seed is not None
-        elif effect == "seed" and (args or kwargs):
-            self._note_own_seed([*args, *kwargs.values()][0])
+            self._seed_is_due |= self._dialect.forgets_seed_on_load and self.last_seed is not None
+        elif effect == "seed" and (args or kwargs):  # It replaces a seed that was waiting.
+            self.last_seed = [*args, *kwargs.values()][0]
+            self.seed_is_new, self._seed_is_due = True, False
         elif effect == "reset":
             if own_seed is not None:
-                self._note_own_seed(own_seed)
+                self.last_seed, self.seed_is_new, self._seed_is_due = own_seed, False, False
             if path == "reset":
                 self._begin(out, result)
             self.phase = RUNNING  # An inner layer's result need not be the env's, so it has no row.
@@ -218,8 +218,9 @@ class EnvRunner:
         self.phase, self._ending = RUNNING, None
 
     def _add_ending(self, out: ResultsWriter, ending: Ending) -> None:
-        obs, info = thaw(ending.obs), thaw(ending.info)
-        out.add(self.id, obs, ending.reward, ending.flags, info, ending.extras)
+        out.add(self.id, thaw(ending.obs), ending.reward, ending.flags, {}, ending.extras)
+        if ending.info:
+            out.infos[self.id] = ending.info
 
     def _begin(self, out: ResultsWriter, result: Any) -> None:
         obs, info = self._read_reset(out, result)
@@ -236,29 +237,22 @@ class EnvRunner:
 
     def _apply_seed(self) -> Kwargs:
         """Seed the env if that is due, or return the argument with which its `reset` will."""
-        if self._seed is None or not self._seed_is_due:
+        if self.last_seed is None or not self._seed_is_due:
             return {}
-        if self._seeds_globals and self._seed_is_new:
-            seed_global_streams(self._seed, self.id)
+        if self._seeds_globals and self.seed_is_new:
+            seed_global_streams(self.last_seed, self.id)
         route = self._dialect.seeded_by(self.env)
         if route == "seed":
             try:
-                get_path(self.env, "seed")(self._seed)
+                get_path(self.env, "seed")(self.last_seed)
             except NotImplementedError:
                 self.unseedable = True
-        return {"seed": self._seed} if route == "reset" else {}
-
-    def _note_own_seed(self, seed: Any) -> None:
-        """The user has seeded the env directly, which replaces a seed that was waiting."""
-        self._seed, self._seed_is_new, self._seed_is_due = seed, False, False
-        if isinstance(seed, int | np.integer):
-            self.used_seed = int(seed)
+        return {"seed": self.last_seed} if route == "reset" else {}
 
     def _read_reset(self, out: ResultsWriter, result: Any) -> tuple[Any, Any]:
         obs, info = self._dialect.read_reset(self.env, result)
-        if self._seed_is_new:
-            self.used_seed, out.needs_report = self._seed, True
-        self._seed_is_new = self._seed_is_due = False
+        if self.seed_is_new or self._seed_is_due:
+            self.seed_is_new, self._seed_is_due, out.needs_report = False, False, True
         if self.api.name is None:
             self._learn_dialect(out)
         return obs, info

@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._data.messages import EnvCommand, EnvState, ResetArguments, Results, ShardReport
+from remoteobj._data.messages import (
+    EnvCommand,
+    EnvState,
+    ResetArguments,
+    Results,
+    SeedState,
+    ShardReport,
+)
 from remoteobj._data.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
 from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
 from remoteobj._envs.writer import ResultsWriter
@@ -71,7 +78,7 @@ class EnvShard:
                         and (truncated is False or truncated is _NUMPY_FALSE)
                         and type(reward) in NUMBERS
                         and type(info) is dict
-                    ):
+                    ):  # An ordinary step. This is `out.add`, less the cost of a call for each env.
                         if info:
                             out.infos[env] = freeze(info, local)
                         if type(obs) is _NDARRAY and obs.shape == shape and obs.dtype is dtype:
@@ -174,6 +181,6 @@ class EnvShard:
                 report.needs_reset.append(env)
             if runner.unseedable:
                 report.unseedable.append(env)
-            if runner.used_seed is not None:
-                report.used_seeds[env], runner.used_seed = runner.used_seed, None
+            if isinstance(runner.last_seed, int | np.integer):
+                report.seeds[env] = SeedState(int(runner.last_seed), runner.seed_is_new)
         return report

@@ -19,7 +19,7 @@ def as_dict(info: Any) -> dict[Any, Any]:
 class ResultsWriter:
     """Copies each row at once, because the next env may reuse the same array or dict.
 
-    A row is written in the order info, observation, reward, and exists once it has its reward.
+    A row exists once it has its reward, which is therefore written last.
     """
 
     needs_report = False  # The caller must hear of more than the rows.
@@ -37,9 +37,11 @@ class ResultsWriter:
     def add(
         self, env: int, obs: Any, reward: Any, flags: int, info: Any, extras: Extras | None = None
     ) -> None:
-        if info := info if type(info) is dict else as_dict(info):
-            self.infos[env] = freeze(info, self._local)
+        info = info if type(info) is dict else as_dict(info)
+        frozen_info = freeze(info, self._local) if info else None
         self.add_obs(env, obs)
+        if frozen_info:
+            self.infos[env] = frozen_info
         if extras:
             self._extras[env] = extras
         self._flags[len(self.rewards)] = flags

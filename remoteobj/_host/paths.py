@@ -25,6 +25,11 @@ def layers(obj: Any) -> list[Any]:
     return found
 
 
+def names_a_layer(path: str) -> bool:
+    """Whether `path` is one by which envs reach themselves or what they wrap."""
+    return all(name in ("", "unwrapped", *_INNER_NAMES) for name in path.split("."))
+
+
 def get_path(obj: Any, path: str) -> Any:
     if path in type(obj).__dict__:  # Most are methods of the object's own class.
         return getattr(obj, path)

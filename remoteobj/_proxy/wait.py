@@ -47,8 +47,10 @@ def drive(operation: Operation[T]) -> T:
 
 def _raise_original(error: RuntimeError) -> NoReturn:
     """A generator disguises a StopIteration that passes through it, such as an env's."""
-    if isinstance(original := error.__cause__, StopIteration) and "generator" in str(error):
-        raise original from original.__cause__
+    if isinstance(original := error.__cause__, StopIteration) and original.__traceback__:
+        generator = original.__traceback__.tb_frame
+        if generator.f_globals.get("__name__", "").startswith("remoteobj."):
+            raise original from original.__cause__
     raise error
 
 

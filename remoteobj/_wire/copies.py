@@ -2,11 +2,14 @@
 
 A frozen value shares nothing with its source, never changes, and is `plain`. Small
 containers, arrays and NumPy scalars become plain Python values, which is much faster than pickling
-them; tuples there are tagged. Anything else is pickled whole, so that aliases stay aliases.
+them; tuples there are tagged. Anything else is copied whole, so that aliases stay aliases.
 """
 
 import copy
+import pickle
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +18,13 @@ from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
     dumps,
-    dumps_by_reference,
     seal,
     serialization_error,
     unseal,
 )
 
 Frozen = Any
-Known = dict[bytes, bytes]  # See `seal`.
+Known = dict[Any, Any]  # What several frozen values may share.
 
 _SCALAR, _ARRAY, _CONSTANT, _TUPLE, _PICKLED, _KEPT = range(6)
 _SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
@@ -34,12 +36,12 @@ _DTYPES = {code: np.dtype(code) for code in [*_SCALAR_TYPES, "F", "D"]}
 # By identity: a dtype that is merely equal to one of these may carry metadata.
 _ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _CONTAINERS = frozenset([dict, list, tuple])
-_SMALL_BYTES, _FEW_ITEMS = 16 * 1024, 256
+_SMALL_BYTES, _FEW_ITEMS, _FEW_PARTS = 16 * 1024, 256, 32
 
 NUMBERS = frozenset([bool, int, float, *_SCALAR_CODES])
 
 
-class _NeedsPickle(Exception):
+class _NotSimple(Exception):
     pass
 
 
@@ -55,8 +57,8 @@ def freeze(
         return value
     try:
         if seen is not None:
-            if id(value) in seen:
-                raise _NeedsPickle
+            if id(value) in seen or len(seen) > _FEW_PARTS:
+                raise _NotSimple
             seen.add(id(value))
         if kind is _NDARRAY:
             if id(value.dtype) in _ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
@@ -68,8 +70,8 @@ def freeze(
                 return value.copy() if kind is list else (_CONSTANT, value)
             frozen, parts = value.copy() if kind is dict else [*value], seen or {id(value)}
             for key, item in value.items() if kind is dict else enumerate(value):
-                if type(key) not in kept:
-                    raise _NeedsPickle
+                if not local and type(key) not in kept:
+                    raise _NotSimple
                 if (own := type(item)) in kept:
                     continue
                 if own in _SCALAR_CODES:
@@ -79,21 +81,31 @@ def freeze(
             return (_TUPLE, frozen) if kind is tuple else frozen
         elif kind in _SCALAR_CODES:
             return _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
-        raise _NeedsPickle
-    except (_NeedsPickle, RecursionError):
+        raise _NotSimple
+    except (_NotSimple, RecursionError):
         if seen is not None:
             raise
-    return _to_pickle(value, local, known)
+    if local:
+        return _KEPT, _copy(value, {} if known is None else known)
+    try:
+        return _PICKLED, seal(dumps(value), known)
+    except PICKLING_ERRORS as error:
+        raise serialization_error(f"pickle {_culprit(value)}", error) from error
 
 
-def freeze_each(values: Iterable[Any], local: bool, known: Known) -> list[Frozen]:
+def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:
     """Each value thaws on its own, yet what they have in common is held once."""
     values = list(values)
     if ATOMS.issuperset(map(type, values)):
         return values
-    by_id = {id(value): value for value in values}
-    frozen = {key: freeze(value, local, known) for key, value in by_id.items()}
-    return [frozen[id(value)] for value in values]
+    return map_distinct(partial(freeze, local=local, known={}), values)
+
+
+def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    """`map`, with one call for an object however often it stands in `values`."""
+    distinct = {id(value): value for value in values}
+    results = {key: function(value) for key, value in distinct.items()}
+    return [results[id(value)] for value in values]
 
 
 def freeze_rows(array: Any, parts: Iterable[Any]) -> list[Frozen] | None:
@@ -116,15 +128,6 @@ def freeze_numbers(values: list[Any]) -> None:
             values[index] = _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
 
 
-def _to_pickle(value: Any, local: bool, known: Known | None) -> Frozen:
-    try:
-        return _PICKLED, seal(dumps_by_reference(value) if local else dumps(value), known)
-    except PICKLING_ERRORS as error:
-        if local:
-            return _KEPT, _copy_what_can_be(value, {})
-        raise serialization_error(f"pickle {_culprit(value)}", error) from error
-
-
 def _culprit(value: Any, depth: int = 8) -> str:
     """The innermost part of `value` that cannot be pickled."""
     if depth and type(value) in _CONTAINERS:
@@ -136,22 +139,26 @@ def _culprit(value: Any, depth: int = 8) -> str:
     return f"a {type(value).__name__}"
 
 
-def _copy_what_can_be(value: Any, copies: dict[int, Any]) -> Any:
-    """A deep copy in which whatever refuses to be copied stands for itself."""
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy in which dict keys, and whatever refuses to be copied, stand for themselves."""
     kind = type(value)
-    if id(value) in copies:
-        return copies[id(value)]
+    if kind in _IMMUTABLE or id(value) in copies:
+        return copies.get(id(value), value)
     if kind is dict or kind is list:
         new = copies[id(value)] = value.copy()
         for key, item in value.items() if kind is dict else enumerate(value):
-            new[key] = _copy_what_can_be(item, copies)
+            if type(item) not in _IMMUTABLE:
+                new[key] = _copy(item, copies)
         return new
     if kind is tuple:
-        return tuple(_copy_what_can_be(item, copies) for item in value)
-    try:
+        return tuple(_copy(item, copies) for item in value)
+    if kind is _NDARRAY and not value.dtype.hasobject:
+        return copies.setdefault(id(value), value.copy())
+    with suppress(*PICKLING_ERRORS):  # Several times as fast as deepcopy.
+        return copies.setdefault(id(value), pickle.loads(pickle.dumps(value, 4)))
+    with suppress(Exception):
         return copies.setdefault(id(value), copy.deepcopy(value))
-    except Exception:
-        return value
+    return value
 
 
 def thaw(frozen: Frozen) -> Any:
@@ -183,7 +190,7 @@ def thaw(frozen: Frozen) -> Any:
     if tag == _TUPLE:
         return tuple(thaw(content))
     if tag == _KEPT:
-        return _copy_what_can_be(content, {})
+        return _copy(content, {})
     try:
         return unseal(content)
     except PICKLING_ERRORS as error:

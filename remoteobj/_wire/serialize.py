@@ -1,11 +1,9 @@
 """Values to packets and back: marshal or plain pickle where that is right, else cloudpickle."""
 
-import copyreg
 import io
 import marshal
 import pickle
 import weakref
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
@@ -80,20 +78,10 @@ def dumps(value: Any) -> Packet:
 
 def dumps_carefully(value: object, modules: set[str] | None = None) -> Bundle:
     """Pickle with cloudpickle, adding to `modules` those that unpickling will import."""
-    return _dump(_CarefulPickler, value, modules=set() if modules is None else modules)
-
-
-def dumps_by_reference(value: object) -> Bundle:
-    """Pickle for this process alone, so that classes and functions stay the very same."""
-    return _dump(pickle.Pickler, value, dispatch_table=_WITH_ARRAYS)
-
-
-def _dump(kind: type[pickle.Pickler], value: object, **settings: Any) -> Bundle:
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = kind(file, 5, buffer_callback=buffers.append)
-    for name, setting in settings.items():
-        setattr(pickler, name, setting)
+    pickler = _CarefulPickler(file, 5, buffer_callback=buffers.append)
+    pickler.modules = set() if modules is None else modules
     pickler.dump(value)
     return Bundle(file.getvalue(), [buffer.raw() for buffer in buffers])
 
@@ -152,9 +140,6 @@ def _reduce_array(array: Any) -> Any:
         return np.empty, (array.shape, array.dtype)
     memory = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
     return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(memory))
-
-
-_WITH_ARRAYS = ChainMap[type, Any]({np.ndarray: _reduce_array}, copyreg.dispatch_table)
 
 
 class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -82,7 +82,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
                 f"single space, not {observation_mode!r}"
             )
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
-        self.context, self.daemon, self.shard = context, daemon, worker
+        self.context, self.daemon, self.worker = context, daemon, worker
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._pending: tuple[str, Started[Any]] | None = None

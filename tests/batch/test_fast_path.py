@@ -85,7 +85,7 @@ def test_an_info_and_numpy_scalars_take_two_calls_for_each_env(kind):
 def test_an_ordinary_step_is_neither_pickled_nor_given_to_the_runner(name):
     names = calls_for_a_step(SyncBatch, ORDINARY[name], 4)
     assert "EnvShard.step" in names
-    assert not [each for each in names if "EnvRunner" in each or "pickle" in each]
+    assert not [each for each in names if "EnvRunner" in each or each == "_copy"]
     names = calls_for_a_step(partial(AsyncBatch, workers=1, backend=FORK), ORDINARY[name], 4)
     assert "ShardProxy.apply" in names
     assert not {"ShardProxy._apply_report", "unseal"}.intersection(names)

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, Dialect, SerializationError, WorkerDied
+from remoteobj import AsyncBatch, ChildProxy, Dialect, SerializationError, SyncBatch, WorkerDied
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.faults.test_errors import FailsToLoad
 from tests.support.compare import assert_same
-from tests.support.envs import ACTION, Echo, Scripted, echoes
+from tests.support.envs import ACTION, Echo, OldGym, Scripted, echoes
 from tests.support.objects import Thing, kill_self, raise_, wait_for
 from tests.support.processes import run_script
 
@@ -83,12 +83,13 @@ def test_send_does_not_wait_for_a_method_that_is_only_named_like_the_envs(
     assert batch.recv().obs[0, ACTION] == 5
 
 
-def test_every_task_that_steps_after_a_load_is_refused(make_async):
+@pytest.mark.parametrize("path", ["load", "unwrapped.load"])
+def test_every_task_that_steps_after_a_load_is_refused(make_async, path):
     batch = make_async(echoes(9, 9))
     batch.reset()
 
     async def main():
-        batch.envs[0].call("load", "next")
+        batch.envs[0].call(path, "next")
         return await asyncio.gather(*map(batch.astep, [[0, 0]] * 2), return_exceptions=True)
 
     assert [type(error) for error in asyncio.run(main())] == [RuntimeError] * 2
@@ -272,6 +273,7 @@ def peak_bytes(work):
 
 LARGE = {
     "array": lambda: np.ones(10**6, np.uint8),
+    "small arrays": lambda: [np.ones(10**4, np.uint8) + index for index in range(100)],
     "list": lambda: [0.5] * 10**5,
     "object": lambda: SimpleNamespace(text="x" * 10**6),
 }
@@ -326,3 +328,57 @@ def test_shared_memory_that_a_large_message_took_is_given_back():
         small = shared_bytes()
         assert proxy.call_sync("echo", np.ones(50 * 10**6, np.uint8)).all()
         assert 10**6 < small >= shared_bytes()
+
+
+def test_an_older_reply_does_not_make_a_newer_seed_count_as_used(make_async):
+    batch = make_async(echoes(9), on_crash="restart")
+    batch.envs[0].call("reset", seed=1)
+    batch.seed([42])
+    crash(batch)
+    assert first_seed(batch) == 42
+
+
+def test_a_seed_given_by_a_call_survives_a_restart(make_async):
+    batch = make_async([OldGym], on_crash="restart")
+    batch.call("seed", 42)
+    crash(batch)
+    batch.reset()
+    assert batch.get("calls") == [[("seed", 42), "reset"]]
+
+
+def test_an_ending_whose_info_cannot_be_unpickled_is_kept(make_async):
+    class Ends(Scripted):
+        def step(self, action):
+            return 1, 5.0, True, False, {"odd": FailsToLoad(int)}
+
+    batch = make_async([Ends])
+    batch.reset(options={"obs": 0})
+    with pytest.raises(SerializationError, match="env 0"):
+        batch.step([0])
+    assert batch.last.dones[0] and batch.last.rewards[0] == 5
+
+
+def test_an_envs_own_runtime_error_is_not_taken_for_stop_iteration(make_batch):
+    def exhaust():
+        return list(next(iter([])) for _ in "a")  # noqa: C400
+
+    batch = make_batch(echoes(9))
+    batch.reset()
+    with pytest.raises(RuntimeError, match="generator raised StopIteration"):
+        batch.step([exhaust])
+
+
+def test_objects_that_are_keys_stay_themselves_in_one_process():
+    unit = Thing()
+    batch = SyncBatch([Scripted] * 2)
+    batch.reset(options={"obs": 0})
+    for value in 1, Thing():
+        infos = batch.step([{"obs": 0, "info": {unit: value}}] * 2).infos
+        assert list(infos) == [unit] and None not in infos[unit]
+
+
+def test_a_view_raises_the_error_of_its_first_env(make_batch):
+    batch = make_batch(echoes(9, 9, 9))
+    batch.reset()
+    with pytest.raises(KeyError, match="env 2 during"):
+        batch[[2, 1]].step([partial(raise_, KeyError())] * 2)
