@@ -67,7 +67,7 @@ def _batches() -> Iterator[Race]:
     for env in ORDINARY_ENVS:
         comparisons = [("SyncBatch", SYNC, 1), (BEST, SYNC, 1.3), (DROP_IN, SYNC, 1.25)]
         comparisons += [(EACH, ASYNC, 1.3), (BEST, ASYNC, None)]
-        if "MiniGrid" not in env:  # PufferLib cannot take its text.
+        if "MiniGrid" not in env and "Blackjack" not in env:  # PufferLib fails on their spaces.
             comparisons.append((BEST, PUFFER, 1))
         name = env.rpartition(":")[2].partition("-")[0]
         yield _batch_race(f"{name} x16", gym(env, 16), comparisons)

@@ -25,9 +25,8 @@ class Selection:
             places_by_shard.setdefault(shard_of[env], []).append(place)
         # In the order of sending: backwards, because a wait begins with the first share, and the
         # last sent tends to end last. The caller's own runs at once, so it must follow all others.
-        self.shards = sorted(
-            [*places_by_shard][::-1], key=lambda s: isinstance(s.worker, LocalWorker)
-        )
+        self.shards = list(reversed(places_by_shard))
+        self.shards.sort(key=lambda shard: isinstance(shard.worker, LocalWorker))
         self.places = [_as_slice(places_by_shard[shard]) for shard in self.shards]
         self.shares = [
             Share(shard, [ids[place] for place in places_by_shard[shard]], places)

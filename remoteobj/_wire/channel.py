@@ -21,10 +21,12 @@ from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
 from remoteobj._wire.serialize import Bundle, Packet
 from remoteobj._wire.shm import ShmRegion, allocate
+from remoteobj._wire.system import resize_pipe
 
 Deliver = Callable[[int, Packet], None]
 
 _LARGE = 32 * 1024  # From this size on, shared memory beats the pipe.
+_USUAL_PIPE, _WIDE_PIPE = 64 * 1024, 1024 * 1024
 _WHOLE_OR_NOTHING = getattr(select, "PIPE_BUF", 0)  # A pipe never takes part of such a write.
 
 
@@ -128,6 +130,7 @@ class Channel:
                     frame = allocate(end)
                     frame[: len(inbox)] = inbox
                     self._large_frame, self._inbox = [frame, len(inbox)], bytearray()
+                    resize_pipe(self.read_fd, _WIDE_PIPE)
                 break
             body = inbox[HEADER_SIZE:end]
             deliver(call_id, body if kind == PLAIN else self._open_bundle(kind, body))
@@ -149,6 +152,7 @@ class Channel:
         call_id = HEADER.unpack_from(frame)[0]
         deliver(call_id, framing.unbundle(frame[HEADER_SIZE:]))
         self.last_read, self._large_frame = call_id, []
+        resize_pipe(self.read_fd, _USUAL_PIPE)  # All of a user's pipes share one allowance.
         return True
 
     def release(self) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from io import FileIO
 from itertools import chain, starmap
 
@@ -38,6 +39,15 @@ def pipe() -> tuple[FileIO, FileIO]:
     # Lazily, so that Ctrl-C cannot come between making the descriptors and giving them owners.
     reader, writer = map(FileIO, chain.from_iterable(starmap(os.pipe, [()])), "rw")
     return reader, writer
+
+
+def resize_pipe(fd: int, size: int) -> None:
+    """Ask for a pipe that holds `size` bytes. A refusal only costs speed."""
+    if on_linux():
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
 
 def after_fork(callback: Callable[[], object]) -> None:
