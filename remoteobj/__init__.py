@@ -1,10 +1,8 @@
 """Any object in another process, and batches of environments built on that."""
 
-from remoteobj._backends.process import ProcessBackend
-from remoteobj._backends.ray import RayBackend
-from remoteobj._batch.batches import AsyncBatch, SyncBatch
-from remoteobj._batch.results import Reset, Step
-from remoteobj._envs.dialects import Dialect
+import importlib as _importlib
+import typing as _typing
+
 from remoteobj._errors import (
     CallTimeout,
     ClosedError,
@@ -13,8 +11,15 @@ from remoteobj._errors import (
     SerializationError,
     WorkerDied,
 )
-from remoteobj._proxy.future import Future, wait
-from remoteobj._proxy.proxy import ChildProxy, LocalProxy
+
+if _typing.TYPE_CHECKING:
+    from remoteobj._backends.process import ProcessBackend
+    from remoteobj._backends.ray import RayBackend
+    from remoteobj._batch.batches import AsyncBatch, SyncBatch
+    from remoteobj._batch.results import Reset, Step
+    from remoteobj._envs.dialects import Dialect
+    from remoteobj._proxy.future import Future, wait
+    from remoteobj._proxy.proxy import ChildProxy, LocalProxy
 
 __all__ = [
     "AsyncBatch",
@@ -35,3 +40,27 @@ __all__ = [
     "WorkerDied",
     "wait",
 ]
+
+# Imported on first use, because a worker needs neither asyncio nor, for many objects, NumPy.
+_MODULES = {
+    "_backends.process": ["ProcessBackend"],
+    "_backends.ray": ["RayBackend"],
+    "_batch.batches": ["AsyncBatch", "SyncBatch"],
+    "_batch.results": ["Reset", "Step"],
+    "_envs.dialects": ["Dialect"],
+    "_proxy.future": ["Future", "wait"],
+    "_proxy.proxy": ["ChildProxy", "LocalProxy"],
+}
+
+if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"remoteobj.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'remoteobj' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,7 +4,7 @@ import re
 import docutils.core
 import pytest
 
-import remoteobj
+from remoteobj._proxy import proxy
 from tests.support.docs import PAGES, README, needs_torch, run_snippets, snippets
 from tests.support.processes import ROOT
 
@@ -19,7 +19,7 @@ def test_snippets_run(page, games, tmp_path):
 
 
 def test_docstring_examples_run():
-    failed, attempted = doctest.testmod(remoteobj._proxy.proxy)
+    failed, attempted = doctest.testmod(proxy)
     assert attempted and not failed
 
 

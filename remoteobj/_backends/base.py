@@ -15,7 +15,7 @@ from remoteobj._wire.shm import Memory
 
 Factory = Callable[[], Any]
 
-# What closes this process's own workers at exit. Some backends must run it ahead of other hooks.
+# What closes this process's own workers at exit. Backends may have to register it again.
 exit_hooks: list[Callable[[], None]] = []
 
 
@@ -26,6 +26,7 @@ class ExitInfo:
     event: str  # Such as "was killed by SIGSEGV".
     exitcode: int | None = None
     reason: str = ""
+    stack: str = ""  # Its Python stack at that moment, if it could tell.
     is_intended: bool = False
 
 
@@ -56,6 +57,15 @@ class Transport(Protocol):
     def interrupt(self) -> None:
         """If possible, make the worker drop what it is doing, close its object and end."""
 
+    def take_notices(self) -> Sequence[bytes]:
+        """The log records and warnings that have come apart from any reply."""
+
+    def paused_seconds(self, since: float) -> float:
+        """For how long the whole job has been suspended, counting no pause twice."""
+
+    def abort(self) -> None:
+        """End the worker, so that its stack is known if possible. `kill` follows if this fails."""
+
     def kill(self) -> None:
         """End the worker and what it started."""
 
@@ -73,9 +83,8 @@ class Launcher(Protocol):
     def memory(self) -> Memory | None:
         """Memory that the caller and all these workers can map, if there is any."""
 
-    @property
-    def bootstraps(self) -> Sequence[Factory]:
-        """For each worker, something picklable that builds its object there."""
+    def bootstrap(self, index: int) -> Factory:
+        """Something picklable that builds worker `index`'s object there."""
 
     def start(self, index: int) -> Transport:
         """Start worker `index`, or its replacement, without waiting for it."""

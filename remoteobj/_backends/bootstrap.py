@@ -1,134 +1,168 @@
-"""What a new interpreter needs to build an object as the caller would have."""
+"""What a new interpreter needs in order to build an object as the caller would have.
 
-import importlib.util
-import logging
+This is what `multiprocessing` gives a spawned child, except that the script is not run again: see
+`_wire/script.py`. The table in docs/workers.md lists it all.
+"""
+
 import sys
-import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
+from remoteobj._backends import imports, registries, sharing, streams
 from remoteobj._backends.base import Factory
+from remoteobj._wire import script
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
+    CarefulPickler,
     Sealed,
-    dumps,
-    dumps_carefully,
     seal,
     serialization_error,
     unseal,
 )
 
-_REGISTRIES = "gymnasium", "textworld.gym"
+_LARGEST_GLOBAL = 2**20  # That a class may use, and still be sent when nothing refers to it.
+_replaced_mains: list[ModuleType] = []  # Their code is still running.
+
+
+class CallerState(NamedTuple):
+    argv: list[str]
+    search_path: list[str]
+    module_files: dict[str, str | None]
+    registries: registries.Registries
+    script_depth: int
+    script_attributes: dict[str, Any]
+    script_classes: dict[str, Sealed]  # In case a worker looks one up by name, as `pickle` does.
+    authkey: bytes | None
+    start_method: str | None
 
 
 @dataclass(frozen=True)
 class Bootstrap:
     """Builds the object when called. The user's code stays pickled until its imports can work."""
 
-    search_path: list[str]
-    module_files: dict[str, str | None]
-    log_level: int
-    registered_envs: dict[str, list[Sealed]]
+    caller: CallerState
+    seeds: streams.Seeds
+    shares_imports: bool
     initializer: Sealed
     factory: Sealed
 
     def __call__(self) -> Any:
-        sys.path += [folder for folder in self.search_path if folder not in sys.path]
-        sys.meta_path.append(_FinderOfLastResort(self.module_files))
-        logging.root.setLevel(self.log_level)
-        if logging.lastResort:
-            logging.lastResort.setLevel(logging.NOTSET)
+        _adopt(self.caller)
+        if not self.shares_imports:
+            streams.seed_streams(self.seeds)
         if initializer := _open(self.initializer, "initializer"):
             initializer()
         factory = _open(self.factory, "factory")
-        _register(self.registered_envs)
+        if self.shares_imports:  # After the imports, whether or not they really were shared.
+            streams.seed_streams(self.seeds)
+        registries.write_registries(self.caller.registries)
         return factory()
 
 
-def make_bootstraps(
-    factories: Sequence[Factory], initializer: Callable[[], object] | None
-) -> tuple[list[Bootstrap], set[str]]:
-    """Return a bootstrap for each factory, and the modules that they all will import."""
-    registered = _registered_envs()
-    modules = set(registered)
-    known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
-    setup = _seal(initializer, "initializer", set(), known)
-    shared = list(sys.path), _module_files(), logging.root.level, registered, setup
-    sealed = [_seal(factory, "factory", modules, known) for factory in factories]
-    return [Bootstrap(*shared, factory) for factory in sealed], modules - {"__main__"}
+class Bootstraps:
+    """Those of one group of workers. Without `fds`, nothing can be shared with the workers."""
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        initializer: Callable[[], object] | None,
+        fds: sharing.SharedFds | None = None,
+    ) -> None:
+        self._fds, self._caller = fds, _describe_caller()
+        self._roots, self._starts = streams.roots_for_launch(), Counter[int]()
+        self._modules = set(self._caller.registries)
+        self._copies_in: set[str] = set()
+        known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
+        with sharing.spawning(fds):
+            self._initializer = self._seal(initializer, "initializer", known)
+            self._factories = [self._seal(factory, "factory", known) for factory in factories]
+        for name in self._copies_in:
+            sharing.warn_of_copy(name)
+        # The modules that every worker would import, if those may be imported once for all.
+        self._shares_imports = len(factories) > 1 and initializer is None
+        self.common_modules = sorted(self._modules - {"__main__"}) if self._shares_imports else []
+
+    def for_worker(self, index: int) -> Factory:
+        self._starts[index] += 1
+        seeds = streams.seeds_for_worker(self._roots, index, self._starts[index])
+        own = self._initializer, self._factories[index]
+        return Bootstrap(self._caller, seeds, self._shares_imports, *own)
+
+    def _seal(self, value: object, name: str, known: dict[bytes, bytes]) -> Sealed:
+        pickler = sharing.FactoryPickler()
+        pickler.can_share = self._fds is not None
+        try:
+            sealed = seal(pickler.bundle(value), known)
+        except PICKLING_ERRORS as error:
+            advice = f"build what cannot be pickled inside it, or {sharing.FORK_ADVICE}"
+            raise serialization_error(f"pickle the {name} ({advice})", error) from error
+        self._modules |= pickler.modules
+        if pickler.has_copied_shared_memory:
+            self._copies_in.add(name)
+        return sealed
 
 
-def _seal(value: object, name: str, modules: set[str], known: dict[bytes, bytes]) -> Sealed:
+def _describe_caller() -> CallerState:
+    main, classes = script.namespace(), {}
+    for name, value in list(main.items()):
+        if issubclass(type(value), type) and value.__module__ == "__main__":
+            with suppress(*PICKLING_ERRORS):
+                classes[name] = seal(CarefulPickler(_LARGEST_GLOBAL).bundle(value))
+    multiprocessing: Any = sys.modules.get("multiprocessing")
+    return CallerState(
+        argv=list(map(str, sys.argv)),
+        search_path=list(sys.path),
+        module_files=imports.module_files(),
+        registries=registries.read_registries(),
+        script_depth=script.depth,
+        script_attributes={
+            name: main[name] for name in ("__file__", "__package__") if name in main
+        },
+        script_classes=classes,
+        authkey=multiprocessing and bytes(multiprocessing.current_process().authkey),
+        start_method=multiprocessing and multiprocessing.get_start_method(allow_none=True),
+    )
+
+
+def _adopt(caller: CallerState) -> None:
+    sys.argv[:] = caller.argv
+    sys.path += [folder for folder in caller.search_path if folder not in sys.path]
+    sys.meta_path.append(imports.FinderOfLastResort(caller.module_files))
+    _replace_main(caller)
+
+    def set_up(multiprocessing: Any) -> None:
+        multiprocessing.current_process().authkey = caller.authkey
+        if caller.start_method:
+            multiprocessing.set_start_method(caller.start_method, force=True)
+
+    if caller.authkey is not None:
+        imports.after_import("multiprocessing", set_up)
+
+
+def _replace_main(caller: CallerState) -> None:
+    def find_class(name: str) -> Any:
+        if name not in caller.script_classes:
+            raise AttributeError(
+                f"this worker has no {name!r} from your script: it has only what the functions "
+                "that were sent to it refer to. Refer to it in one, or move it to a module"
+            )
+        return unseal(caller.script_classes[name])
+
+    main, package = ModuleType("__main__"), caller.script_attributes.get("__package__")
+    # A spec of such a name keeps `multiprocessing` from running the script in its own children.
+    spec = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
+    vars(main).update(caller.script_attributes, __spec__=spec, __getattr__=find_class)
+    _replaced_mains.append(sys.modules["__main__"])
+    sys.modules["__main__"], script.depth = main, caller.script_depth + 1
+
+
+def _open(sealed: Sealed, name: str) -> Any:
     try:
-        return seal(dumps_carefully(value, modules), known)
-    except PICKLING_ERRORS as error:
-        attempt = f"pickle the {name} (build what cannot be pickled inside it)"
-        raise serialization_error(attempt, error) from error
-
-
-def _open(packet: Sealed, name: str) -> Any:
-    try:
-        return unseal(packet)
+        return unseal(sealed)
     except PICKLING_ERRORS as error:
         raise serialization_error(f"unpickle the {name}", error) from error
-
-
-def _registered_envs() -> dict[str, list[Sealed]]:
-    """What the caller has registered, so that a factory need only name an id."""
-    registered: dict[str, list[Sealed]] = {}
-    for module in _REGISTRIES:
-        for env_id, spec in list(getattr(sys.modules.get(module), "registry", {}).items()):
-            with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the rest.
-                registered.setdefault(module, []).append(seal(dumps((env_id, _lazily(spec)))))
-    return registered
-
-
-def _lazily(spec: Any) -> Any:
-    """Name an importable entry point, so that a worker imports only the envs that it makes."""
-    entry: Any = getattr(spec, "entry_point", None)
-    if not isinstance(entry, type) or entry.__module__ == "__main__":
-        return spec
-    module, name = entry.__module__, entry.__name__
-    importable = getattr(sys.modules.get(module), name, None) is entry
-    return replace(spec, entry_point=f"{module}:{name}") if importable else spec
-
-
-def _register(registered: dict[str, list[Sealed]]) -> None:
-    for module, packets in registered.items():
-        # Making one of these envs imports its package, which registers them all again.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        for packet in packets:
-            with suppress(*PICKLING_ERRORS):
-                importlib.import_module(module).registry.update([unseal(packet)])
-
-
-def _module_files() -> dict[str, str | None]:
-    """Where the user's own modules are; `None` for the packages above them."""
-    files: dict[str, str | None] = {}
-    for name, module in list(sys.modules.items()):
-        with suppress(AttributeError, KeyError, TypeError):
-            # Not getattr, which would make a lazy module import everything.
-            file = object.__getattribute__(module, "__dict__")["__file__"]
-            installed = file.startswith((sys.prefix, sys.base_prefix))
-            if file.endswith(".py") and not installed and name != "__main__":
-                files[name] = file
-                while name := name.rpartition(".")[0]:
-                    files.setdefault(name, None)
-    return files
-
-
-class _FinderOfLastResort:
-    """Finds modules that the caller loaded by file name, as pytest and plug-in systems do."""
-
-    def __init__(self, files: dict[str, str | None]) -> None:
-        self._files = files
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._files:
-            return None
-        if (file := self._files[name]) is None:
-            return ModuleSpec(name, None, is_package=True)
-        return importlib.util.spec_from_file_location(name, file)

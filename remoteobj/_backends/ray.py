@@ -3,6 +3,7 @@
 import atexit
 import os
 import stat
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,16 +11,21 @@ from functools import partial
 from typing import Any
 
 from remoteobj._backends.base import Backend, ExitInfo, Factory, Launcher, exit_hooks
-from remoteobj._backends.bootstrap import make_bootstraps
+from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._host.host import Host
+from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.serialize import Bundle, Packet, Sealed, reopen, seal
 from remoteobj._wire.system import after_fork, pipe
 
 # No CPU is reserved, so that more envs than CPUs still start.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
-# These would run commands out of order, twice, on an empty actor, or after the caller is gone.
-_REFUSED_OPTIONS = {"max_concurrency", "max_restarts", "max_task_retries", "lifetime", "name"}
+# These would refuse commands, or run them out of order, twice, on an empty actor, or after the
+# caller is gone.
+_REFUSED_OPTIONS = {
+    *("max_concurrency", "concurrency_groups", "allow_out_of_order_execution", "max_pending_calls"),
+    *("max_restarts", "max_task_retries", "lifetime", "name", "get_if_exists"),
+}
 
 
 class RayBackend(Backend):
@@ -47,7 +53,7 @@ class RayBackend(Backend):
         self._options = _DEFAULT_OPTIONS | actor_options
 
     def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
-        return _RayLauncher(make_bootstraps(factories, self._initializer)[0], self._options)
+        return _RayLauncher(Bootstraps(factories, self._initializer), self._options)
 
 
 def _import_ray() -> Any:
@@ -60,7 +66,7 @@ def _import_ray() -> Any:
 
 class _Actor:
     def __init__(self) -> None:
-        self._host = Host()
+        self._host = Host(LogCapture(send=lambda notice: False))
         self._is_new = True
 
     def answer(self, request: bytes | Sealed) -> bytes | Sealed:
@@ -68,6 +74,7 @@ class _Actor:
             self._is_new = False
             _keep_sockets_from_children()
         if self._host.finished:
+            threading._shutdown()  # type: ignore[attr-defined]  # Its threads finish first.
             _import_ray().actor.exit_actor()
         return _for_ray(self._host.answer(_from_ray(request)))
 
@@ -102,8 +109,8 @@ def _from_ray(message: bytes | Sealed) -> Packet:
 class _RayLauncher:
     memory = None
 
-    def __init__(self, bootstraps: Sequence[Factory], options: dict[str, Any]) -> None:
-        self.bootstraps, self._options = bootstraps, options
+    def __init__(self, bootstraps: Bootstraps, options: dict[str, Any]) -> None:
+        self.bootstrap, self._options = bootstraps.for_worker, options
         self._ray = ray = _import_ray()
         self._actor_class = ray.remote(_Actor).options(**options)
         if not ray.is_initialized():
@@ -182,6 +189,15 @@ class _RayTransport:
 
     def interrupt(self) -> None:
         """Ray cannot interrupt a running method."""
+
+    def take_notices(self) -> Sequence[bytes]:
+        return ()
+
+    def paused_seconds(self, since: float) -> float:
+        return 0.0
+
+    def abort(self) -> None:
+        self.kill()
 
     def kill(self) -> None:
         if not self.has_ended():

@@ -188,5 +188,5 @@ class View(Batch):
         self._scheduler, self._first_ready = batch._scheduler, batch._first_ready
         self._lease, self._handles, self._selection = batch._lease, batch._handles, selection
 
-    def close(self) -> NoReturn:
+    def close(self, timeout: float | None = None) -> NoReturn:
         raise TypeError("a view cannot close its workers; close the whole batch instead")

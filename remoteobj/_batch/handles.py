@@ -18,7 +18,7 @@ class EnvHandle(Proxy):
         super().__init__(scheduler.group, lease)
         self._scheduler, self._env, self._shard = scheduler, env, scheduler.shard_of[env]
 
-    def close(self) -> NoReturn:
+    def close(self, timeout: float | None = None) -> NoReturn:
         raise TypeError(f"env {self._env} belongs to a batch; close the batch instead")
 
     def restart(self) -> NoReturn:

@@ -53,7 +53,7 @@ class ResultsReader:
         self._api_examples: dict[str, int] = {}
         self._agents = Agents({})
         self._warned_of: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def connect(self, memory: Memory | None, share: Callable[[ObsBuffer], None]) -> None:
         self._memory, self._share = memory, share

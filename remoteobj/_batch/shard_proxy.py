@@ -26,6 +26,7 @@ from remoteobj._errors import SerializationError
 from remoteobj._host.host import Verb
 from remoteobj._host.paths import names_a_layer
 from remoteobj._proxy.group import WorkerGroup
+from remoteobj._proxy.remote_worker import reentry_error
 from remoteobj._proxy.worker import Call, Worker
 from remoteobj._wire.copies import thaw
 from remoteobj._wire.exceptions import Failure, add_note
@@ -71,6 +72,7 @@ class ShardProxy:
         self.max_restarts = max_restarts
         self._group, self._reader = group, reader
         self._restarts = self._restarts_in_a_row = 0
+        self._is_replacing = False
 
     def submit(self, method: str, ids: list[int], *args: Any, label: str = "") -> ShardCall:
         """Call a method of the `EnvShard`."""
@@ -169,28 +171,37 @@ class ShardProxy:
         """If the worker is lost and may be replaced, start another. This never waits."""
         if self.worker.exit is None or not self.max_restarts:
             return
+        with self._group.lock:
+            if self._is_replacing:
+                raise reentry_error()
+            try:
+                self._is_replacing = True
+                self._replace()
+            finally:
+                self._is_replacing = False
+
+    def _replace(self) -> None:
         group = self._group
-        with group.lock:
-            lost = group.workers[self.index]
-            if lost.exit and self._restarts_in_a_row < self.max_restarts and not group.closed:
-                lost.poll()
-                group.start(self.index)
-                self._restarts += 1
-                self._restarts_in_a_row += 1
-                log.warning(
-                    "restarting a worker (%d of at most %d in a row): %s",
-                    self._restarts_in_a_row,
-                    self.max_restarts,
-                    lost.first_loss or f"{name_envs(self.ids)} died while idle",
-                )
-            # Apart from the start, so that it is made up for if an interrupt comes in between.
-            if (worker := group.workers[self.index]) is not self.worker:
-                states = list(map(self._state_of, self.ids))
-                seconds = group.timeout * max(1, *(len(state.commands) for state in states))
-                _tell(worker, "restore", self.ids, states, time_limit=seconds)
-                if self._reader.buffer:
-                    self.share_buffer(self._reader.buffer, worker)
-                self.worker, self.deciding = worker, {}
+        lost = group.workers[self.index]
+        if lost.exit and self._restarts_in_a_row < self.max_restarts and not group.closed:
+            lost.poll()
+            group.start(self.index)
+            self._restarts += 1
+            self._restarts_in_a_row += 1
+            log.warning(
+                "restarting a worker (%d of at most %d in a row): %s",
+                self._restarts_in_a_row,
+                self.max_restarts,
+                lost.first_loss or f"{name_envs(self.ids)} died while idle",
+            )
+        # Apart from the start, so that it is made up for if an interrupt comes in between.
+        if (worker := group.workers[self.index]) is not self.worker:
+            states = list(map(self._state_of, self.ids))
+            seconds = group.timeout * max(1, *(len(state.commands) for state in states))
+            _tell(worker, "restore", self.ids, states, time_limit=seconds)
+            if self._reader.buffer:
+                self.share_buffer(self._reader.buffer, worker)
+            self.worker, self.deciding = worker, {}
 
     def _state_of(self, env: int) -> EnvState:
         journal = self.journals[env]

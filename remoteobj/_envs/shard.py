@@ -22,6 +22,7 @@ from remoteobj._data.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
 from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
 from remoteobj._envs.writer import ResultsWriter
 from remoteobj._host.host import close_object, interruption
+from remoteobj._host.log_capture import LogCapture, frames
 from remoteobj._host.paths import get_path, layers
 from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
 from remoteobj._wire.exceptions import Failure, add_note
@@ -39,18 +40,18 @@ class EnvShard:
         self._cells: dict[int, Cells] = {}
         self._closers = ExitStack()
         owners: dict[int, int] = {}
-        for env_id, factory in zip(ids, factories, strict=True):
+        for env, factory in zip(ids, factories, strict=True):
             try:
-                env = factory()
-                if (owner := owners.setdefault(id(layers(env)[-1]), env_id)) != env_id:
+                instance = factory()
+                if (owner := owners.setdefault(id(layers(instance)[-1]), env)) != env:
                     raise ValueError(
-                        f"envs {owner} and {env_id} are the same instance: "
+                        f"envs {owner} and {env} are the same instance: "
                         "each call of a factory must build a new env"
                     )
-                self._closers.callback(close_object, env)
-                self._runners[env_id] = EnvRunner(env, env_id, config, is_first=env_id == ids[0])
+                self._closers.callback(close_object, instance)
+                self._runners[env] = EnvRunner(instance, env, config, is_first=env == ids[0])
             except BaseException as error:
-                add_note(error, f"Raised while building env {env_id}.")
+                add_note(error, f"Raised while building env {env}.")
                 with suppress(Exception):
                     self.close()
                 raise
@@ -184,3 +185,13 @@ class EnvShard:
             if isinstance(runner.last_seed, int | np.integer):
                 report.seeds[env] = SeedState(int(runner.last_seed), runner.seed_is_new)
         return report
+
+
+def _running_env() -> int | None:
+    """Read off the stack, so that the loops need not keep it anywhere."""
+    loops = EnvShard.__init__.__code__, EnvShard.step.__code__, EnvShard._each.__code__
+    found = [frame for frame in frames() if any(frame.f_code is code for code in loops)]
+    return found[-1].f_locals.get("env") if found else None
+
+
+LogCapture.find_env = staticmethod(_running_env)

@@ -6,6 +6,7 @@ A command is a verb, a dotted path, arguments and keyword arguments.
 import os
 from typing import Any, Literal
 
+from remoteobj._host.log_capture import LogCapture, Noticed
 from remoteobj._host.paths import get_path, has_path, set_path
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import Packet, dumps, loads
@@ -13,6 +14,8 @@ from remoteobj._wire.serialize import Packet, dumps, loads
 Verb = Literal["build", "call", "get", "set", "hasattr", "apply", "close"]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+CLOSING_ID = 0  # A message with this id says that an interrupted worker is closing its object.
 
 
 class Interrupted(BaseException):
@@ -50,11 +53,16 @@ def interruption(in_caller: bool) -> type[BaseException]:
 
 
 class Host:
-    """The first command builds the object and returns the pid. Once `finished`, a worker ends."""
+    """The first command builds the object and returns the pid. Once `finished`, a worker ends.
 
-    def __init__(self, in_caller: bool = False) -> None:
+    A host in the caller's own process has no `logs`.
+    """
+
+    def __init__(self, logs: LogCapture | None = None) -> None:
         self.finished = False
-        self._interruption = interruption(in_caller)
+        self._logs, self._interruption = logs, interruption(in_caller=logs is None)
+        if logs:
+            logs.install()
         self._built = False
         self._obj: Any = None
 
@@ -76,17 +84,22 @@ class Host:
 
     def answer(self, request: Packet) -> Packet:
         """`execute`, from packet to packet."""
-        attempt = "unpickle the arguments"
+        logs, attempt, notices = self._logs, "unpickle the arguments", []
+        assert logs is not None
         try:
-            verb, path, args, kwargs = loads(request)
+            verb, path, args, kwargs, logger_settings = loads(request)
+            if logger_settings:
+                logs.configure(logger_settings)
             result = self.execute(verb, path, args, kwargs)
             attempt = "pickle the result"
+            if logs.has_notices:
+                result = Noticed(notices := logs.take_notices(), result)
             return dumps(result)
         except self._interruption:
             raise
         except BaseException as error:
             self.finished |= not self._built
-            return dumps(Failure(error, attempt))
+            return dumps(Noticed(notices + logs.take_notices(), Failure(error, attempt)))
 
     def close(self) -> None:
         self.finished = True

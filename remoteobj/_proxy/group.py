@@ -12,16 +12,17 @@ from typing import Any, NoReturn
 
 from remoteobj._backends.base import Backend, Factory, Launcher, exit_hooks, out_of_descriptors
 from remoteobj._errors import ClosedError
-from remoteobj._proxy.remote_worker import RemoteWorker
-from remoteobj._proxy.wait import Operation, Started, drive, until_done
+from remoteobj._proxy.remote_worker import Guard, RemoteWorker
+from remoteobj._proxy.wait import Operation, Started, deadline_after, drive, until_done
 from remoteobj._proxy.worker import Call, LocalWorker, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork
 
 log = logging.getLogger("remoteobj")
 
-# Closing waits for commands in flight, then for the object's `close`, then for the kill.
-_FINISH_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 1.0
+# Closing waits for commands in flight, and then for them to heed an interrupt. The object's own
+# `close` has a limit of its own, and the kill a last one.
+_FINISH_SECONDS, _INTERRUPT_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 60.0, 1.0
 
 _open_groups: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
 
@@ -60,6 +61,7 @@ class WorkerGroup:
         self.timeout = timeout
         self.on_close: Callable[[], None] = lambda: None
         self.is_inherited = False  # This process is a fork of the one that made the group.
+        self._guard = Guard()
         self._unread_errors: UnreadErrors = {}
         self._factories, self._labels, self._backend = factories, labels, backend
         self._first_remote = int(use_caller) if backend else len(factories)
@@ -93,9 +95,14 @@ class WorkerGroup:
             if place < 0 or launcher is None:
                 worker, factory = LocalWorker(label, self._unread_errors), self._factories[index]
             else:
-                transport, factory = launcher.start(place), launcher.bootstraps[place]
+                factory, advice = launcher.bootstrap(place), launcher.slow_start_advice
                 worker = RemoteWorker(
-                    label, self._unread_errors, transport, self.timeout, launcher.slow_start_advice
+                    label,
+                    self._unread_errors,
+                    launcher.start(place),
+                    self.timeout,
+                    advice,
+                    self._guard,
                 )
             try:
                 call = Call(worker, "build", "")
@@ -109,16 +116,19 @@ class WorkerGroup:
             self.workers[index] = worker
         return call
 
-    def close(self) -> None:
-        drive(self.closing())
+    def close(self, timeout: float | None = None) -> None:
+        drive(self.closing(timeout))
 
-    def closing(self) -> Operation[None]:
+    def closing(self, timeout: float | None = None) -> Operation[None]:
+        deadline_after(timeout)  # Which checks it.
         if self.is_inherited:
             return
         with self.lock:
             self.closed = "this proxy or batch is closed; make a new one"
+        if self._guard.is_busy:  # In a signal handler. Leaving a `with`, or exit, does the rest.
+            return
         try:
-            yield from retire(list(self.workers.values()))
+            yield from retire(list(self.workers.values()), timeout)
         finally:
             with self.lock:
                 if self._launcher is not None:
@@ -154,18 +164,28 @@ def built(calls: Sequence[Call]) -> Operation[None]:
             call.collect()
 
 
-def retire(workers: Sequence[Worker]) -> Operation[None]:
+def retire(workers: Sequence[Worker], timeout: float | None = None) -> Operation[None]:
     """Close the objects and end the workers, in bounded time."""
     try:
         endings = [_tell_to_close(worker) for worker in workers]
-        yield from until_done(endings, monotonic() + _FINISH_SECONDS)
-        for worker in workers:
-            worker.interrupt()
-        yield from until_done(endings, monotonic() + _CLOSE_SECONDS)
-        for worker, ending in zip(workers, endings, strict=True):
-            if not ending.done:
-                log.warning("%s did not close in time and was killed", worker.label.name)
-                worker.kill()
+        interrupt_at = monotonic() + _FINISH_SECONDS
+        kill_at = dict.fromkeys(endings, interrupt_at + _INTERRUPT_SECONDS)
+        busy = set(endings)
+        while kill_at := {ending: when for ending, when in kill_at.items() if not ending.done}:
+            now = monotonic()
+            for ending in list(kill_at):
+                worker = ending.worker
+                if ending in busy and worker.has_begun_closing():
+                    busy.remove(ending)
+                    kill_at[ending] = now + (_CLOSE_SECONDS if timeout is None else timeout)
+                if ending in busy and now >= interrupt_at:
+                    worker.interrupt()
+                if now >= kill_at[ending]:
+                    log.warning("%s did not close in time and was killed", worker.label.name)
+                    worker.kill()
+                    del kill_at[ending]
+            interrupt_at = math.inf if now >= interrupt_at else interrupt_at
+            yield from until_done(list(kill_at), now + 0.05)
         yield from until_done(endings, monotonic() + _KILL_SECONDS)
     finally:
         for worker in workers:

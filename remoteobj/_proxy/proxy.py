@@ -134,9 +134,12 @@ class Closing:
 
     _group: WorkerGroup
 
-    def close(self) -> None:
-        """Call the `close` of each object, then end the workers and what they started."""
-        self._group.close()
+    def close(self, timeout: float | None = None) -> None:
+        """Call the `close` of each object, then end the workers and what they started.
+
+        A worker gets `timeout` seconds, by default 60, for that `close` and its own exit.
+        """
+        self._group.close(timeout)
 
     def __enter__(self) -> Self:
         self._group.check_open()

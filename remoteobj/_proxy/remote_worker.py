@@ -5,12 +5,15 @@ An interrupted `poll` is completed by the next one, so each step of it can be re
 """
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallTimeout, WorkerDied
-from remoteobj._host.host import Args, Kwargs, Verb
+from remoteobj._host.host import CLOSING_ID, Args, Kwargs, Verb
+from remoteobj._host.log_capture import LoggerSettings, Noticed
+from remoteobj._proxy.log_replay import logger_settings, replay, settings_cache
 from remoteobj._proxy.worker import Call, Encode, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.poll import Poller
@@ -22,6 +25,19 @@ _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 
 
+class Guard(threading.local):
+    """Whether this thread is sending or reading for a group. A signal handler can find it so."""
+
+    is_busy = False
+
+
+def reentry_error() -> RuntimeError:
+    return RuntimeError(
+        "this proxy or batch was used from a signal or log handler while it was sending or reading "
+        "a message; the handler's command was not run. Set a flag there, and act on it afterwards"
+    )
+
+
 class RemoteWorker(Worker):
     def __init__(
         self,
@@ -30,6 +46,7 @@ class RemoteWorker(Worker):
         transport: Transport,
         timeout: float,
         slow_start_advice: Callable[[], str],
+        guard: Guard,
     ) -> None:
         super().__init__(label, unread_errors)
         self.transport, self.poller = transport, Poller(transport.rewards_spinning)
@@ -42,12 +59,20 @@ class RemoteWorker(Worker):
         self._overdue = ""  # Once killed for passing a time limit: the message for that call.
         self._reason = ""  # Why the worker is ending, if we know better than its transport.
         self._fatal_id: int | None = None  # The call during which it ended.
+        self._guard = guard
+        self._logger_settings: LoggerSettings = {}  # As the worker knows them.
+        self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
+        self._is_interrupted = False
 
     def submit(
         self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
     ) -> None:
+        if (guard := self._guard).is_busy:
+            raise reentry_error()
+        is_current = self._logger_settings is settings_cache.get("settings")
+        settings = None if is_current else logger_settings()
         try:
-            packet = encode((verb, path, args, kwargs))
+            packet = encode((verb, path, args, kwargs, settings))
         except PICKLING_ERRORS as error:
             self.fail(call, serialization_error(f"pickle the arguments of {call}", error))
             return
@@ -57,21 +82,26 @@ class RemoteWorker(Worker):
                 self._lose(call)
                 return
             call.id = call_id = transport.last_sent + 1
-            if not pending:
-                self._since = monotonic()
             try:
+                guard.is_busy = True
+                if not pending:
+                    self._since = monotonic()
                 transport.send(call_id, packet)
+                self._logger_settings = settings or self._logger_settings
             finally:
+                guard.is_busy = False
                 if transport.last_sent == call_id:
                     pending.append(call)
             if transport.backlog or len(pending) > _UNREAD_REPLIES:
                 self.poll()
 
     def poll(self) -> bool:
+        if (guard := self._guard).is_busy:
+            raise reentry_error()
         moved = False
         with self.lock:
-            self.needs_poll = True
             try:
+                self.needs_poll = guard.is_busy = True
                 if self.exit is None:
                     try:
                         if moved := self.transport.exchange(self._deliver):
@@ -82,13 +112,22 @@ class RemoteWorker(Worker):
                         self._note_exit()
                 if self.exit is not None:
                     self._lose_pending()
+                self.needs_poll = guard.is_busy = False
             except BaseException:
+                guard.is_busy = False
                 for call in self.pending:  # Other waiters must take over.
                     for wake in call.wakers:
                         wake()
                 raise
-            self.needs_poll = False
         return moved
+
+    def catch_up(self) -> None:
+        if not self._guard.is_busy:
+            super().catch_up()
+
+    def has_begun_closing(self) -> bool:
+        with self.lock:
+            return self._is_interrupted or not self.pending or self.pending[0].verb == "close"
 
     def next_deadline(self) -> float:
         """When `poll` must be called even if the pipes stay silent."""
@@ -113,6 +152,7 @@ class RemoteWorker(Worker):
     def _deliver(self, call_id: int, packet: Packet) -> None:
         pending = self.pending
         if self._overdue or not pending or pending[0].id != call_id:
+            self._is_interrupted |= call_id == CLOSING_ID
             return
         call = pending[0]
         if not call.done:
@@ -120,10 +160,16 @@ class RemoteWorker(Worker):
                 result = loads(packet)
             except PICKLING_ERRORS as error:
                 result = Failure(error, "unpickle the result")
+            if type(result) is Noticed:
+                self._replay([*self.transport.take_notices(), *result.notices])
+                result = result.result
             if type(result) is Failure:
                 self._explain(call, result)
             elif call.on_value:
                 result = call.on_value(call, result)
+            if self._warning_error is not None:
+                result = result if type(result) is Failure else Failure(self._warning_error)
+                self._warning_error = None
             if type(result) is Failure:
                 self.fail(call, result.error)
             else:
@@ -134,11 +180,19 @@ class RemoteWorker(Worker):
             self._since = monotonic()
         pending.popleft()
 
+    def _replay(self, notices: Iterable[bytes]) -> None:
+        for notice in notices:
+            try:
+                replay(notice, self.label.name if self.label.ids else "")
+            except Exception as error:
+                self._warning_error = self._warning_error or error
+
     def _explain(self, call: Call, failure: Failure) -> None:
         add_note(failure.error, f"Raised by {self._name()} during {call}.")
         if call.verb == "build":
             self._reason = f"its start-up raised {failure.error!r}"
         if failure.attempt:
+            self._logger_settings = {}  # They may have been in the message that failed.
             failure.error = serialization_error(f"{failure.attempt} of {call}", failure.error)
 
     def _time_limit_ends(self) -> float:
@@ -147,15 +201,18 @@ class RemoteWorker(Worker):
 
     def _check_silence(self) -> None:
         self._checked = monotonic()
+        self._replay(self.transport.take_notices())
         if self.transport.has_ended():
             if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
         elif self.pending and self._checked >= self._time_limit_ends():
-            self._time_out()
+            self._since += self.transport.paused_seconds(self._since)
+            if self._checked >= self._time_limit_ends():
+                self._time_out()
 
     def _time_out(self) -> None:
         if self._overdue:
-            self.transport.kill()  # In case an interrupt got in the way of the first.
+            self.transport.kill()
             self._note_exit()
             return
         call = self.pending[0]
@@ -164,9 +221,10 @@ class RemoteWorker(Worker):
         message = f"{self._name()} did not finish {call} within {limit:g} s and was killed."
         self._reason = f"{call} had passed its time limit"
         self._since, self._overdue = monotonic(), f"{message} {advice}".rstrip()
-        self.transport.kill()
+        self.transport.abort()
 
     def _note_exit(self) -> None:
+        self._replay(self.transport.take_notices())
         self._fatal_id = self.pending[0].id if self.pending else None
         self.exit = self.transport.exit_info()
 
@@ -179,13 +237,15 @@ class RemoteWorker(Worker):
 
     def _error_for(self, call: Call, exit: ExitInfo) -> Exception:
         was_running = call.id == self._fatal_id
+        stack = f"\nIts Python stack was:\n{exit.stack}" if exit.stack else ""
         if self._overdue and was_running:
-            return CallTimeout(self._overdue)
+            return CallTimeout(self._overdue + stack)
         if self.closing or exit.is_intended:
             return super()._error_for(call, exit)
         when, reason = "during" if was_running else "before", self._reason or exit.reason
         message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
-        return WorkerDied(f"{message} {self.label.advice}".rstrip(), exit.exitcode, self.label.ids)
+        message = f"{message} {self.label.advice}".rstrip() + stack
+        return WorkerDied(message, exit.exitcode, self.label.ids)
 
     def _name(self) -> str:
         return f"{self.label.name} (pid {self.pid})" if self.pid else self.label.name

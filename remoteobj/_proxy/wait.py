@@ -113,7 +113,7 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
                 if worker.poller.wait((worker.transport.read_fd,), (), seconds):
                     worker.poll()
                 elif call.done:  # Another thread read it, and had no way to wake us.
-                    worker.contended = True
+                    worker.contended = threading.active_count() > 1
             if call.lost or not call.done:
                 break
         else:

@@ -91,6 +91,10 @@ class Worker(ABC):
         while self.poll():
             pass
 
+    def has_begun_closing(self) -> bool:
+        """Whether a worker that was told to close is past all its other commands."""
+        return True
+
     def interrupt(self) -> None:  # noqa: B027
         """See `Transport.interrupt`."""
 
@@ -131,7 +135,7 @@ class LocalWorker(Worker):
 
     def __init__(self, label: WorkerLabel, unread_errors: UnreadErrors) -> None:
         super().__init__(label, unread_errors)
-        self._host = Host(in_caller=True)
+        self._host = Host()
 
     def submit(
         self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps

@@ -56,6 +56,8 @@ class Channel:
     def send(self, call_id: int, packet: Packet) -> None:
         """Queue `packet`, and start writing it if nothing is ahead."""
         if type(packet) is bytes and len(packet) < _LARGE:
+            if self._outgoing.is_oversized:
+                self._outgoing.shrink(self._peer_has_read)
             frame, more = HEADER.pack(call_id, self.last_read, PLAIN, len(packet)) + packet, None
         else:
             frame, *more = self._frame_bundle(call_id, framing.bundle(packet))

@@ -3,6 +3,7 @@
 import io
 import marshal
 import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -10,9 +11,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
-import numpy as np
 
 from remoteobj._errors import SerializationError
+from remoteobj._wire import script
 
 T = TypeVar("T")
 
@@ -76,14 +77,8 @@ def dumps(value: Any) -> Packet:
     return dumps_carefully(value) if any(view.readonly for view in views) else Bundle(data, views)
 
 
-def dumps_carefully(value: object, modules: set[str] | None = None) -> Bundle:
-    """Pickle with cloudpickle, adding to `modules` those that unpickling will import."""
-    file = io.BytesIO()
-    buffers: list[pickle.PickleBuffer] = []
-    pickler = _CarefulPickler(file, 5, buffer_callback=buffers.append)
-    pickler.modules = set() if modules is None else modules
-    pickler.dump(value)
-    return Bundle(file.getvalue(), [buffer.raw() for buffer in buffers])
+def dumps_carefully(value: object) -> Bundle:
+    return CarefulPickler().bundle(value)
 
 
 def loads(packet: Packet) -> Any:
@@ -117,11 +112,24 @@ def unseal(sealed: Sealed) -> Any:
     return loads(reopen(sealed))
 
 
-def introduce(values: Iterable[object]) -> None:
-    """Give the classes in `values` their identity now, so that a fork of us shares it."""
+def introduce(values: Iterable[object]) -> script.Fingerprints:
+    """Give the classes in `values` their identity now, so that a fork of us shares it.
+
+    Return the fingerprints of the script's globals that they use.
+    """
+    fingerprints: script.Fingerprints = {}
     for value in values:
+        pickler = CarefulPickler()
+        pickler.fingerprints = fingerprints
         with suppress(Exception):
-            dumps_carefully(value)
+            pickler.bundle(value)
+    return fingerprints
+
+
+def is_array(value: object, or_subclass: bool = False) -> bool:
+    """Without importing NumPy, which would double the time that a worker takes to start."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(value) is array or bool(or_subclass and array and issubclass(type(value), array))
 
 
 def serialization_error(attempt: str, cause: BaseException) -> SerializationError:
@@ -134,6 +142,7 @@ _modules_sent_by_value = cloudpickle.list_registry_pickle_by_value
 
 
 def _reduce_array(array: Any) -> Any:
+    np = sys.modules["numpy"]
     if array.dtype.hasobject:
         return array.__reduce__()
     if not array.nbytes:
@@ -142,35 +151,84 @@ def _reduce_array(array: Any) -> Any:
     return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(memory))
 
 
-class _CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    modules: set[str]
+class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, made right for arrays and for the script's code.
+
+    It gives up on a function that uses a global of more than `largest_global` bytes.
+    """
+
+    def __init__(self, largest_global: int = sys.maxsize) -> None:
+        self._output, self._buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        super().__init__(self._output, 5, buffer_callback=self._buffers.append)
+        self.modules: set[str] = set()  # Those that unpickling will import.
+        self.fingerprints: script.Fingerprints = {}
+        self._largest_global, self._globals = largest_global, dict[int, script.Globals]()
+        self._suspects: list[str] = []
+
+    def bundle(self, value: object) -> Bundle:
+        try:
+            self.dump(value)
+        except Exception as error:
+            if self._suspects:
+                names = ", ".join(self._suspects)
+                raise pickle.PicklingError(f"{error} (see your script's global {names})") from error
+            raise
+        return Bundle(self._output.getvalue(), [buffer.raw() for buffer in self._buffers])
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray:
+        if is_array(value):
             return _reduce_array(value)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
             return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         recipe = super().reducer_override(value)
         if kind is ModuleType:
             self.modules.add(value.__name__)
-        elif issubclass(kind, type | FunctionType) and recipe is NotImplemented:
+        elif not issubclass(kind, type | FunctionType):
+            return script.reduce_cached(value)
+        elif recipe is NotImplemented:
             self.modules.add(str(value.__module__))
+        elif kind is FunctionType and script.is_scripts(value):
+            make, (code, attributes, *rest), (state, slots), _, _, fill = recipe
+            target = self._globals.setdefault(id(attributes), script.Globals(attributes))
+            used, slots["__globals__"] = slots["__globals__"] | script.own_name(value), {}
+            filling = fill, (state, slots), target, used, self._fingerprint(used)
+            return make, (code, target, *rest), filling, None, None, _fill_function
         elif issubclass(kind, type) and len(recipe) == 6:
             _complete_classes.add(value)
             make, arguments, state, _, _, fill = recipe
-            return make, arguments, (fill, state), None, None, _fill_class_once
+            named = script.own_name(value)
+            filling = fill, state, script.Globals({}), named, self._fingerprint(named)
+            return make, arguments, filling, None, None, _fill_class_once
         return recipe
+
+    def _fingerprint(self, values: dict[str, Any]) -> script.Fingerprints:
+        for name in values.keys() - self.fingerprints.keys():
+            try:
+                self.fingerprints[name] = script.fingerprint(values[name], self._largest_global)
+            except script.TooLarge:
+                raise
+            except Exception:
+                self.fingerprints[name] = id(values[name])
+                self._suspects.append(name)
+        return {name: self.fingerprints[name] for name in values}
 
 
 def _code_in_file(file: str, make: Callable[..., CodeType], arguments: Any) -> CodeType:
     return make(*arguments).replace(co_filename=file)
 
 
-def _fill_class_once(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:
+def _fill_function(function: FunctionType, filling: tuple[Any, ...]) -> None:
+    fill, state, *script_globals = filling
+    fill(function, state)
+    script.merge(*script_globals)
+
+
+def _fill_class_once(cls: type, filling: tuple[Any, ...]) -> None:
     # cloudpickle refills a known class whenever an instance arrives. That would swap the
     # caller's own methods for copies which no longer see the script's globals.
+    fill, state, *own_name = filling
     if cls not in _complete_classes:
-        fill, state = filling
         fill(cls, state)
         _complete_classes.add(cls)
+    script.merge(*own_name)

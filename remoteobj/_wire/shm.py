@@ -6,12 +6,11 @@ orders the two on every processor.
 
 import mmap
 import os
+import sys
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
-
-from remoteobj._wire.system import nameless_file, on_linux
+from remoteobj._wire.system import fill_standard_fds, nameless_file, on_linux
 
 OFFSET_UNIT = mmap.ALLOCATIONGRANULARITY
 REGION_BYTES = 64 * 1024 * 1024
@@ -26,7 +25,7 @@ class PrivateMemory:
     """`Memory` within one process."""
 
     def map(self, offset: int, size: int) -> Any:
-        return np.zeros(size, np.uint8)
+        return allocate(size)
 
 
 class SharedFile:
@@ -38,6 +37,7 @@ class SharedFile:
         self.fd = nameless_file() if fd is None else fd
 
     def map(self, offset: int, size: int) -> Any:
+        fill_standard_fds()  # A mapping keeps a descriptor of its own.
         if os.fstat(self.fd).st_size < offset + size:
             os.ftruncate(self.fd, offset + size)
         return mmap.mmap(self.fd, size, offset=offset)
@@ -60,7 +60,8 @@ class ShmRegion:
     def __init__(self, file: SharedFile, index: int, reused_bytes: int) -> None:
         self._file, self._reused_bytes = file, reused_bytes
         self._start = index * REGION_BYTES
-        self._used = 0
+        self.is_oversized = False  # Whether more than that has been used of late.
+        self._used = self._most_used = 0
         self._last_id = 0
 
     def write(self, pieces: list[Any], size: int, call_id: int, peer_has_read: int) -> int | None:
@@ -69,6 +70,8 @@ class ShmRegion:
         if offset + size > REGION_BYTES:
             return None
         self._last_id, self._used = call_id, offset + size + -size % OFFSET_UNIT
+        self._most_used = max(self._most_used, offset + size)
+        self.is_oversized = self._most_used > self._reused_bytes
         position = self._start + offset
         try:
             for piece in pieces:
@@ -87,11 +90,31 @@ class ShmRegion:
         return body
 
     def discard(self, offset: int, size: int) -> None:
-        """Give back a message's pages, before the writer is told that it may use them again."""
-        if offset + size > self._reused_bytes and on_linux():
-            with suppress(OSError), self._file.map(self._start + offset, size) as pages:
+        """For the reader: give back a message's pages, unless it is one of a run of such.
+
+        This must come before the writer is told that it may use them again.
+        """
+        was_oversized, self.is_oversized = self.is_oversized, offset + size > self._reused_bytes
+        if self.is_oversized and not was_oversized:
+            self._give_back(offset, size)
+
+    def shrink(self, peer_has_read: int) -> None:
+        """For the writer: give back what a run of large messages took, now that it has ended."""
+        if peer_has_read >= self._last_id:
+            self._give_back(0, self._most_used)
+            self.is_oversized, self._most_used = False, 0
+
+    def _give_back(self, offset: int, size: int) -> None:
+        if on_linux():
+            start = self._start + offset
+            with (
+                suppress(OSError, ValueError),
+                mmap.mmap(self._file.fd, size, offset=start) as pages,
+            ):
                 pages.madvise(mmap.MADV_REMOVE)
 
 
 def allocate(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data  # Unlike a bytearray, this gets huge pages.
+    """Memory from NumPy if that is loaded: unlike a bytearray, it gets huge pages."""
+    numpy = sys.modules.get("numpy")
+    return memoryview(numpy.empty(size, "B") if numpy else bytearray(size))

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
@@ -26,10 +25,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if on_linux() else os.cpu_count() or 1
 
 
+def fill_standard_fds() -> None:
+    """Put the null device on any that is closed, or prints would land in whatever we open next."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 def nameless_file() -> int:
     """Open a file that vanishes with its last descriptor, so that it cannot leak."""
     if on_linux() and hasattr(os, "memfd_create"):
         return os.memfd_create("remoteobj")
+    import tempfile
+
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

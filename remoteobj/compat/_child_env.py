@@ -66,8 +66,8 @@ class ChildEnv(Env[Any, Any]):
     def render(self) -> Any:
         return self.proxy.call_sync("render")
 
-    def close(self) -> None:
-        self._batch.close()
+    def close(self, timeout: float | None = None) -> None:
+        self._batch.close(timeout)
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self, name) or self.proxy.hasattr_sync(name)

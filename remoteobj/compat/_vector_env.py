@@ -227,9 +227,10 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Closing is always bounded in time, so the arguments change nothing."""
+        """`timeout` is how long each env's `close` may take. `terminate` changes nothing."""
         self._pending = None
-        self._batch.close()
+        if hasattr(self, "_batch"):  # Gymnasium 1.1 also closes an env whose constructor failed.
+            self._batch.close(timeout)
 
     def _ids_in(self, mask: Any) -> list[int]:
         if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:

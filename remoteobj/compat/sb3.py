@@ -89,9 +89,9 @@ class SubprocVecEnv(VecEnv):
         obs = _as_arrays(step.obs, self.observation_space)
         return obs, np.array(env_rewards(step)), step.dones, tuple(infos)  # type: ignore[return-value]
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self.closed = True
-        self._batch.close()
+        self._batch.close(timeout)
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":

@@ -65,10 +65,10 @@ class _BatchEnv(textworld.Environment):  # type: ignore[misc]
             with suppress(WorkerDied):  # Its game is closed, and the next command will tell.
                 self._batch.call("close")
 
-    def shutdown(self) -> None:
+    def shutdown(self, timeout: float | None = None) -> None:
         """End the workers. Garbage collection and exit do so too."""
         self._is_shut_down = True
-        self._batch.close()
+        self._batch.close(timeout)
 
     def __del__(self) -> None:
         """The batch closes itself; the base class would send it one more command first."""
@@ -148,5 +148,5 @@ def make_gym_env(
 class _GymEnv(TextworldBatchGymEnv):  # type: ignore[misc]
     batch_env: Any
 
-    def close(self) -> None:
-        self.batch_env.shutdown()
+    def close(self, timeout: float | None = None) -> None:
+        self.batch_env.shutdown(timeout)

@@ -51,5 +51,5 @@ def test_the_readmes_examples_run_once_installed(tmp_path, origin):
 
 
 def test_nothing_is_public_by_accident():
-    public = {name for name in vars(remoteobj) if not name.startswith("_")} - {"compat"}
+    public = {name for name in dir(remoteobj) if not name.startswith("_")} - {"compat"}
     assert public == set(remoteobj.__all__)

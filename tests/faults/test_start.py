@@ -200,7 +200,7 @@ def test_what_an_env_prints_or_logs_shows(tmp_path):
             assert proxy.apply_sync(chatter) == "reply"
     """
     output = finish(start_script(tmp_path, source, env={"PYTHONUNBUFFERED": ""}))
-    assert output == ("printed\nwritten\nunfinished", "logged\n")
+    assert output == ("printed\nwritten\nunfinished", "INFO:env:logged\n")
 
 
 @pytest.mark.parametrize(("start", "can_leave"), [("fresh", True), ("fork", True), ("fork", False)])

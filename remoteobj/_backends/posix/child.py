@@ -1,62 +1,70 @@
 """A worker process: answers commands until it is closed or the caller is gone."""
 
 import atexit
+import faulthandler
+import gc
+import io
 import os
-import random
 import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from io import FileIO
-from typing import Any, NoReturn
+from time import monotonic
+from typing import Any
 
-from remoteobj._backends.base import exit_hooks
+from remoteobj._backends.imports import after_import
 from remoteobj._backends.posix import control, orphans
-from remoteobj._host.host import Host, Interrupted
+from remoteobj._host.host import CLOSING_ID, Host, Interrupted
+from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import Poller
-from remoteobj._wire.serialize import Packet
+from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import after_fork
+from remoteobj._wire.system import after_fork, on_linux
 
-# Not SIGTERM, which must go on killing a worker outright. Windows has no workers.
-INTERRUPT_SIGNAL = getattr(signal, "SIGUSR2", signal.SIGTERM)
+_CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
 
 
-def main(index: int, requests: int, replies: int, transfer: int, memory: int) -> NoReturn:
-    supervisor, host, exitcode = os.getppid(), Host(), 0
-    for fd in requests, replies, transfer, memory:
+def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> None:
+    """Returns when all that is left to do is the interpreter's own exit."""
+    fds, supervisor, pid = control.GroupFds(*group), os.getppid(), os.getpid()
+    for fd in requests, replies, *fds.all():
         os.set_inheritable(fd, False)
-    control.claim_pid(SharedFile(transfer))
-    regions = control.regions(SharedFile(transfer), index)
-    channel = Channel(FileIO(requests, "r"), FileIO(replies, "w"), *regions)
+    transfer, SharedFile.inherited = SharedFile(fds.transfer), SharedFile(fds.memory)
+    control.claim_pid(transfer)
+    channel = Channel(FileIO(requests), FileIO(replies, "w"), *control.regions(transfer, index))
     channel.copies_backlog = False  # A reply is written in full before the object runs again.
-    SharedFile.inherited = SharedFile(memory)
     after_fork(channel.release)  # A fork made by the object must never answer for it.
-    _start_afresh()
+    host = Host(LogCapture(partial(_send_notice, fds.notices, ticket)))
+    _set_up(fds, index)
 
     def interrupt(*_: object) -> None:
         if not host.finished:
             host.finished = True
             raise Interrupted
 
-    pid = os.getpid()
     try:
         try:
-            signal.signal(INTERRUPT_SIGNAL, interrupt)
+            signal.signal(control.SIGNALS[control.INTERRUPT], interrupt)
             _serve(channel, host)
         finally:
             host.finished = True
-    except (EOFError, Interrupted):
+    except EOFError:
         pass
+    except Interrupted:
+        with suppress(ValueError):  # In a fork, whose channel is closed.
+            channel.send(CLOSING_ID, dumps(None))
     except BaseException:
-        exitcode = 1
         traceback.print_exc()
-    if os.getpid() == pid:
-        _clean_up(host)
-        if os.getppid() != supervisor:  # Then nobody else will end what we started.
-            os.killpg(pid, signal.SIGKILL)
-    os._exit(exitcode)
+        _clean_up(host, supervisor)
+        os._exit(1)
+    if os.getpid() != pid:
+        os._exit(0)
+    _clean_up(host, supervisor)
+    channel.release()
 
 
 def _serve(channel: Channel, host: Host) -> None:
@@ -77,35 +85,82 @@ def _serve(channel: Channel, host: Host) -> None:
         channel.exchange(answer)
 
 
-def _start_afresh() -> None:
-    """Drop what a fork would otherwise share with its parent and siblings."""
-    atexit._clear()
+def _send_notice(fd: int, ticket: int, notice: bytes) -> bool:
+    try:
+        os.write(fd, control.TICKET.pack(ticket) + notice)
+    except OSError:
+        return False
+    return True
+
+
+def _set_up(fds: control.GroupFds, index: int) -> None:
     orphans.mark_descendants()
     signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit this.
-    random.seed()
-    for module in "numpy.random", "torch.random":
-        if module in sys.modules:
-            sys.modules[module].seed()
     stdout: Any = sys.stdout
     with suppress(AttributeError, OSError, ValueError):
         stdout.reconfigure(line_buffering=True)
 
+    # The stack goes where the caller will look for it, or else to the error output.
+    stack_fd = 2
+    with suppress(OSError):
+        if on_linux():  # Opened again, to have a position of our own.
+            stack_fd = os.open(f"/proc/self/fd/{fds.transfer}", os.O_WRONLY)
+            os.lseek(stack_fd, control.stack_offset(index), os.SEEK_SET)
+    faulthandler.disable()
+    faulthandler.enable(stack_fd)
+    faulthandler.register(control.SIGNALS[control.ABORT], stack_fd, chain=True)
+    after_fork(partial(_stop_reporting, stack_fd))
 
-def _dismiss_children() -> None:
-    """Or an exit handler, such as that of `multiprocessing`, would wait for them."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.killpg(os.getpid(), signal.SIGTERM)
+    # A tracker of our own would delete, at our exit, shared memory that we had only attached to.
+    def use_callers_tracker(module: Any) -> None:
+        fd = os.open(os.devnull, os.O_WRONLY) if fds.tracker is None else fds.tracker
+        module._resource_tracker._fd, module._resource_tracker._pid = fd, None
+
+    after_import("multiprocessing.resource_tracker", use_callers_tracker)
 
 
-def _clean_up(host: Host) -> None:
+def _stop_reporting(stack_fd: int) -> None:
+    """A fork's crash is not the worker's."""
+    if stack_fd != 2:
+        faulthandler.disable()
+
+
+def _clean_up(host: Host, supervisor: int) -> None:
+    """What an interpreter does at exit, in its order."""
     for step in (
         host.close,
-        *exit_hooks,
-        _dismiss_children,
+        threading._shutdown,  # type: ignore[attr-defined]
+        _limit_wait_for_children,
         atexit._run_exitfuncs,
-        control.flush_output,
+        _flush_files,
     ):
         try:
             step()
         except BaseException:
             traceback.print_exc()
+    if os.getppid() != supervisor:  # Then nobody else will end what we started.
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _limit_wait_for_children() -> None:
+    """`multiprocessing`'s exit hook would wait for ever for a child that nobody has stopped."""
+
+    def end_children() -> None:
+        deadline = monotonic() + _CHILDREN_SECONDS
+        for child in sys.modules["multiprocessing"].active_children():
+            child.join(0 if child.daemon else max(0, deadline - monotonic()))
+            child.terminate()
+            child.join(_CHILDREN_SECONDS)
+            child.kill()
+
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, end_children, exitpriority=0)
+
+
+def _flush_files() -> None:
+    """Frozen objects, and so the files that a fork of the caller inherited, are not listed."""
+    control.flush_output()
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                file.flush()

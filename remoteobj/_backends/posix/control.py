@@ -1,26 +1,75 @@
 """What the caller, the supervisor and the workers agree on."""
 
 import errno
-import json
+import marshal
 import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
 from contextlib import suppress
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 from remoteobj._wire.shm import REGION_BYTES, SharedFile, ShmRegion
+from remoteobj._wire.system import nameless_file
 
 # Orders to the supervisor: what to do, a ticket that is unique to one process, its index.
 ORDER = struct.Struct("<QQQ")
-START, INTERRUPT, KILL = range(3)
+START, INTERRUPT, ABORT, KILL = range(4)
+# SIGTERM must go on killing a worker outright. At SIGVTALRM it writes its stack, and then dies
+# with no core file. Windows has neither, and no workers.
+SIGNALS = {
+    order: getattr(signal, name, signal.SIGTERM)
+    for order, name in {INTERRUPT: "SIGUSR2", ABORT: "SIGVTALRM", KILL: "SIGKILL"}.items()
+}
+TICKET = struct.Struct("<Q")  # Ahead of each notice.
+TICK_SECONDS = 0.25
 
-# The supervisor answers in a table at the start of the transfer file: the caller can read it at
-# any time, from any thread. An entry holds pid, whether it ended, and exit code; or, with no pid,
-# why it could not start.
-_STATUS = struct.Struct("<iiq")
+# The supervisor answers at the start of the transfer file, which the caller can read at any time,
+# from any thread. Its clock comes first, and then a table. An entry holds pid, whether it ended,
+# and exit code; or, with no pid, why it could not start.
+_CLOCK, _STATUS = struct.Struct("<ddd"), struct.Struct("<iiq")
+_STACK_BYTES = 16 * 1024
+
+
+class GroupFds(NamedTuple):
+    """The descriptors that all the workers of a group inherit."""
+
+    transfer: int
+    memory: int
+    notices: int
+    tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
+    shared: list[int]  # Those that the factories refer to.
+
+    def all(self) -> list[int]:
+        tracker = [] if self.tracker is None else [self.tracker]
+        return [self.transfer, self.memory, self.notices, *tracker, *self.shared]
+
+
+class Clock(NamedTuple):
+    """The supervisor ticks regularly, so a long gap shows that the whole job was suspended."""
+
+    ticked: float = 0.0
+    paused: float = 0.0  # In all.
+    resumed: float = 0.0
+
+    def is_late(self) -> bool:
+        return self.ticked > 0 and monotonic() - self.ticked > 1.5 * TICK_SECONDS
+
+    def tick(self) -> "Clock":
+        is_late, now = self.is_late(), monotonic()
+        if is_late:
+            return Clock(now, self.paused + now - self.ticked, resumed=now)
+        return self._replace(ticked=now)
+
+
+def write_clock(file: SharedFile, clock: Clock) -> None:
+    os.pwrite(file.fd, _CLOCK.pack(*clock), 0)
+
+
+def read_clock(file: SharedFile) -> Clock:
+    return Clock(*_CLOCK.unpack(os.pread(file.fd, _CLOCK.size, 0).ljust(_CLOCK.size, b"\0")))
 
 
 def write_status(file: SharedFile, ticket: int, pid: int, code: int | None = None) -> None:
@@ -54,41 +103,75 @@ def is_living_worker(file: SharedFile, pid: int) -> bool:
 
 
 def _status_offset(ticket: int) -> int:
-    return ticket * _STATUS.size % REGION_BYTES
+    return 2 * _STATUS.size + ticket * _STATUS.size % (REGION_BYTES // 2)
 
 
 def regions(file: SharedFile, index: int) -> tuple[ShmRegion, ShmRegion]:
     """The regions to and from worker `index`. They follow the table in the sparse transfer file."""
     reused = (1 if index else 16) * 2**20  # A proxy has one worker, and a batch may have hundreds.
-    return ShmRegion(file, 2 * index + 1, reused), ShmRegion(file, 2 * index + 2, reused)
+    return ShmRegion(file, 3 * index + 1, reused), ShmRegion(file, 3 * index + 2, reused)
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    first, second = socket.socketpair()
+def stack_offset(index: int) -> int:
+    """Where worker `index` writes its Python stack as it dies."""
+    return (3 * index + 3) * REGION_BYTES
+
+
+def take_stack(file: SharedFile, index: int) -> str:
+    if text := os.pread(file.fd, _STACK_BYTES, stack_offset(index)).partition(b"\0")[0]:
+        os.pwrite(file.fd, bytes(len(text)), stack_offset(index))
+    lines = text.decode(errors="replace").partition("Extension modules")[0].splitlines()
+    package = os.path.dirname(str(sys.modules["remoteobj"].__file__))
+    unhelpful = f'  File "{package}{os.sep}', '  File "<string>"', "Fatal Python error"
+    return "\n".join(line for line in lines if line and not line.startswith(unhelpful))
+
+
+def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    first, second = socket.socketpair(type=kind)
     for end in first, second:
         end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
     return first, second
 
 
-def spawn(module: str, arguments: list[Any], fds: list[int], **options: Any) -> int:
-    """Run `module.main(*arguments)` in a new interpreter that imports as this one does."""
-    code = (
-        "import sys, json; sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1]); "
-        f"import {module} as module; module.main(*arguments)"
-    )
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    state = json.dumps([list(map(str, sys.path)), list(map(str, sys.argv[:1])), arguments])
-    # -P: a `json.py` in the working folder must not stand in for the real one.
-    command = [sys.executable, *flags, "-P", "-c", code, state]
+class Program:
+    """`module.main(*arguments)`, for a new interpreter with this one's flags and command line."""
+
+    def __init__(self, module: str, arguments: list[Any], search_path: list[str]) -> None:
+        self._module, self.arguments = module, arguments
+        self._search_path, self._argv = list(map(str, search_path)), list(map(str, sys.argv))
+
+    def command(self) -> tuple[list[str], int]:
+        """The command line, and a descriptor that it must inherit: that has no limit on size."""
+        import subprocess
+
+        code = (
+            "import marshal, sys\n"
+            "with open(int(sys.argv[1]), 'rb') as file:\n"
+            "    sys.path[:], sys.argv[:], arguments = marshal.load(file)\n"
+            f"import {self._module} as module; module.main(*arguments)"
+        )
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        fd = nameless_file()
+        os.pwrite(fd, marshal.dumps((self._search_path, self._argv, self.arguments)), 0)
+        return [sys.executable, *flags, "-c", code, str(fd)], fd
+
+
+def spawn(program: Program, fds: list[int], **options: Any) -> int:
+    import subprocess  # Here, because most workers start without it.
+
+    command, fd = program.command()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         # The child inherits this, or `stty tostop` would stop it if it printed while starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, **options)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[fd, *fds], process_group=0, **options
+        )
         process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
         return process.pid
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(fd)
 
 
 def flush_output() -> None:

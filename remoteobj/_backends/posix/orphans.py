@@ -9,7 +9,6 @@ import os
 import signal
 from collections.abc import Container
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic, sleep
 
 from remoteobj._wire.system import on_linux
@@ -34,7 +33,7 @@ def end(of_worker: int | None, spare: Container[int]) -> None:
     doomed: set[int] = set()
     # Each death hands us that process's own children, so go round until there are none.
     while on_linux() and monotonic() < deadline:
-        doomed |= {pid for pid in _children() if pid not in spare and _came_from(pid, of_worker)}
+        doomed |= {pid for pid in children() if pid not in spare and _came_from(pid, of_worker)}
         if not doomed:
             return
         for pid in list(doomed):
@@ -45,9 +44,10 @@ def end(of_worker: int | None, spare: Container[int]) -> None:
         sleep(0.001)
 
 
-def _children() -> list[int]:
+def children() -> list[int]:
     try:
-        return list(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
+        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+            return list(map(int, file.read().split()))
     except OSError:
         return []
 
@@ -56,7 +56,8 @@ def _came_from(pid: int, worker: int | None) -> bool:
     try:
         if worker is None or os.getpgid(pid) == worker:
             return True
-        environ = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            environ = file.read().split(b"\0")
     except OSError:
         return False
     return f"{_MARK}={worker}".encode() in environ

@@ -1,37 +1,54 @@
 """The process that starts workers, reports their end, and outlives the caller to end them."""
 
+import atexit
 import errno
 import gc
-import importlib
+import logging
 import os
 import select
 import signal
 import socket
-import threading
+import sys
 import traceback
+import weakref
 from contextlib import suppress
 from io import FileIO
 from time import monotonic
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.posix import child, control, orphans
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import on_linux
+from remoteobj._wire.system import fill_standard_fds, on_linux
 
-_TICK_SECONDS = 0.25
 _ORPHAN_SECONDS = 1.5  # How long the workers of a dead caller get to close their objects.
+_STOP_SIGNALS = "SIGTERM", "SIGHUP"
 
 
-def main(caller: int, orders: int, transfer: int, memory: int, preload: list[str]) -> NoReturn:
-    supervisor = Supervisor(caller, orders, transfer, memory)
+def main(caller: int, orders: int, group: Any, modules: list[str], is_retry: bool = False) -> None:
+    """Returns only in a worker, whose interpreter then exits in the usual way."""
+    fds = control.GroupFds(*group)
+    supervisor = Supervisor(caller, orders, fds)
     can_fork = on_linux()  # macOS's system libraries do not survive a fork.
-    if can_fork and preload:
-        supervisor.import_modules(preload)
-        can_fork = _is_single_threaded()
-    supervisor.run(can_fork)
+    if can_fork and modules:
+        from remoteobj._backends.posix.preload import import_for_all
+
+        again, environ = control.Program(__name__, [], sys.path), dict(os.environ)
+        if (packages := import_for_all(modules, supervisor.is_unwanted)) is not None:
+            # The fault is mostly with the user's own modules, and the time with the others.
+            again.arguments = [caller, orders, group, [] if is_retry else packages, True]
+            weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # Temporary folders go.
+            command, fd = again.command()
+            for each in fd, orders, *fds.all():
+                os.set_inheritable(each, True)
+            control.flush_output()
+            os.execve(command[0], command, environ)
+    child.main(*supervisor.run(can_fork))
 
 
-def main_in_fork(environ: dict[str, str], caller: int, *fds: int) -> NoReturn:
+def main_in_fork(
+    environ: dict[str, str], caller: int, orders: int, fds: control.GroupFds
+) -> NoReturn:
     """Shed what belongs to the caller, of which this process is a fork, then supervise."""
     gc.freeze()  # The caller's garbage is not ours to finalise.
     signal.set_wakeup_fd(-1)
@@ -42,12 +59,33 @@ def main_in_fork(environ: dict[str, str], caller: int, *fds: int) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environ.clear()
     os.environ.update(environ)
-    Supervisor(caller, *fds).run(can_fork=True)
+    for logger in logging.root, *logging.root.manager.loggerDict.values():
+        vars(logger)["handlers"] = []  # Records reach them in the caller.
+    arguments = Supervisor(caller, orders, fds).run(can_fork=True)
+    _shed_exit_hooks()
+    child.main(*arguments)
+    os._exit(0)  # The rest of the stack is the caller's.
+
+
+def _shed_exit_hooks() -> None:
+    """Drop the caller's, and keep those that modules register only once, on import."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    if util := sys.modules.get("multiprocessing.util"):
+        vars(sys.modules["multiprocessing.process"])["_children"] = set()
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+        atexit.register(util._exit_function)
+    for hook in exit_hooks:
+        atexit.register(hook)
 
 
 def signal_worker(pid: int, order: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, signal.SIGKILL if order == control.KILL else child.INTERRUPT_SIGNAL)
+        os.kill(pid, control.SIGNALS[order])
         if order == control.KILL:
             os.killpg(pid, signal.SIGKILL)
 
@@ -67,82 +105,75 @@ def _leave_terminal() -> None:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 
-def _is_single_threaded() -> bool:
-    """Whether the imports have left no thread whose locks a fork would inherit."""
-    if threading.active_count() > 1:
-        return False
-    if len(os.listdir("/proc/self/task")) > 1:
-        # Some pools, such as OpenBLAS's, stop themselves for a fork. See which are left.
-        if not (pid := os.fork()):
-            os._exit(0)
-        os.waitpid(pid, 0)
-    return len(os.listdir("/proc/self/task")) == 1
-
-
 class _Worker(NamedTuple):
     ticket: int
     requests: FileIO
     replies: FileIO
 
 
+class _Forked(BaseException):
+    """Takes a new worker out of the supervisor's loop. It holds the arguments of `child.main`."""
+
+
 class Supervisor:
-    def __init__(self, caller: int, orders: int, transfer: int, memory: int) -> None:
+    def __init__(self, caller: int, orders: int, fds: control.GroupFds) -> None:
+        fill_standard_fds()
         _leave_terminal()
-        for fd in orders, transfer, memory:
+        for fd in orders, *fds.all():
             os.set_inheritable(fd, False)
-        self._caller = caller
+        self._caller, self._fds, self._transfer = caller, fds, SharedFile(fds.transfer)
         self._orders = socket.socket(fileno=orders)
         self._orders.setblocking(True)
-        self._transfer, self._memory = SharedFile(transfer), memory
         self._children: dict[int, _Worker] = {}
         # Kept open until the worker is replaced, so that the caller never gets a SIGPIPE.
         self._request_pipes: dict[int, FileIO] = {}
         self._wakeup, self._waker = control.socket_pair()
+        self._clock = control.read_clock(self._transfer)._replace(ticked=0.0)
+        self._is_stopping = False
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for number in signal.SIGINT, signal.SIGCHLD:
             signal.signal(number, lambda *_: None)
 
-    def import_modules(self, names: list[str]) -> None:
-        """Import once what every worker would. Those that fail are the workers' to report."""
+    def is_unwanted(self) -> bool:
         hangup = select.poll()
         hangup.register(self._orders, select.POLLRDHUP)
+        return os.getppid() != self._caller or bool(hangup.poll(0))
 
-        def exit_if_unwanted(*_: object) -> None:
-            if os.getppid() != self._caller or hangup.poll(0):
-                os.killpg(0, signal.SIGKILL)
-
-        signal.signal(signal.SIGALRM, exit_if_unwanted)
-        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
-        for name in names:
-            with suppress(BaseException):
-                importlib.import_module(name)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-    def run(self, can_fork: bool) -> NoReturn:
+    def run(self, can_fork: bool) -> tuple[Any, ...]:
+        """Returns only in a new worker, with the arguments of `child.main`."""
         try:
             gc.freeze()  # Or each worker's collector would copy every page that it shares.
             orphans.adopt()
             self._waker.setblocking(False)
             signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
-            signal.signal(signal.SIGCHLD, lambda *_: None)
+            self._handle_stop_signals(lambda *_: setattr(self, "_is_stopping", True))
             # The parent's id tells of its death even if a fork of it holds the socket open.
-            while os.getppid() == self._caller:
+            while os.getppid() == self._caller and not self._is_stopping:
                 if self._sleep(self._orders) and not self._obey(can_fork):
                     break
+        except _Forked as forked:
+            return forked.args
         except BaseException:
             traceback.print_exc()
-        finally:
+        try:
             self._end_everything()
+        finally:
             os._exit(0)
+
+    def _handle_stop_signals(self, handler: Any) -> None:
+        for number in (getattr(signal, name) for name in _STOP_SIGNALS):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+                signal.signal(number, handler)
 
     def _sleep(self, *watched: socket.socket) -> bool:
         """Wait for a tick, a child's end or one of `watched`; return whether it was that."""
         poller = select.poll()
         for source in self._wakeup, *watched:
             poller.register(source, select.POLLIN)
-        ready = dict(poller.poll(_TICK_SECONDS * 1000))
+        ready = dict(poller.poll(control.TICK_SECONDS * 1000))
+        self._clock = self._clock.tick()
+        control.write_clock(self._transfer, self._clock)
         if ready.pop(self._wakeup.fileno(), None):
             self._wakeup.recv(4096)
         self._reap()
@@ -170,13 +201,15 @@ class Supervisor:
         if index in self._request_pipes:
             self._request_pipes[index].close()
         self._request_pipes[index] = worker.requests
-        fds = [worker.requests.fileno(), worker.replies.fileno(), self._transfer.fd, self._memory]
+        pipes = [worker.requests.fileno(), worker.replies.fileno()]
         control.flush_output()
         try:
             if not can_fork:
-                pid = control.spawn(child.__name__, [index, *fds], fds, process_group=0)
+                arguments = [index, worker.ticket, *pipes, *self._fds]
+                program = control.Program(child.__name__, arguments, sys.path)
+                pid = control.spawn(program, pipes + self._fds.all())
             elif not (pid := os.fork()):
-                self._become_worker(index, fds)
+                self._become_worker(worker, index)
         except OSError as error:
             control.write_status(self._transfer, worker.ticket, 0, error.errno)
             worker.replies.close()
@@ -184,21 +217,23 @@ class Supervisor:
         self._children[pid] = worker
         control.write_status(self._transfer, worker.ticket, pid)
 
-    def _become_worker(self, index: int, fds: list[int]) -> NoReturn:
+    def _become_worker(self, worker: _Worker, index: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._handle_stop_signals(signal.SIG_DFL)
             for end in self._orders, self._wakeup, self._waker:
                 end.close()
             for sibling in self._children.values():
                 sibling.replies.close()
-            for other, pipe in self._request_pipes.items():
-                if other != index:
-                    pipe.close()
-            child.main(index, *fds)
-        finally:
+            # Descriptors that no file of the supervisor's owns.
+            pipes = os.dup(worker.requests.fileno()), os.dup(worker.replies.fileno())
+            for pipe in worker.replies, *self._request_pipes.values():
+                pipe.close()
+        except BaseException:
             os._exit(1)
+        raise _Forked(index, worker.ticket, *pipes, *self._fds)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

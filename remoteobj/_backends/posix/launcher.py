@@ -1,0 +1,289 @@
+"""The caller's side of local workers: their supervisor, and the transport to each."""
+
+import itertools
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+from remoteobj._backends import streams
+from remoteobj._backends.base import ExitInfo, Factory
+from remoteobj._backends.bootstrap import Bootstraps
+from remoteobj._backends.posix import control, supervisor
+from remoteobj._backends.sharing import SharedFds
+from remoteobj._wire import script
+from remoteobj._wire.channel import Channel
+from remoteobj._wire.serialize import introduce
+from remoteobj._wire.shm import SharedFile
+from remoteobj._wire.system import fill_standard_fds, pipe
+
+_SUPERVISOR_EXIT_SECONDS = 1.5
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_LARGEST_NOTICE = 2**18  # More than the socket takes.
+
+_inherited_factories: Sequence[Factory] = ()
+
+
+class LaunchOptions(NamedTuple):
+    forks_caller: bool
+    environ: dict[str, str]
+    extra_path: list[str]  # What the backend's own `environ` has in PYTHONPATH.
+    initializer: Callable[[], object] | None
+    start_timeout: float
+    rewards_spinning: bool
+
+
+class ProcessLauncher:
+    def __init__(self, factories: Sequence[Factory], options: LaunchOptions) -> None:
+        fill_standard_fds()
+        self._factories, self._options, self._tickets = factories, options, itertools.count()
+        self._supervisor: _Supervisor | None = None
+        self._folder: str | None = None
+        with suppress(FileNotFoundError):
+            self._folder = os.getcwd()
+        with ExitStack() as stack:
+            self._shared_fds = SharedFds()
+            stack.callback(self._shared_fds.close)
+            if options.forks_caller:
+                self._roots, self._starts = streams.roots_for_launch(), Counter[int]()
+            else:
+                self._bootstraps = Bootstraps(factories, options.initializer, self._shared_fds)
+            self.memory = SharedFile()
+            stack.callback(self.memory.close)
+            self.transfer = SharedFile()
+            stack.callback(self.transfer.close)
+            self.notices = _Notices()
+            stack.callback(self.notices.close)
+            self._files = stack.pop_all()
+
+    def bootstrap(self, index: int) -> Factory:
+        if not self._options.forks_caller:
+            return self._bootstraps.for_worker(index)
+        self._starts[index] += 1
+        seeds = streams.seeds_for_worker(self._roots, index, self._starts[index])
+        return partial(_build_inherited, index, seeds)
+
+    def start(self, index: int) -> "_ProcessTransport":
+        fill_standard_fds()
+        if self._supervisor is not None and self._supervisor.has_ended():
+            self._supervisor.close()
+            self._supervisor = None
+        if self._supervisor is None:
+            run = self._fork_supervisor if self._options.forks_caller else self._spawn_supervisor
+            self._supervisor = _Supervisor(run, self._options.start_timeout)
+        transport = _ProcessTransport(self, self._supervisor, next(self._tickets), index)
+        transport.rewards_spinning = self._options.rewards_spinning
+        return transport
+
+    def _group_fds(self, copy: Callable[[int], int]) -> control.GroupFds:
+        module = sys.modules.get("multiprocessing.resource_tracker")
+        return control.GroupFds(
+            transfer=copy(self.transfer.fd),
+            memory=copy(self.memory.fd),
+            notices=copy(self.notices.writer.fileno()),
+            tracker=module._resource_tracker._fd if module else None,
+            shared=list(self._shared_fds.by_original.values()),
+        )
+
+    def _spawn_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
+        fds, folder = self._group_fds(int), self._folder
+        arguments = [os.getpid(), theirs.fileno(), tuple(fds), self._bootstraps.common_modules]
+        return control.spawn(
+            control.Program(supervisor.__name__, arguments, self._options.extra_path + sys.path),
+            [theirs.fileno(), *fds.all()],
+            env=self._options.environ,
+            cwd=folder if folder and os.path.isdir(folder) else None,
+        )
+
+    def _fork_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
+        global _inherited_factories
+        caller, initializer = os.getpid(), self._options.initializer
+        classes = [value for value in script.namespace().values() if isinstance(value, type)]
+        fingerprints = introduce([initializer, *self._factories, *classes])
+        control.flush_output()
+        with ExitStack() as copies:  # A fork closes every launcher's own descriptors.
+
+            def copy(fd: int) -> int:
+                copies.callback(os.close, fd := os.dup(fd))
+                return fd
+
+            orders, fds = copy(theirs.fileno()), self._group_fds(copy)
+            if pid := os.fork():
+                return pid
+            try:
+                _inherited_factories = [partial(_build, initializer, f) for f in self._factories]
+                script.depth, script.received = script.depth + 1, fingerprints
+                sys.path[:0] = self._options.extra_path
+                ours.close()
+                theirs.close()
+                supervisor.main_in_fork(self._options.environ, caller, orders, fds)
+            finally:
+                os._exit(1)
+
+    def slow_start_advice(self) -> str:
+        return "If it needs longer, pass backend=ProcessBackend(start_timeout=...)."
+
+    def close(self) -> None:
+        try:
+            if self._supervisor is not None:
+                self._supervisor.close()
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.socket.close()
+        self._files.close()
+
+
+def _build(initializer: Callable[[], object] | None, factory: Factory) -> Any:
+    if initializer is not None:
+        initializer()
+    return factory()
+
+
+def _build_inherited(index: int, seeds: streams.Seeds) -> Any:
+    streams.seed_streams(seeds)
+    return _inherited_factories[index]()
+
+
+class _Notices:
+    """The one socket on which all workers send their log records and warnings."""
+
+    def __init__(self) -> None:
+        self._reader, self.writer = control.socket_pair(socket.SOCK_DGRAM)
+        self.writer.setblocking(False)
+        self._by_ticket: dict[int, deque[bytes]] = {}
+        self._lock = threading.RLock()
+
+    def take(self, ticket: int) -> Sequence[bytes]:
+        with self._lock:
+            with suppress(OSError):
+                for _ in range(4096):  # A flood must not keep us here.
+                    data = self._reader.recv(_LARGEST_NOTICE, socket.MSG_DONTWAIT)
+                    (sender,) = control.TICKET.unpack_from(data)
+                    waiting = self._by_ticket.setdefault(sender, deque(maxlen=10_000))
+                    waiting.append(data[control.TICKET.size :])
+            return self._by_ticket.pop(ticket, ())
+
+    def close(self) -> None:
+        self._lock = threading.RLock()  # In a fork, whoever held it is not here.
+        self._reader.close()
+        self.writer.close()
+
+
+class _Supervisor:
+    """The caller's handle on a supervisor process."""
+
+    def __init__(self, run: Callable[[socket.socket, socket.socket], int], seconds: float) -> None:
+        self.socket, theirs = control.socket_pair()
+        try:
+            with theirs:
+                self.pid = run(self.socket, theirs)
+        except BaseException:
+            self.socket.close()
+            raise
+        self.socket.settimeout(min(seconds, 1e6))
+
+    def order(self, what: int, ticket: int, index: int = 0, fds: Sequence[int] = ()) -> bool:
+        """Return whether the supervisor was there to take the order."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+        try:
+            self.socket.sendmsg([control.ORDER.pack(what, ticket, index)], rights, _NO_SIGPIPE)
+        except (ConnectionError, TimeoutError):
+            return False
+        return True
+
+    def has_ended(self, seconds: float = 0.0) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)  # It never writes, so this means the end.
+        return bool(poller.poll(seconds * 1000))
+
+    def close(self) -> None:
+        if self.socket.fileno() < 0:
+            return
+        try:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+            self.has_ended(_SUPERVISOR_EXIT_SECONDS)
+        finally:  # Also after Ctrl-C, or it would be left a zombie.
+            if not self.has_ended(_SUPERVISOR_EXIT_SECONDS):
+                os.kill(self.pid, signal.SIGKILL)
+            with self.socket, suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
+                os.waitpid(self.pid, 0)
+
+
+class _ProcessTransport(Channel):
+    rewards_spinning = False
+
+    def __init__(self, launcher: ProcessLauncher, owner: _Supervisor, ticket: int, index: int):
+        self._supervisor, self._ticket, self._index = owner, ticket, index
+        self._transfer, self._notices = launcher.transfer, launcher.notices
+        self._pauses_counted = control.read_clock(self._transfer).paused
+        with ExitStack() as theirs, ExitStack() as ours:
+            their_reader, writer = pipe()
+            theirs.push(their_reader)
+            ours.push(writer)
+            reader, their_writer = pipe()
+            theirs.push(their_writer)
+            ours.push(reader)
+            owner.order(
+                control.START, ticket, index, [their_reader.fileno(), their_writer.fileno()]
+            )
+            to_worker, to_caller = control.regions(self._transfer, index)
+            super().__init__(reader, writer, to_caller, to_worker)
+            ours.pop_all()
+
+    def has_ended(self) -> bool:
+        return control.read_status(self._transfer, self._ticket)[1] is not None
+
+    def interrupt(self) -> None:
+        self._signal(control.INTERRUPT)
+
+    def take_notices(self) -> Sequence[bytes]:
+        return self._notices.take(self._ticket)
+
+    def paused_seconds(self, since: float) -> float:
+        give_up = monotonic() + 2 * control.TICK_SECONDS
+        while (clock := control.read_clock(self._transfer)).is_late() and monotonic() < give_up:
+            sleep(0.01)  # We may have been resumed before the supervisor.
+        new, self._pauses_counted = clock.paused - self._pauses_counted, clock.paused
+        return max(0, min(new, clock.resumed - since))
+
+    def abort(self) -> None:
+        self._signal(control.ABORT)
+
+    def kill(self) -> None:
+        self._signal(control.KILL)
+
+    def _signal(self, what: int) -> None:
+        # The supervisor knows if the pid is still this worker's. Without it, a lock tells.
+        if self._supervisor.socket.fileno() < 0 or not self._supervisor.order(what, self._ticket):
+            pid, _ = control.read_status(self._transfer, self._ticket)
+            if pid and control.is_living_worker(self._transfer, pid):
+                supervisor.signal_worker(pid, what)
+
+    def exit_info(self) -> ExitInfo:
+        pid, code = control.read_status(self._transfer, self._ticket)
+        if not pid:
+            reason = os.strerror(code) if code else "see its error output"
+            return ExitInfo("failed to start", reason=reason)
+        if code is None:
+            return ExitInfo("ended")
+        if code >= 0:
+            return ExitInfo(f"exited with code {code}", code)
+        if -code == control.SIGNALS[control.ABORT]:
+            code = -signal.SIGKILL  # To the user, it was killed all the same.
+        name = {int(number): number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+        reason = "the system may have run out of memory" if -code == signal.SIGKILL else ""
+        stack = control.take_stack(self._transfer, self._index)
+        return ExitInfo(f"was killed by {name}", code, reason, stack)

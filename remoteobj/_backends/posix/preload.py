@@ -1,0 +1,109 @@
+"""Importing once, in the supervisor, what every worker would import.
+
+That is only an optimisation, and must not show. If the imports leave anything that forks would
+share or lose, the supervisor starts again without them, and each worker imports for itself.
+"""
+
+import atexit
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from remoteobj._backends.imports import file_of, is_users
+from remoteobj._backends.posix import orphans
+
+_CHECK_SECONDS = 0.25
+_OWN_STATE = {"Random", "Generator", "RandomState", "TemporaryDirectory", "UUID"}
+
+
+class _ProcessState(NamedTuple):
+    open_files: dict[int, str]
+    shared_maps: list[str]
+    signal_handlers: list[object]
+    has_timer: bool
+    children: list[int]
+
+
+def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[str] | None:
+    """Return `None` if this process may be forked now; or else the installed packages it loaded.
+
+    Imports that fail are the workers' to report.
+    """
+    before, known = _process_state(), set(sys.modules)
+    done, has_exit_hook, register = threading.Event(), False, atexit.register
+
+    def exit_if_unwanted() -> None:
+        while not done.wait(_CHECK_SECONDS):
+            if is_unwanted():
+                os.killpg(0, signal.SIGKILL)
+
+    def note_exit_hook(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_exit_hook  # A library's own are inherited, and run in each worker.
+        has_exit_hook |= is_users(sys._getframe(1).f_code.co_filename)
+        return register(*args, **kwargs)
+
+    watchdog = threading.Thread(target=exit_if_unwanted, daemon=True)
+    watchdog.start()
+    atexit.register = note_exit_hook
+    for name in names:
+        with suppress(BaseException):
+            importlib.import_module(name)
+    atexit.register = register
+    done.set()
+    watchdog.join()
+
+    new = {name: module for name, module in list(sys.modules.items()) if name not in known}
+    own = [module for module in new.values() if is_users(file_of(module))]
+    after = _process_state()
+    left_nothing = after == before and not has_exit_hook and not any(map(_has_own_state, own))
+    if left_nothing and _is_single_threaded(watchdog):
+        return None
+    for fd in after.open_files.keys() - before.open_files.keys():
+        os.set_inheritable(fd, False)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    orphans.end(of_worker=None, spare=())
+    files = {name: file_of(module) for name, module in new.items() if "." not in name}
+    return [name for name, file in files.items() if file.endswith(".py") and not is_users(file)]
+
+
+def _process_state() -> _ProcessState:
+    open_files = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # That of the listing itself.
+            open_files[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    with open("/proc/self/maps") as maps:
+        shared_maps = [line for line in maps if line.split()[1] == "rw-s"]
+    handlers: list[object] = [signal.getsignal(number) for number in signal.valid_signals()]
+    has_timer = any(signal.getitimer(signal.ITIMER_REAL))
+    return _ProcessState(open_files, shared_maps, handlers, has_timer, orphans.children())
+
+
+def _has_own_state(module: object) -> bool:
+    """Whether a module keeps something that each process is meant to have its own of."""
+    pid = os.getpid()
+    return any(
+        type(value).__name__ in _OWN_STATE
+        or (type(value) is int and value == pid)
+        or (type(value) is str and len(value) < 256 and str(pid) in value)
+        for value in list(vars(module).values())
+    )
+
+
+def _is_single_threaded(ended: threading.Thread) -> bool:
+    """Whether the imports have left no thread whose locks a fork would inherit."""
+
+    def others() -> set[str]:
+        return set(os.listdir("/proc/self/task")) - {str(os.getpid()), str(ended.native_id)}
+
+    if threading.active_count() > 1:
+        return False
+    if others():  # Some pools, such as OpenBLAS's, stop themselves for a fork. See which are left.
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
+    return not others()

@@ -1,0 +1,161 @@
+"""Catches a worker's log records and warnings, for the caller to show as its own.
+
+Each becomes a notice. That goes out at once if the backend has a way, so that a crash cannot lose
+it, and otherwise with the next reply.
+"""
+
+import logging
+import marshal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
+from remoteobj._wire.system import after_fork
+
+# By logger name, "" being the root: its level, and where its handlers write.
+LoggerSettings = dict[str, tuple[int, list[str]]]
+
+_LONGEST_TEXT, _MOST_BYTES = 50_000, 4 * 2**20
+
+
+class Noticed(NamedTuple):
+    """A result that notices have come ahead of, or come with."""
+
+    notices: list[bytes]
+    result: Any
+
+
+class CaughtWarning(NamedTuple):
+    text: str
+    categories: list[Sealed]  # Its class, and then the nearest that is built in.
+    filename: str
+    lineno: int
+    module: str | None
+
+
+def destination(handler: logging.Handler) -> str:
+    """Where a handler writes, if that is a place that two processes can share; or else ""."""
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    stream = getattr(handler, "stream", None)
+    return "console" if stream is not None and stream in (sys.stdout, sys.stderr) else ""
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+class LogCapture:
+    """`send` takes a notice if it can do so without waiting, and returns whether it did."""
+
+    # Which env is running now. Asked only when there is a notice, so a quiet step pays nothing.
+    find_env: Callable[[], int | None] = staticmethod(lambda: None)
+
+    def __init__(self, send: Callable[[bytes], bool]) -> None:
+        self.has_notices = False
+        self._send, self._lock = send, threading.RLock()
+        self._waiting: deque[bytes] = deque()
+        self._waiting_bytes = self._dropped = 0
+        self._settings: LoggerSettings = {}
+
+    def install(self) -> None:
+        def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+            self._on_record(logger, record)
+
+        after_fork(self._leave_to_parent)
+        logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+        warnings.showwarning = self._on_warning
+        warnings.resetwarnings()  # The caller's filters decide.
+        warnings.simplefilter("always", append=True)
+
+    def configure(self, settings: LoggerSettings) -> None:
+        """Follow the caller's changes, and leave alone what only the worker has set."""
+        for name in self._settings.keys() | settings.keys():
+            level, _ = settings.get(name, (logging.NOTSET, []))
+            if level != self._settings.get(name, (logging.NOTSET, []))[0] or not self._settings:
+                logging.getLogger(name).setLevel(level)
+        self._settings = settings
+
+    def take_notices(self) -> list[bytes]:
+        """Those that have not gone out yet."""
+        with self._lock:
+            notices, dropped = list(self._waiting), self._dropped
+            self._waiting.clear()
+            self.has_notices, self._waiting_bytes, self._dropped = False, 0, 0
+        if dropped:
+            text = f"{dropped} log records and warnings were dropped: too many came in one command"
+            fields = {"name": "remoteobj", "levelno": logging.WARNING, "levelname": "WARNING"}
+            notices.append(marshal.dumps(("record", None, fields | {"msg": text})))
+        return notices
+
+    def _leave_to_parent(self) -> None:
+        self._lock = threading.RLock()
+        self.take_notices()
+
+    def _on_record(self, logger: logging.Logger | None, record: logging.LogRecord) -> None:
+        was_shown = False
+        while logger:  # Handlers that only the worker has go on working.
+            _, in_caller = self._settings.get(logger.name if logger.parent else "", (0, []))
+            for handler in logger.handlers:
+                if record.levelno >= handler.level and destination(handler) not in in_caller:
+                    handler.handle(record)
+                    was_shown |= destination(handler) == "console"
+            logger = logger.parent if logger.propagate else None
+        try:
+            text = record.getMessage()
+        except Exception as error:  # Logging never raises.
+            text = f"{record.msg!r} could not be formatted: {error!r}"
+        if record.exc_info and not record.exc_text:
+            record.exc_text = logging.Formatter().formatException(record.exc_info)
+        fields = vars(record) | {"msg": text, "args": None, "exc_info": None}
+        self._post("record", _as_plain(fields | {"was_shown": was_shown}))
+
+    def _on_warning(
+        self, message: Any, category: type, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        categories = []
+        for kind in category, next(c for c in category.__mro__ if c.__module__ == "builtins"):
+            with suppress(*PICKLING_ERRORS):
+                categories.append(seal(dumps(kind)))
+        own = (frame for frame in frames() if frame.f_code.co_filename == filename)
+        module = next((frame.f_globals.get("__name__") for frame in own), None)
+        caught = CaughtWarning(_as_plain(str(message)), categories, filename, lineno, module)
+        self._post("warning", tuple(caught))
+
+    def _post(self, kind: str, content: Any) -> None:
+        notice = marshal.dumps((kind, self.find_env(), content))
+        with self._lock:
+            self.has_notices = True
+            if self._waiting_bytes > _MOST_BYTES:
+                self._dropped += 1
+            else:
+                self._waiting.append(notice)
+                self._waiting_bytes += len(notice)
+            while self._waiting and self._send(self._waiting[0]):
+                self._waiting_bytes -= len(self._waiting.popleft())
+
+
+def _as_plain(value: Any, depth: int = 4) -> Any:
+    """`value`, with the text of whatever the caller might be unable to rebuild."""
+    kind = type(value)
+    if kind in ATOMS:
+        return value[:_LONGEST_TEXT] if kind in (str, bytes) else value
+    if isinstance(value, float):  # Such as NumPy's.
+        return float(value)
+    if depth and kind is dict:
+        return {_as_plain(key, 0): _as_plain(item, depth - 1) for key, item in value.items()}
+    if depth and kind in (list, tuple):
+        return kind(_as_plain(item, depth - 1) for item in value)
+    try:
+        return str.__str__(str(value))[:_LONGEST_TEXT]
+    except Exception:
+        return f"<{kind.__name__}>"

@@ -1,0 +1,121 @@
+"""The user's script, as a worker has it: one namespace, which is the worker's `__main__`.
+
+The script never runs there. Each of its functions arrives with the globals that it uses, and with
+a fingerprint of each. A global is replaced only if its fingerprint is new, so what a worker has
+changed stays changed until the caller changes it too.
+"""
+
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pickle import PickleBuffer
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+Fingerprints = dict[str, object]
+
+CACHED_FUNCTION = type(functools.cache(len))
+_COPY = "_remoteobj_copy"  # Marks the globals of a function that a worker has sent back.
+
+depth = 0  # How many callers there are above this process.
+received: Fingerprints = {}
+_serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_next_serial = itertools.count()  # Unlike an id, never that of an earlier definition.
+
+
+def namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def is_scripts(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__") == "__main__" and _COPY not in function.__globals__
+
+
+def own_name(definition: Any) -> dict[str, Any]:
+    """The global that names a top-level function or class of the script, if it is one."""
+    name = definition.__qualname__
+    is_named = definition.__module__ == "__main__" and namespace().get(name) is definition
+    return {name: definition} if is_named else {}
+
+
+class Globals:
+    """Unpickles as a worker's script namespace; anywhere else, as a dict that is no one's."""
+
+    def __init__(self, module_attributes: dict[str, Any]) -> None:
+        self._attributes = module_attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _choose_globals, (depth, self._attributes | {_COPY: True})
+
+
+def _choose_globals(senders_depth: int, copy: dict[str, Any]) -> dict[str, Any]:
+    return namespace() if senders_depth < depth else copy
+
+
+def merge(target: dict[str, Any], values: dict[str, Any], fingerprints: Fingerprints) -> None:
+    if target is not namespace():
+        target.update(values)
+        return
+    for name, value in values.items():
+        if name not in target or received.get(name) != fingerprints[name]:
+            target[name], received[name] = value, fingerprints[name]
+
+
+class TooLarge(Exception):
+    pass
+
+
+def fingerprint(value: Any, most_bytes: int) -> bytes:
+    """Differs whenever `value` has been changed or replaced. Raises if it cannot be pickled."""
+    import hashlib  # Here, because most workers start without it.
+
+    digest = hashlib.sha1(usedforsecurity=False)
+
+    def write(data: Any) -> None:
+        nonlocal most_bytes
+        if (most_bytes := most_bytes - memoryview(data).nbytes) < 0:
+            raise TooLarge
+        digest.update(data.raw() if isinstance(data, PickleBuffer) else data)
+
+    _Fingerprinter(SimpleNamespace(write=write), 5).dump(value)
+    return digest.digest()
+
+
+class _Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
+    """Its pickles are never loaded. Code stands for itself, without the globals that it uses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is int or not isinstance(
+            value, type | FunctionType | ModuleType | CACHED_FUNCTION
+        ):
+            return reduce_cached(value)
+        serial = _serials.setdefault(value, next(_next_serial))
+        if type(value) is not FunctionType or not is_scripts(value):
+            return int, (serial,)
+        closure = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # An empty one.
+                closure.append(cell.cell_contents)
+        return int, (serial,), (closure, value.__defaults__, vars(value))
+
+
+def reduce_cached(value: Any) -> Any:
+    """What `functools` makes of a script's function, with an empty cache; or `NotImplemented`."""
+    if type(value) is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if type(value) is CACHED_FUNCTION:
+        found: Any = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+        for name in value.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if found is not value:
+            return _cache, (value.__wrapped__, value.cache_parameters())
+    return NotImplemented
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
