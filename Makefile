@@ -5,9 +5,9 @@ PIP := $(BIN)/python -m pip install --quiet
 HERMETIC := $(BIN)/python tools/hermetic.py
 # More jobs than cores, because most tests wait for a process or a time limit.
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
-CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults
+CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults tests/workers
 
-.PHONY: demo test test-all test-rest test-core lint soak stress bench bench-ray
+.PHONY: demo test test-all test-rest test-core test-bounds lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
@@ -25,6 +25,19 @@ test-rest: $(VENV)/.test-all
 # For other Pythons: make test-core PYTHON=python3.13 VENV=.venv-3.13
 test-core: $(VENV)/.test-core
 	$(PYTEST) $(CORE_TESTS)
+
+# The newest Python, and the oldest of all that setup.cfg allows. Needs both interpreters.
+NEWEST_PYTHON ?= python3.14
+OLDEST_PYTHON ?= python3.11
+test-bounds: .venv-oldest/.pinned
+	$(MAKE) test-core PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest
+	$(MAKE) test-core VENV=.venv-oldest CORE_TESTS='$(CORE_TESTS) tests/compat/test_gymnasium.py'
+
+.venv-oldest/.pinned: setup.cfg
+	$(MAKE) .venv-oldest/.test-core PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet minigrid \
+		$$(sed -En 's/^ +(cloudpickle|numpy|gymnasium)>=/\1==/p' setup.cfg)
+	touch $@
 
 lint: $(VENV)/.test-all
 	$(BIN)/ruff check .

@@ -4,11 +4,14 @@ import importlib
 import itertools
 import os
 import pkgutil
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from multiprocessing.managers import BaseManager
+from subprocess import PIPE
 from typing import Any
 from unittest import mock
 
@@ -199,3 +202,30 @@ def manager_call(method: str) -> Iterator[Timer]:
     manager: Any
     with BaseManager() as manager:
         yield partial(seconds_per_call, partial(getattr(manager.Target(), method), 1))
+
+
+@contextmanager
+def _in_a_small_script(statement: str) -> Iterator[Timer]:
+    """Time `statement` in a process without the benchmark's imports, which `spawn` would repeat."""
+    code = (
+        "import multiprocessing, sys, time; from remoteobj import ChildProxy\n"
+        "for _ in sys.stdin:\n"
+        f"    start = time.perf_counter(); {statement}\n"
+        "    print(time.perf_counter() - start, flush=True)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE) as script:
+
+        def timer(_: float) -> float:
+            assert script.stdin and script.stdout
+            os.write(script.stdin.fileno(), b"\n")
+            return float(script.stdout.readline())
+
+        yield timer
+
+
+def starting_proxy() -> AbstractContextManager[Timer]:
+    return _in_a_small_script("ChildProxy(list).close()")
+
+
+def starting_manager() -> AbstractContextManager[Timer]:
+    return _in_a_small_script("multiprocessing.get_context('spawn').Manager().shutdown()")

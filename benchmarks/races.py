@@ -38,6 +38,7 @@ def races() -> Iterator[Race]:
 
 
 def _calls() -> Iterator[Race]:
+    contenders: dict[str, AbstractContextManager[Timer]]
     managers, child = "multiprocessing.managers", "TextWorld _ChildEnv"
     for name, method, target in ("small call", "small", 3), ("8 MB result", "large", 5):
         contenders = {
@@ -46,6 +47,8 @@ def _calls() -> Iterator[Race]:
             managers: c.manager_call(method),
         }
         yield Race(name, contenders, [("call_sync", peer, target) for peer in (managers, child)])
+    contenders = {"ChildProxy": c.starting_proxy(), "a spawned manager": c.starting_manager()}
+    yield Race("start and close", contenders, [("ChildProxy", "a spawned manager", 0.67)])
     for size in 100, 400:
         contenders = {"call_sync": c.our_result(size * 10**6), "a copy": c.one_copy(size * 10**6)}
         yield Race(f"{size} MB result", contenders, [("call_sync", "a copy", 0.167)])

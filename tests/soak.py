@@ -11,10 +11,12 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import gymnasium
 import numpy as np
@@ -27,11 +29,26 @@ from tests.support.processes import descendants, shared_maps
 
 ENVS, LENGTH = 8, 37
 LAYOUTS = [(None, "next_step"), (2, "same_step"), (3, False), (2, "next_step")]
-FAULTS = ["kill"] * 3 + ["interrupt"] * 4 + ["exception"] * 2 + ["hang"]
+FAULTS = (
+    ["kill"] * 6 + ["interrupt"] * 6 + ["exception", "handler", "log"] * 2 + ["hang", "suspend"]
+)
+
+log = logging.getLogger("soak")
 
 
 class Injected(Exception):
     pass
+
+
+def say(text):
+    log.warning(text)
+    return -2
+
+
+def slowly(seconds):
+    for _ in range(10):
+        time.sleep(seconds / 10)
+    return -2
 
 
 class Witness(gymnasium.Env):
@@ -52,7 +69,7 @@ class Witness(gymnasium.Env):
 
     def step(self, action):
         if callable(action):
-            action()
+            action = action()
         self.time += 1
         obs, info = self._observe(action)
         return obs, float(action), self.time == LENGTH, False, info
@@ -65,7 +82,8 @@ class Witness(gymnasium.Env):
 class Run:
     """One batch, and a model of what each of its envs must say next."""
 
-    def __init__(self, batch, mode, dice, tally):
+    def __init__(self, batch, mode, dice, tally, timeout):
+        self.timeout = timeout
         self.batch, self.mode, self.dice, self.tally = batch, mode, dice, tally
         self.level = self.action = 0
         self.reset()
@@ -89,7 +107,7 @@ class Run:
         else:
             self.batch.send(actions)
             step = self.batch.recv()
-        self.check(step, actions)
+        self.check(step, [-2 if callable(action) else action for action in actions])
         return step
 
     def check(self, step, actions):
@@ -157,6 +175,39 @@ class Run:
     def hang(self):
         assert self.step(hang).crashed.any()
 
+    def handler(self):
+        answers = []
+
+        def use_batch():
+            try:
+                answers.append(self.batch.get("id"))
+            except (RuntimeError, WorkerDied, CallTimeout) as error:
+                answers.append(list(range(ENVS)) if "signal" in str(error) else error)
+
+        self.at_a_random_moment(use_batch)
+        while not answers:
+            self.step()
+        assert answers == [list(range(ENVS))] or isinstance(answers[0], WorkerDied | CallTimeout)
+
+    def log(self):
+        log.addHandler(records := BufferingHandler(99))
+        text = f"turn {self.action}"
+        step = self.step(partial(say, text))
+        log.removeHandler(records)
+        if not step.crashed.any():
+            (env,) = np.flatnonzero(step.rewards == -2)
+            assert [record.getMessage() for record in records.buffer] == [f"{text} (in env {env})"]
+
+    def suspend(self):
+        job = " ".join(map(str, [*descendants(), os.getpid()]))
+        script = f"kill -STOP {job}; sleep {1.5 * self.timeout}; kill -CONT {job}"
+        started = time.monotonic()
+        with subprocess.Popen(["sh", "-c", script]) as shell:
+            step = self.step(partial(slowly, self.timeout / 5))
+            shell.wait()
+        assert time.monotonic() - started > self.timeout
+        assert not (step.crashed & ~step.replayed).any(), "a pause was taken for a hang"
+
 
 def resources():
     gc.collect()
@@ -178,7 +229,7 @@ def soak(seed, steps, faults, timeout=0.5):
         for index, (workers, mode) in enumerate(LAYOUTS):
             settings = {"workers": workers, "timeout": timeout, "on_crash": "restart"}
             with AsyncBatch(env_fns, mode, **settings) as batch:
-                run = Run(batch, mode, dice, tally)
+                run = Run(batch, mode, dice, tally, timeout)
                 for fault in plan[index :: len(LAYOUTS)]:
                     run.calm(dice.randint(3, 2 * steps // faults // ENVS))
                     getattr(run, fault)()
@@ -201,7 +252,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     options = parser.parse_args()
     faulthandler.dump_traceback_later(60 + options.faults + options.steps / 1000, exit=True)
-    logging.disable()
+    logging.getLogger("remoteobj").setLevel(logging.ERROR)
     start = time.monotonic()
     tally, before, after = soak(options.seed, options.steps, options.faults)
     print(dict(tally), f"in {time.monotonic() - start:.0f} s, with no wrong reply")

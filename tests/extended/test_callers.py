@@ -35,3 +35,14 @@ def test_a_notebook(tmp_path):
             )
             assert reply["content"]["status"] == "ok", reply["content"]
     assert "".join(output) == EXPECTED + "AB\n"
+
+
+def test_a_shared_tensor_stays_shared_and_no_other_becomes_so(tmp_path):
+    source = """
+        import torch, remoteobj
+        shared, own = torch.zeros(2).share_memory_(), torch.zeros(2)
+        with remoteobj.ChildProxy(lambda: [shared, own]) as proxy:
+            shared[1] = own[1] = 5
+            print(proxy.apply_sync(lambda both: [float(each[1]) for each in both]), own.is_shared())
+    """
+    assert run_script(tmp_path, source) == "[5.0, 0.0] False\n"

@@ -1,10 +1,17 @@
 import pytest
 
-from tests.soak import soak
+from tests.support.processes import finish, start_script
 
 
-@pytest.mark.timeout(120, method="thread")  # The run has its own use for SIGALRM.
-def test_a_short_soak():
-    tally, _, _ = soak(seed=1, steps=10_000, faults=40, timeout=1)
-    assert tally.pop("env steps") >= 10_000
-    assert tally == {"kill": 12, "interrupt": 16, "exception": 8, "hang": 4}
+@pytest.mark.timeout(150)
+def test_a_short_soak(tmp_path):
+    """In a script, because the run suspends its own process."""
+    source = """
+        from tests.soak import soak
+        tally, _, _ = soak(seed=1, steps=10_000, faults=40, timeout=1)
+        assert tally.pop("env steps") >= 10_000
+        print(*sorted(tally.items()))
+    """
+    counts = {"exception": 4, "handler": 4, "hang": 2, "interrupt": 12, "kill": 12, "log": 4}
+    expected = " ".join(map(str, [*counts.items(), ("suspend", 2)]))
+    assert finish(start_script(tmp_path, source), 140)[0] == expected + "\n"

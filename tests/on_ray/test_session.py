@@ -35,8 +35,9 @@ def test_actor_options_pass_through():
 
 
 def test_bad_options_are_refused():
-    with pytest.raises(ValueError, match="max_restarts"):
-        RayBackend(max_restarts=3)
+    for option in "max_restarts", "allow_out_of_order_execution", "max_pending_calls":
+        with pytest.raises(ValueError, match=option):
+            RayBackend(**{option: 1})
     with pytest.raises(ValueError, match="num_cpu"):
         ChildProxy(Thing, backend=RayBackend(num_cpu=1))
 

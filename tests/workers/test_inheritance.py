@@ -1,0 +1,214 @@
+"""What a worker gets from the caller."""
+
+import multiprocessing
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+
+from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, SerializationError
+from tests.support.envs import Echo
+
+
+def test_the_command_line_of_any_length(backend, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "é", "x" * 500_000])
+    with ChildProxy(list, backend=backend()) as proxy:
+        assert proxy.apply_sync(lambda _: sys.argv) == sys.argv
+
+
+@pytest.mark.not_on_ray("it has no environ")
+def test_pythonpath_in_environ(backend, tmp_path):
+    (tmp_path / "only_there.py").write_text("VALUE = 4")
+    with ChildProxy(list, backend=backend(environ={"PYTHONPATH": str(tmp_path)})) as proxy:
+        assert proxy.apply_sync(lambda _: __import__("only_there").VALUE) == 4
+
+
+def test_the_start_method(run):
+    script = """
+        import multiprocessing
+        multiprocessing.set_start_method("forkserver")
+        with ChildProxy(lambda: multiprocessing) as proxy:
+            say(proxy.call_sync("get_start_method"))
+    """
+    assert run(script).said == "forkserver"
+
+
+def test_a_proxy_that_needs_no_numpy_has_none(run):
+    script = """
+        with ChildProxy(list) as proxy:
+            proxy.call_sync("append", bytes(10**6))
+            say(proxy.apply_sync(lambda _: sorted({"numpy", "asyncio"} & set(sys.modules))))
+    """
+    assert run(script).said == []
+
+
+LEFT_BY_IMPORT = {
+    "a file": ("FILE = open(__file__, 'rb', buffering=0)", "FILE.read(1) == b'i'"),
+    "a socket": (
+        "ours, theirs = socket.socketpair(); theirs.send(b'x'); ours.setblocking(False)",
+        "ours.recv(1) == b'x'",
+    ),
+    "a database": (
+        "DB = sqlite3.connect(''); DB.execute('create table t (a)')",
+        "DB.execute('insert into t values (1)').lastrowid == 1",
+    ),
+    "shared memory": ("MAP = mmap.mmap(-1, 1)", "MAP[0] == 0 and MAP.write(b'x')"),
+    "a handler": (
+        "signal.signal(signal.SIGTERM, print)",
+        "signal.getsignal(signal.SIGTERM) is print",
+    ),
+    "an exit hook": ("PIDS = [os.getpid()]; atexit.register(int)", "PIDS == [os.getpid()]"),
+    "its pid": ("LOG = f'{os.getpid()}.log'", "LOG == f'{os.getpid()}.log'"),
+    "a generator": ("RNG = random.Random()", "not open(f'{RNG.random()}', 'x').close()"),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_BY_IMPORT)
+def test_each_worker_is_as_if_it_had_imported_for_itself(run, name):
+    setup, check = LEFT_BY_IMPORT[name]
+    module = (
+        f"import atexit, mmap, os, random, signal, socket, sqlite3\n{setup}\n"
+        f"def check(_): return bool({check})"
+    )
+    script = """
+        import left
+        with AsyncBatch([lambda: left and Base()] * 2) as batch:
+            say([batch.envs[env].apply_sync(left.check) for env in range(2)])
+    """
+    assert run(script, left=module).said == [True, True]
+
+
+def test_imports_that_leave_nothing_are_shared(run, tmp_path):
+    script = """
+        import counted
+        rewards(lambda: counted and Base())
+    """
+    run(script, counted="with open('imports', 'a') as file: file.write('x')")
+    assert (tmp_path / "imports").read_text() == "xx"  # The caller's, and one for all workers.
+
+
+def test_installed_packages_are_shared_even_if_the_users_module_is_not(run):
+    script = """
+        import left
+        with AsyncBatch([lambda: left and Base()] * 2) as batch:
+            say(len(set(batch.apply(lambda _: id(sys.modules["gymnasium"].Env)))))
+    """
+    assert run(script, left="import gymnasium; FILE = open(__file__)").said == 1
+
+
+def test_multiprocessings_shared_objects_stay_shared(run):
+    script = """
+        import multiprocessing
+        spawn = multiprocessing.get_context("spawn")
+        level, array, event = spawn.Value("d"), spawn.Array("d", 2), spawn.Event()
+        queue, lock, listed = spawn.Queue(), spawn.Lock(), multiprocessing.Manager().list([0])
+        view = np.frombuffer(spawn.RawArray("d", 4))[1::2]
+        lock.acquire()
+        class Env(Base):
+            def pay(self):
+                queue.put("paid")
+                held = not lock.acquire(False)
+                return level.value + array[1] + event.is_set() + held + listed[0] + view[1]
+        with AsyncBatch([Env] * 2, on_crash="restart") as batch:
+            batch.reset()
+            os.kill(batch.envs[1].pid, signal.SIGKILL)
+            batch.step([0, 0])
+            batch.reset()
+            level.value = array[1] = listed[0] = view[1] = 1
+            event.set()
+            paid = batch.step([0, 0]).rewards
+        say([paid, [queue.get(timeout=5) for _ in range(3)]])
+    """
+    result = run(script)
+    assert result.said == [[6, 6], ["paid"] * 3] and "copy" not in result.errors
+
+
+def test_what_only_a_fork_can_share_says_so():
+    level = multiprocessing.get_context("fork").Value("d")
+    with pytest.raises(SerializationError, match='start="fork"'):
+        ChildProxy(lambda: level)
+    with ChildProxy(lambda: level, backend=ProcessBackend(start="fork")) as proxy:
+        level.value = 3
+        assert proxy.get_sync("value") == 3
+
+
+@pytest.mark.not_forked("a fork shares it")
+def test_a_copy_of_shared_memory_is_never_silent(backend, tmp_path, caplog):
+    np.save(tmp_path / "table.npy", np.zeros(4))
+    for mode, warnings in ("r", 0), ("r+", 1):
+        table = np.load(tmp_path / "table.npy", mode)
+        AsyncBatch([lambda t=table: Echo(t[0])] * 2, backend=backend()).close()
+        assert caplog.text.count('start="fork"') == warnings
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+@pytest.mark.parametrize("made_first", [True, False])
+def test_the_callers_shared_memory_outlives_the_workers(run, start, made_first):
+    script = f"""
+        from multiprocessing.shared_memory import SharedMemory
+        first = {made_first} and SharedMemory(create=True, size=8)
+        with ChildProxy(list, backend=ProcessBackend(start={start!r})) as proxy:
+            table = first or SharedMemory(create=True, size=8)
+            attach = lambda held, name: held.append(SharedMemory(name))
+            proxy.apply_sync(attach, table.name)
+            children = lambda _: open(f"/proc/self/task/{{os.getpid()}}/children").read()
+            say(proxy.apply_sync(children))
+        table.unlink()
+    """
+    result = run(script)
+    assert (result.said, result.errors) == ("", "")
+
+
+@pytest.mark.parametrize("kind", ["ChildProxy(make)", "AsyncBatch([make] * 2, workers=1).envs[1]"])
+def test_a_changed_spec_survives_the_import_of_its_package(run, kind):
+    module = """
+        import gymnasium
+        gymnasium.register("Own-v0", "gymnasium.envs.classic_control:CartPoleEnv", 0, False, 5)
+    """
+    script = f"""
+        import own_envs
+        gymnasium.spec("Own-v0").max_episode_steps = 7
+        def make():
+            import own_envs, gymnasium
+            return gymnasium.make("Own-v0")
+        say({kind}.get_sync("_max_episode_steps"))
+    """
+    result = run(script, own_envs=module)
+    assert (result.said, result.errors) == (7, "")
+
+
+def test_old_gyms_registry(run):
+    modules = {"gym": "import sys; registry = {}; register = registry.__setitem__\n"}
+    modules["gym"] += (
+        "sys.modules['gym.envs'] = sys.modules['gym.envs.registration'] = sys.modules['gym']"
+    )
+    script = """
+        import gym
+        gym.register("Old-v0", "spec")
+        say(ChildProxy(lambda: gym.registry).call_sync("copy"))
+    """
+    assert run(script, **modules).said == {"Old-v0": "spec"}
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_a_seeded_caller_gives_the_same_draws_again(run, start):
+    script = f"""
+        import random
+        random.seed(0), np.random.seed(0)
+        draw = lambda _: [random.random(), np.random.random()]
+        backend = ProcessBackend(start={start!r})
+        with AsyncBatch([Base] * 2, backend=backend) as batch:
+            say([*batch.apply(draw), ChildProxy(list, backend=backend).apply_sync(draw), draw(0)])
+    """
+    first = run(script).said
+    assert first == run(script).said and len(set(np.ravel(first))) == 8
+    assert first[-1] == [random.Random(0).random(), np.random.RandomState(0).random()]
+
+
+def test_a_restarted_worker_draws_anew(backend):
+    with ChildProxy(lambda: random, backend=backend()) as proxy:
+        first, pid = proxy.call_sync("random"), proxy.pid
+        proxy.restart()
+        assert proxy.call_sync("random") != first and proxy.pid not in (pid, os.getpid())

@@ -1,0 +1,168 @@
+"""Nothing that a worker logs, warns of or dies of is out of sight."""
+
+import logging
+import threading
+import time
+import warnings
+from functools import partial
+
+import pytest
+
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy, WorkerDied
+from tests.support.envs import ACTION, Echo, echoes
+from tests.support.objects import Thing, kill_self, wait_for
+
+log = logging.getLogger("game.rules")
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name.startswith("game")]
+
+
+def test_records_follow_the_callers_levels_as_they_change(backend, caplog):
+    def talk(_):
+        log.debug("debug")
+        log.info("level %d", 3, extra={"episode": {"length": 9}, "lock": threading.Lock()})
+        log.warning("warning")
+
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        proxy.apply_sync(talk)
+        with caplog.at_level(logging.INFO, "game"):
+            proxy.apply_sync(talk)
+        proxy.apply_sync(talk)
+        assert messages(caplog) == ["warning", "level 3", "warning", "warning"]
+        record = next(record for record in caplog.records if record.msg == "level 3")
+        assert (record.funcName, record.process) == ("talk", proxy.pid)
+        assert record.episode == {"length": 9}
+
+
+def test_a_logged_exception_keeps_its_traceback(backend, caplog):
+    def fail_quietly(_):
+        try:
+            {}["key"]
+        except KeyError:
+            log.exception("failed")
+
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        proxy.apply_sync(fail_quietly)
+    assert "in fail_quietly" in caplog.text and "KeyError: 'key'" in caplog.text
+
+
+def test_records_and_warnings_say_which_env(make_async, caplog):
+    def build():
+        log.warning("built")
+        return Echo()
+
+    batch = make_async([Echo, Echo, Echo, build])
+    batch.reset()
+    with pytest.warns(FutureWarning, match=r"^old map \(in env 2\)$"):
+        batch.step(
+            [0, partial(log.error, "moved"), partial(warnings.warn, "old map", FutureWarning), 0]
+        )
+    batch[0].apply(lambda _: log.warning("applied"))
+    assert messages(caplog) == ["built (in env 3)", "moved (in env 1)", "applied (in env 0)"]
+    assert [record.env for record in caplog.records if record.name == log.name] == [3, 1, 0]
+
+
+class Outdated(DeprecationWarning):
+    pass
+
+
+def complain(*_):
+    warnings.warn("outdated", Outdated, stacklevel=1)
+
+
+def test_warnings_go_through_the_callers_filters(make_async):
+    batch = make_async(echoes(9))
+    batch.reset()
+    for action, count in ("always", 3), ("default", 1), ("ignore", 0):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings(action, category=Outdated, module=__name__)
+            for _ in range(3):
+                batch.apply(complain)
+        assert [warning.filename for warning in caught] == [__file__] * count
+    with warnings.catch_warnings(action="error", category=Outdated), pytest.raises(Outdated):
+        batch.step([complain])
+    assert batch.last.obs[0, ACTION] == 0 and batch.step([4]).obs[0, ACTION] == 4
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+@pytest.mark.parametrize("configured_in", ["caller", "env", "both"])
+def test_a_record_is_shown_once(run, tmp_path, start, configured_in):
+    module = """
+        import logging
+        log = logging.getLogger("game")
+        log.addHandler(logging.FileHandler("log"))
+        def configure(): logging.basicConfig(level="INFO", format="%(message)s")
+    """
+    script = f"""
+        import game
+        if {configured_in != "env"}: game.configure()
+        def build():
+            if {configured_in != "caller"}: game.configure()
+            game.log.info("once")
+        ChildProxy(build, backend=ProcessBackend(start={start!r})).close()
+    """
+    assert run(script, game=module).errors == (tmp_path / "log").read_text() == "once\n"
+
+
+def test_a_flood_is_bounded_and_leaves_the_next_record_alone(backend, caplog):
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        proxy.apply_sync(lambda _: [log.warning("%d", index) for index in range(2000)] and None)
+        assert messages(caplog) == list(map(str, range(2000)))
+        caplog.clear()
+        proxy.apply_sync(lambda _: [log.warning("x" * 10_000) for _ in range(5000)] and None)
+        proxy.apply_sync(lambda _: log.warning("next"))
+    assert len(messages(caplog)) < 2500 and messages(caplog)[-1] == "next"
+    assert "were dropped" in caplog.text
+
+
+@pytest.mark.not_on_ray("records come only with replies")
+def test_records_arrive_during_a_command_and_before_a_crash(backend, caplog, tmp_path):
+    def work(_):
+        log.warning("working")
+        wait_for(tmp_path / "go")
+        log.warning("last words")
+        kill_self()
+
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        future = proxy.apply(work)
+        while not messages(caplog):
+            assert not future.done()
+        (tmp_path / "go").touch()
+        assert isinstance(future.exception(), WorkerDied)
+    assert messages(caplog) == ["working", "last words"]
+
+
+def test_a_command_that_logs_for_ever_still_times_out(backend):
+    def chatter(_):
+        while True:
+            log.warning("still here")
+            time.sleep(0.001)
+
+    with ChildProxy(Thing, timeout=1, backend=backend()) as proxy, pytest.raises(CallTimeout):
+        proxy.apply_sync(chatter)
+
+
+def read_null(*_):
+    import ctypes
+
+    ctypes.string_at(0)
+
+
+def spin_holding_the_gil(*_):
+    sum(range(10**12))
+
+
+@pytest.mark.parametrize("fault", [read_null, spin_holding_the_gil])
+def test_a_crash_or_a_timeout_shows_the_stack(fault, caplog, closing):
+    batch = closing(AsyncBatch(echoes(9, 9), timeout=2, on_crash="restart"))
+    with pytest.raises(
+        (WorkerDied, CallTimeout), match=f'test_logs.py", line .* in {fault.__name__}'
+    ):
+        batch[1].apply(fault)
+    assert f"in {fault.__name__}" in caplog.text
+    with pytest.raises(WorkerDied) as caught:
+        batch[1].apply(kill_self)
+    assert "stack" not in str(caught.value)

@@ -1,0 +1,120 @@
+"""A worker has one namespace for the user's script."""
+
+import pytest
+
+STARTS = pytest.mark.parametrize("start", ["fresh", "fork"])
+
+
+@STARTS
+def test_one_set_of_globals(run, start):
+    script = f"""
+        BONUS, SEEN, LEVEL = 0, [], 1
+        def set_up():
+            global BONUS
+            BONUS = 7
+        class Env(Base):
+            def pay(self):
+                SEEN.append(LEVEL)
+                return BONUS
+        backend = ProcessBackend(start={start!r}, initializer=set_up)
+        with AsyncBatch([Env], backend=backend) as batch:
+            look = lambda env: [env.pay(), SEEN, sys.modules["__main__"].BONUS, LEVEL]
+            first = batch.apply(look)
+            LEVEL = 2
+            second = batch.apply(look)
+            SEEN.append("caller")
+            say([*first, *second, *batch.apply(look), BONUS])
+    """
+    assert run(script).said == [[7, [1], 7, 1], [7, [1, 2], 7, 2], [7, ["caller", 2], 7, 2], 0]
+
+
+def test_a_function_that_is_defined_again_replaces_the_old_one(run):
+    script = """
+        with ChildProxy(list) as proxy:
+            seen = []
+            for number in range(4):
+                exec(f"def helper(): return {number}")
+                if number != 1:
+                    seen.append(proxy.apply_sync(lambda _: helper()))
+            say(seen)
+    """
+    assert run(script).said == [0, 2, 3]
+
+
+def test_what_comes_back_leaves_the_callers_globals_alone(run):
+    script = """
+        COUNT = 0
+        def count(_=None):
+            global COUNT
+            COUNT += 1
+            return COUNT
+        with ChildProxy(list) as proxy:
+            proxy.apply_sync(count)
+            returned = proxy.apply_sync(lambda _: count)
+            say([returned(), COUNT, proxy.apply_sync(count)])
+    """
+    assert run(script).said == [2, 0, 2]
+
+
+def test_a_cache_lasts_and_may_be_recursive(run):
+    script = """
+        import functools
+        @functools.lru_cache(maxsize=99)
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        class Table:
+            @functools.cached_property
+            def value(self): return fib(50)
+            @functools.cache
+            def double(self): return 2 * self.value
+        with ChildProxy(Table) as proxy:
+            say([proxy.call_sync("double"), proxy.apply_sync(lambda _: fib.cache_info()[2:])])
+    """
+    assert run(script).said == [2 * 12586269025, [99, 51]]
+
+
+def test_classes_are_found_by_name(run):
+    script = """
+        import pickle
+        class Unmentioned:
+            skill = 6.0
+        open("rival", "wb").write(pickle.dumps(Unmentioned()))
+        class Env(Base):
+            def pay(self):
+                assert type(pickle.loads(pickle.dumps(self))) is type(self)
+                return pickle.load(open("rival", "rb")).skill
+        gymnasium.register("Own-v0", "__main__:Env")
+        say(rewards(lambda: gymnasium.make("Own-v0")))
+    """
+    assert run(script).said == [6, 6]
+
+
+def test_what_cannot_travel_is_named(run):
+    script = """
+        import threading
+        GUARD = threading.Lock()
+        def other(): pass
+        class Env(Base):
+            def pay(self): return GUARD.locked()
+        try:
+            rewards(Env)
+        except Exception as error:
+            absent = ChildProxy(list).apply(lambda _: getattr(sys.modules["__main__"], "other"))
+            say([str(error), str(absent.exception())])
+    """
+    unpicklable, absent = run(script).said
+    assert "global GUARD" in unpicklable and "no 'other' from your script" in absent
+
+
+def test_a_workers_own_children_do_not_run_the_script_again(run, tmp_path):
+    script = """
+        import multiprocessing
+        open("runs", "a").write("x")
+        def square(number): return number**2
+        def use_pools(_):
+            with multiprocessing.get_context("spawn").Pool(1) as spawned:
+                with multiprocessing.get_context("fork").Pool(1) as forked:
+                    return spawned.apply(abs, [-2]), forked.apply(square, [3]), __file__
+        say(ChildProxy(list).apply_sync(use_pools))
+    """
+    assert run(script).said == [2, 9, str(tmp_path / "train.py")]
+    assert (tmp_path / "runs").read_text() == "x"
