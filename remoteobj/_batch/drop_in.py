@@ -23,6 +23,7 @@ __all__ = [
     "Started",
     "Workers",
     "env_rewards",
+    "info_arrays",
     "is_integer",
     "name_envs",
     "one_per_env",
@@ -75,6 +76,11 @@ class DropInBatch(AsyncBatch):
 def env_rewards(step: Step) -> list[Any]:
     """The rewards in the envs' own types."""
     return thaw(step._results.rewards)  # type: ignore[no-any-return]
+
+
+def info_arrays(step: Step) -> dict[str, Any] | None:
+    """For each key of the infos an array by env, if they are all that regular."""
+    return step._table.arrays() if step._table else None
 
 
 def unusual_rows(step: Step) -> list[int]:

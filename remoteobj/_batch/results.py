@@ -1,6 +1,6 @@
 """`Reset` and `Step`: results as users want them. Each is the caller's own copy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -19,7 +19,8 @@ from remoteobj._data.messages import (
     WAS_RESET,
     Results,
 )
-from remoteobj._wire.copies import thaw
+from remoteobj._wire.copies import as_table, thaw
+from remoteobj._wire.records import Table
 
 _BOOL = np.dtype(np.bool_)
 # For each flag, a table that translates bytes of flags into bytes of bools.
@@ -40,6 +41,8 @@ class _Result:
     """For PettingZoo, which envs have an observation for each agent."""
 
     _unpacks_as: tuple[str, ...] = ("obs", "infos")
+    _table: Table | None = None  # The infos, if all envs have the same keys and kinds of number.
+    _columns: Mapping[str, list[Any]] = {}
 
     def __init__(self, results: Results, obs: Any, agent_mask: AgentMask | None) -> None:
         self._results, self.obs, self.agent_mask = results, obs, agent_mask
@@ -53,12 +56,16 @@ class _Result:
     @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
-        return [{} for _ in self._results.ids]
+        rows = zip(*self._columns.values(), strict=True) if self._columns else [()] * len(self.ids)
+        return [dict(zip(self._columns, row, strict=True)) for row in rows]
 
     def _read_infos(self) -> dict[Any, list[Any]]:
-        results = self._results
-        self.env_infos = thaw(list(map(results.infos.get, results.ids, repeat({}))))
-        return dict_of_lists(self.env_infos)
+        frozen = list(map(self._results.infos.get, self._results.ids, repeat({})))
+        if (table := as_table(frozen)) is None:
+            self.env_infos = thaw(frozen)
+            return dict_of_lists(self.env_infos)
+        self._table, self._columns = table, table.lists()
+        return {key: column.copy() for key, column in self._columns.items()}
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getattribute__, self._unpacks_as)

@@ -24,7 +24,7 @@ from remoteobj._envs.writer import ResultsWriter
 from remoteobj._host.host import close_object, interruption
 from remoteobj._host.log_capture import LogCapture, frames
 from remoteobj._host.paths import get_path, layers
-from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
+from remoteobj._wire.copies import NUMBERS, Frozen, freeze, freeze_info, thaw
 from remoteobj._wire.exceptions import Failure, add_note
 
 _NDARRAY, _NUMPY_FALSE = np.ndarray, np.False_
@@ -81,7 +81,7 @@ class EnvShard:
                         and type(info) is dict
                     ):  # An ordinary step. This is `out.add`, less the cost of a call for each env.
                         if info:
-                            out.infos[env] = freeze(info, local)
+                            out.infos[env] = freeze_info(info, local)
                         if type(obs) is _NDARRAY and obs.shape == shape and obs.dtype is dtype:
                             cells[env][...] = obs
                         elif buffer is None:

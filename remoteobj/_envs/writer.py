@@ -5,7 +5,7 @@ from typing import Any
 
 from remoteobj._data.messages import Extras, Results, results_from
 from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._wire.copies import Frozen, freeze, freeze_numbers
+from remoteobj._wire.copies import Frozen, freeze, freeze_info, freeze_numbers
 
 _PYTHON_NUMBERS = frozenset([float, int])
 
@@ -38,7 +38,7 @@ class ResultsWriter:
         self, env: int, obs: Any, reward: Any, flags: int, info: Any, extras: Extras | None = None
     ) -> None:
         info = info if type(info) is dict else as_dict(info)
-        frozen_info = freeze(info, self._local) if info else None
+        frozen_info = freeze_info(info, self._local) if info else None
         self.add_obs(env, obs)
         if frozen_info:
             self.infos[env] = frozen_info

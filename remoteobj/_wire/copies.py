@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from remoteobj._wire import records
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
@@ -26,7 +27,7 @@ from remoteobj._wire.serialize import (
 Frozen = Any
 Known = dict[Any, Any]  # What several frozen values may share.
 
-_SCALAR, _ARRAY, _CONSTANT, _TUPLE, _PICKLED, _KEPT = range(6)
+_SCALAR, _ARRAY, _CONSTANT, _TUPLE, _RECORD, _PICKLED, _KEPT = range(7)
 _SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
 _SCALAR_CODES = {kind: code for code, kind in _SCALAR_TYPES.items()}
 _AS_PYTHON: dict[type, Callable[[Any], Any]] = {kind: type(kind().item()) for kind in _SCALAR_CODES}
@@ -91,6 +92,21 @@ def freeze(
         return _PICKLED, seal(dumps(value), known)
     except PICKLING_ERRORS as error:
         raise serialization_error(f"pickle {_culprit(value)}", error) from error
+
+
+def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
+    """`freeze`, for a dict that others of its kind will be thawed with, by `as_table`."""
+    record = records.pack(info)
+    return freeze(info, local) if record is None else (_RECORD, *record)
+
+
+def as_table(frozen: list[Frozen]) -> records.Table | None:
+    """`None` unless all are dicts of numbers that agree in their keys and types."""
+    if set(map(type, frozen)) == {tuple} and set(map(len, frozen)) == {3}:
+        tags, schemas, rows = zip(*frozen, strict=True)
+        if tags[0] == _RECORD and schemas.count(schemas[0]) == len(schemas):
+            return records.Table(schemas[0], rows)
+    return None
 
 
 def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:
@@ -184,6 +200,9 @@ def thaw(frozen: Frozen) -> Any:
     if tag == _SCALAR:
         _, code, number = frozen
         return _SCALAR_TYPES[code](number)
+    if tag == _RECORD:
+        _, schema, data = frozen
+        return records.unpack(schema, data)
     _, content = frozen
     if tag == _CONSTANT:
         return content

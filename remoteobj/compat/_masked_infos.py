@@ -31,6 +31,13 @@ def masked_infos(infos: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
     return merged
 
 
+def with_full_masks(arrays: dict[str, Any], envs: int) -> dict[str, Any]:
+    merged = {}
+    for key, array in arrays.items():
+        merged[key], merged[f"_{key}"] = array, np.frombuffer(bytearray(b"\1" * envs), np.bool_)
+    return merged
+
+
 def _stack_numbers(values: list[Any], kinds: set[type]) -> Any:
     """One array of a dtype that holds all `values`, or `None`."""
     for kind in kinds:

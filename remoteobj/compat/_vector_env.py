@@ -27,6 +27,7 @@ from remoteobj._batch.drop_in import (
     OnCrash,
     Started,
     Workers,
+    info_arrays,
     is_integer,
     name_envs,
     one_per_env,
@@ -34,7 +35,7 @@ from remoteobj._batch.drop_in import (
 )
 from remoteobj.compat._beside_env import call_or_get, get_all
 from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
-from remoteobj.compat._masked_infos import masked_infos
+from remoteobj.compat._masked_infos import masked_infos, with_full_masks
 
 _AUTO_RESET: dict[AutoresetMode, Any] = {
     AutoresetMode.NEXT_STEP: "next_step",
@@ -183,8 +184,16 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step: Step = self._finish("step", timeout)
-        rows = unusual_rows(step)
-        infos = step.env_infos if rows or step.infos else []
+        obs = batch_by_space(step.obs, self.single_observation_space)
+        return obs, step.rewards, step.terminated, step.truncated, self._infos(step)
+
+    def _infos(self, step: Step) -> dict[str, Any]:
+        if not (rows := unusual_rows(step)):
+            if not step.infos:
+                return {}
+            if "final_obs" not in step.infos and (arrays := info_arrays(step)):
+                return with_full_masks(arrays, self.num_envs)
+        infos = step.env_infos
         for env in rows:
             if (final_info := step.final_infos[env]) is not None:
                 infos[env] = {"final_info": final_info, "final_obs": step.final_obs[env]} | infos[
@@ -192,14 +201,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
                 ]
             if step.crashed[env]:
                 infos[env]["crashed"] = True
-        obs = batch_by_space(step.obs, self.single_observation_space)
-        return (
-            obs,
-            step.rewards,
-            step.terminated,
-            step.truncated,
-            masked_infos(infos) if infos else {},
-        )
+        return masked_infos(infos)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self.call_async(name, *args, **kwargs)

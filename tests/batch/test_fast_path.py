@@ -78,7 +78,7 @@ def test_a_step_of_two_workers_takes_few_calls():
 )
 def test_an_info_and_numpy_scalars_take_two_calls_for_each_env(kind):
     few, many = (len(calls_for_a_step(kind, WITH_NUMPY, envs)) for envs in (8, 40))
-    assert 0 < many - few <= 2 * 32
+    assert 0 <= many - few <= 2 * 32
 
 
 @pytest.mark.parametrize("name", ORDINARY)

@@ -1,3 +1,4 @@
+import marshal
 import pickle
 import threading
 
@@ -5,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
 
 from remoteobj import SerializationError
-from remoteobj._wire.copies import freeze, thaw
+from remoteobj._wire.copies import as_table, freeze, freeze_info, thaw
 from tests.support.compare import assert_same
-from tests.support.values import arrays_in, nested_values
+from tests.support.values import arrays, arrays_in, nested_values
 
 
 @given(nested_values, st.booleans())
@@ -39,3 +41,35 @@ def test_an_unpicklable_value_can_stay_but_not_travel():
     assert thaw(freeze({"lock": lock}, local=True)) == {"lock": lock}
     with pytest.raises(SerializationError, match="lock"):
         freeze({"lock": lock})
+
+
+numbers = st.one_of(
+    st.booleans() | st.integers() | st.floats(),
+    npst.scalar_dtypes().flatmap(npst.from_dtype),
+    arrays,
+    arrays.map(np.transpose),
+)
+
+
+@given(st.dictionaries(st.text(max_size=2) | st.booleans(), numbers, min_size=1, max_size=4))
+def test_an_info_is_the_same_alone_and_by_column(info):
+    frozen = marshal.loads(marshal.dumps(freeze_info(info, local=False)))
+    assert_same(thaw(frozen), info)
+    assert list(thaw(frozen)) == list(info)
+    if table := as_table([frozen] * 2):
+        assert_same(table.lists(), {key: [value] * 2 for key, value in info.items()})
+        assert all(each.flags.writeable and each.flags.aligned for each in arrays_in(table.lists()))
+
+
+def test_only_infos_of_one_kind_make_a_table():
+    first = {"x": np.float32(1), "n": 2, "mask": np.ones(3, np.int8), "long": np.int64(3)}
+    others = (
+        {"n": 2.0},
+        {"n": 2**63},
+        {"mask": np.ones(3, np.uint8)},
+        {"mask": np.ones(2)},
+        {"y": 1},
+    )
+    assert as_table([freeze_info(first, local) for local in (False, True)])
+    for other in others:
+        assert not as_table([freeze_info(info, False) for info in (first, first | other)])
