@@ -111,10 +111,12 @@ def closing():
 
 @pytest.fixture
 def make_proxy(request, monkeypatch, closing):
+    name = getattr(request, "param", "fresh")  # The extended suite has no variants of its own.
+
     def make(factory):
-        if request.param == "local":
+        if name == "local":
             return closing(remoteobj.LocalProxy(factory))
-        return closing(remoteobj.ChildProxy(factory, backend=_backend(request.param, monkeypatch)))
+        return closing(remoteobj.ChildProxy(factory, backend=_backend(name, monkeypatch)))
 
     return make
 

@@ -53,12 +53,11 @@ class Bootstrap:
 
     def __call__(self) -> Any:
         _adopt(self.caller)
-        if not self.shares_imports:
-            streams.seed_streams(self.seeds)
+        streams.seed_streams(self.seeds)
         if initializer := _open(self.initializer, "initializer"):
             initializer()
         factory = _open(self.factory, "factory")
-        if self.shares_imports:  # After the imports, whether or not they really were shared.
+        if self.shares_imports:  # Again, so that it does not show whether they were shared.
             streams.seed_streams(self.seeds)
         registries.write_registries(self.caller.registries)
         return factory()
@@ -73,6 +72,7 @@ class Bootstraps:
         initializer: Callable[[], object] | None,
         fds: sharing.SharedFds | None = None,
     ) -> None:
+        script.has_workers = True
         self._fds, self._caller = fds, _describe_caller()
         self._roots, self._starts = streams.roots_for_launch(), Counter[int]()
         self._modules = set(self._caller.registries)
@@ -151,7 +151,11 @@ def _replace_main(caller: CallerState) -> None:
                 f"this worker has no {name!r} from your script: it has only what the functions "
                 "that were sent to it refer to. Refer to it in one, or move it to a module"
             )
-        return unseal(caller.script_classes[name])
+        values, fingerprints = dict(vars(main)), dict(script.received)
+        found = unseal(caller.script_classes[name])
+        vars(main).update(values)  # The globals that came with it are those of the start.
+        script.received.update(fingerprints)
+        return found
 
     main, package = ModuleType("__main__"), caller.script_attributes.get("__package__")
     # A spec of such a name keeps `multiprocessing` from running the script in its own children.

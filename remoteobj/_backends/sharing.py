@@ -4,14 +4,20 @@ They are pickled by `multiprocessing`'s own reductions, as if it were spawning t
 """
 
 import logging
-import mmap
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from remoteobj._wire.serialize import CarefulPickler, is_array
+from remoteobj._wire.serialize import CarefulPickler
+from remoteobj._wire.views import (
+    is_array,
+    is_from_multiprocessing,
+    is_shared_memory,
+    is_torchs,
+    owner_of,
+)
 
 FORK_ADVICE = 'pass backend=ProcessBackend(start="fork") to share it with local workers'
 
@@ -68,15 +74,11 @@ class FactoryPickler(CarefulPickler):
         reducers = reduction.ForkingPickler._extra_reducers if reduction else {}
         if self.can_share and type(value) in reducers and _is_shared(value):
             return reducers[type(value)](value)
-        if _is_memory_view(value) and value.flags.writeable:
-            owner = _owner_of(value)
-            if self.can_share and hasattr(owner, "_wrapper"):
-                array = sys.modules["numpy"]
-                offset = value.ctypes.data - array.frombuffer(owner, "B").ctypes.data
-                return array.ndarray, (value.shape, value.dtype, owner, offset, value.strides)
-            self.has_copied_shared_memory |= _is_shared_memory(owner)
-        elif type(value) in reducers:
-            self.has_copied_shared_memory |= _is_shared_memory(value)
+        if is_array(value) and self.can_share and is_from_multiprocessing(owner := owner_of(value)):
+            numpy = sys.modules["numpy"]
+            offset = value.ctypes.data - numpy.frombuffer(owner, "B").ctypes.data
+            return numpy.ndarray, (value.shape, value.dtype, owner, offset, value.strides)
+        self.has_copied_shared_memory |= is_shared_memory(value)
         return super().reducer_override(value)
 
 
@@ -88,31 +90,8 @@ def warn_of_copy(name: str) -> None:
     )
 
 
-def _is_memory_view(value: Any) -> bool:
-    return is_array(value, or_subclass=True) and value.base is not None
-
-
 def _is_shared(value: Any) -> bool:
     """Whether `multiprocessing`'s reduction for its type is meant for this value."""
-    if hasattr(value, "is_shared") or type(value).__module__.startswith("torch"):
-        return _is_shared_memory(value)  # That of torch would make any tensor shared.
-    if hasattr(value, "_b_base_"):  # A ctypes object.
-        return hasattr(value, "_wrapper")
+    if is_torchs(value) or hasattr(type(value), "_b_base_"):
+        return is_shared_memory(value)  # That of torch would make any tensor shared.
     return type(value).__module__ not in ("builtins", "functools")
-
-
-def _is_shared_memory(value: Any) -> bool:
-    if type(value).__module__.startswith("torch"):
-        return hasattr(value, "is_shared") and value.device.type == "cpu" and value.is_shared()
-    return isinstance(value, mmap.mmap) or hasattr(value, "_wrapper")
-
-
-def _owner_of(array: Any) -> Any:
-    """The object whose memory an array looks at."""
-    while True:
-        if isinstance(array, memoryview):
-            array = array.obj
-        elif _is_memory_view(array):
-            array = array.base
-        else:
-            return array

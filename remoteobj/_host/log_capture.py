@@ -9,7 +9,7 @@ import marshal
 import sys
 import threading
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FrameType
@@ -21,7 +21,7 @@ from remoteobj._wire.system import after_fork
 # By logger name, "" being the root: its level, and where its handlers write.
 LoggerSettings = dict[str, tuple[int, list[str]]]
 
-_LONGEST_TEXT, _MOST_BYTES = 50_000, 4 * 2**20
+_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS = 50_000, 4 * 2**20, 1000
 
 
 class Noticed(NamedTuple):
@@ -65,6 +65,7 @@ class LogCapture:
         self._send, self._lock = send, threading.RLock()
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._dropped = 0
+        self._repeats = Counter[tuple[str, int]]()  # Of warnings, since the last reply.
         self._settings: LoggerSettings = {}
 
     def install(self) -> None:
@@ -74,7 +75,10 @@ class LogCapture:
         after_fork(self._leave_to_parent)
         logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
         warnings.showwarning = self._on_warning
-        warnings.resetwarnings()  # The caller's filters decide.
+        # The caller's filters decide, except that the object may count on catching an "error".
+        filters: Any = warnings.filters
+        while filters and filters[-1][0] != "error":
+            filters.pop()
         warnings.simplefilter("always", append=True)
 
     def configure(self, settings: LoggerSettings) -> None:
@@ -90,11 +94,12 @@ class LogCapture:
         with self._lock:
             notices, dropped = list(self._waiting), self._dropped
             self._waiting.clear()
+            self._repeats.clear()
             self.has_notices, self._waiting_bytes, self._dropped = False, 0, 0
         if dropped:
             text = f"{dropped} log records and warnings were dropped: too many came in one command"
             fields = {"name": "remoteobj", "levelno": logging.WARNING, "levelname": "WARNING"}
-            notices.append(marshal.dumps(("record", None, fields | {"msg": text})))
+            notices.append(marshal.dumps(("record", None, (fields | {"msg": text}, False, None))))
         return notices
 
     def _leave_to_parent(self) -> None:
@@ -102,13 +107,14 @@ class LogCapture:
         self.take_notices()
 
     def _on_record(self, logger: logging.Logger | None, record: logging.LogRecord) -> None:
-        was_shown = False
+        was_handled, stopped_at = False, None
         while logger:  # Handlers that only the worker has go on working.
             _, in_caller = self._settings.get(logger.name if logger.parent else "", (0, []))
             for handler in logger.handlers:
+                was_handled = True
                 if record.levelno >= handler.level and destination(handler) not in in_caller:
                     handler.handle(record)
-                    was_shown |= destination(handler) == "console"
+            stopped_at = None if logger.propagate else logger.name
             logger = logger.parent if logger.propagate else None
         try:
             text = record.getMessage()
@@ -117,11 +123,16 @@ class LogCapture:
         if record.exc_info and not record.exc_text:
             record.exc_text = logging.Formatter().formatException(record.exc_info)
         fields = vars(record) | {"msg": text, "args": None, "exc_info": None}
-        self._post("record", _as_plain(fields | {"was_shown": was_shown}))
+        self._post(
+            "record", (_as_plain(fields), was_handled, stopped_at), record.levelno >= logging.ERROR
+        )
 
     def _on_warning(
         self, message: Any, category: type, filename: str, lineno: int, *_: Any, **__: Any
     ) -> None:
+        self._repeats[filename, lineno] += 1
+        if self._repeats[filename, lineno] > _MOST_REPEATS:
+            return
         categories = []
         for kind in category, next(c for c in category.__mro__ if c.__module__ == "builtins"):
             with suppress(*PICKLING_ERRORS):
@@ -131,11 +142,11 @@ class LogCapture:
         caught = CaughtWarning(_as_plain(str(message)), categories, filename, lineno, module)
         self._post("warning", tuple(caught))
 
-    def _post(self, kind: str, content: Any) -> None:
+    def _post(self, kind: str, content: Any, is_urgent: bool = False) -> None:
         notice = marshal.dumps((kind, self.find_env(), content))
         with self._lock:
             self.has_notices = True
-            if self._waiting_bytes > _MOST_BYTES:
+            if self._waiting_bytes > _MOST_BYTES * (1 + is_urgent):
                 self._dropped += 1
             else:
                 self._waiting.append(notice)

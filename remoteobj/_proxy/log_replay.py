@@ -24,6 +24,8 @@ def logger_settings() -> LoggerSettings:
         for name, logger in loggers.items()
         if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or not name)
     }
+    if logging.root.handlers:  # Here `basicConfig` would do nothing, so nor may its handler there.
+        settings[""][1].append("console")
     return settings_cache.setdefault("settings", settings)  # type: ignore[no-any-return]
 
 
@@ -34,11 +36,20 @@ def replay(notice: bytes, worker: str) -> None:
     suffix = f" (in {source})" if source else ""
     if kind == "warning":
         _warn(CaughtWarning(*content), suffix)
-        return
-    was_shown = content.pop("was_shown", False)
-    record = logging.makeLogRecord({"env": env} | content | {"msg": content["msg"] + suffix})
+    else:
+        fields, was_handled, stopped_at = content
+        record = logging.makeLogRecord({"env": env} | fields | {"msg": fields["msg"] + suffix})
+        _log(record, was_handled, stopped_at)
+
+
+def _log(record: logging.LogRecord, was_handled: bool, stopped_at: str | None) -> None:
+    """The worker says whether it had handlers for the record, and which logger kept it back."""
     logger = logging.getLogger(record.name)
-    if record.levelno > logger.manager.disable and (logger.hasHandlers() or not was_shown):
+    if record.levelno <= logger.manager.disable or record.levelno < logger.level:
+        return
+    if stopped_at and logging.getLogger(stopped_at).propagate:  # It is the worker's own affair.
+        return
+    if logger.hasHandlers() or not was_handled:
         logger.handle(record)
 
 

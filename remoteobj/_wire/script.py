@@ -17,12 +17,16 @@ from typing import Any
 
 import cloudpickle
 
+from remoteobj._wire.views import is_shared_memory
+
 Fingerprints = dict[str, object]
 
 CACHED_FUNCTION = type(functools.cache(len))
+_CODE = type, FunctionType, ModuleType, CACHED_FUNCTION
 _COPY = "_remoteobj_copy"  # Marks the globals of a function that a worker has sent back.
 
 depth = 0  # How many callers there are above this process.
+has_workers = False
 received: Fingerprints = {}
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _next_serial = itertools.count()  # Unlike an id, never that of an earlier definition.
@@ -57,13 +61,28 @@ def _choose_globals(senders_depth: int, copy: dict[str, Any]) -> dict[str, Any]:
     return namespace() if senders_depth < depth else copy
 
 
-def merge(target: dict[str, Any], values: dict[str, Any], fingerprints: Fingerprints) -> None:
+def merge(
+    target: dict[str, Any], values: dict[str, Any], fingerprints: Fingerprints
+) -> dict[int, Any]:
+    """Return the globals that were kept, by the id of the copy that came for each."""
     if target is not namespace():
         target.update(values)
-        return
+        return {}
+    kept = {}
     for name, value in values.items():
         if name not in target or received.get(name) != fingerprints[name]:
             target[name], received[name] = value, fingerprints[name]
+        elif not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]):  # A sentinel, say.
+            kept[id(value)] = target[name]
+    return kept
+
+
+def use_own_objects(function: FunctionType, kept: dict[int, Any]) -> None:
+    """Or a default such as `MISSING` would not be the global of that name."""
+    if function.__defaults__:
+        function.__defaults__ = tuple(kept.get(id(each), each) for each in function.__defaults__)
+    if defaults := function.__kwdefaults__:
+        defaults.update({name: kept.get(id(each), each) for name, each in defaults.items()})
 
 
 class TooLarge(Exception):
@@ -90,18 +109,18 @@ class _Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
     """Its pickles are never loaded. Code stands for itself, without the globals that it uses."""
 
     def reducer_override(self, value: Any) -> Any:
-        if value is int or not isinstance(
-            value, type | FunctionType | ModuleType | CACHED_FUNCTION
-        ):
+        if is_shared_memory(value):  # A write there is no reason to send a copy.
+            return int, (id(value),)
+        if value is int or not issubclass(type(value), _CODE):
             return reduce_cached(value)
         serial = _serials.setdefault(value, next(_next_serial))
-        if type(value) is not FunctionType or not is_scripts(value):
+        if type(value) is not FunctionType or not (is_scripts(value) or "<" in value.__qualname__):
             return int, (serial,)
         closure = []
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # An empty one.
                 closure.append(cell.cell_contents)
-        return int, (serial,), (closure, value.__defaults__, vars(value))
+        return int, (serial,), (closure, value.__defaults__, value.__kwdefaults__, vars(value))
 
 
 def reduce_cached(value: Any) -> Any:

@@ -14,6 +14,7 @@ import cloudpickle
 
 from remoteobj._errors import SerializationError
 from remoteobj._wire import script
+from remoteobj._wire.views import is_array
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ _CHUNK_BYTES = 64 * 1024
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
 
 _plain_types: set[type] = set()
+_named_classes: set[type] = set()  # Kept even if redefined, for a worker may send one back.
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -126,12 +128,6 @@ def introduce(values: Iterable[object]) -> script.Fingerprints:
     return fingerprints
 
 
-def is_array(value: object, or_subclass: bool = False) -> bool:
-    """Without importing NumPy, which would double the time that a worker takes to start."""
-    array = getattr(sys.modules.get("numpy"), "ndarray", None)
-    return type(value) is array or bool(or_subclass and array and issubclass(type(value), array))
-
-
 def serialization_error(attempt: str, cause: BaseException) -> SerializationError:
     error = SerializationError(f"could not {attempt}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
@@ -197,7 +193,10 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif issubclass(kind, type) and len(recipe) == 6:
             _complete_classes.add(value)
             make, arguments, state, _, _, fill = recipe
-            named = script.own_name(value)
+            if named := script.own_name(value):
+                _named_classes.add(value)
+                if script.depth and not script.has_workers:
+                    return make, arguments  # Enough for the caller to find its own.
             filling = fill, state, script.Globals({}), named, self._fingerprint(named)
             return make, arguments, filling, None, None, _fill_class_once
         return recipe
@@ -221,7 +220,7 @@ def _code_in_file(file: str, make: Callable[..., CodeType], arguments: Any) -> C
 def _fill_function(function: FunctionType, filling: tuple[Any, ...]) -> None:
     fill, state, *script_globals = filling
     fill(function, state)
-    script.merge(*script_globals)
+    script.use_own_objects(function, script.merge(*script_globals))
 
 
 def _fill_class_once(cls: type, filling: tuple[Any, ...]) -> None:

@@ -23,4 +23,4 @@ def test_record_video_leaves_readable_files(tmp_path, monkeypatch):
     for env in range(2):
         (path,) = (tmp_path / str(env)).glob("*.mp4")
         with VideoFileClip(path) as clip:
-            assert len(list(clip.iter_frames())) == 150
+            assert len(list(clip.iter_frames())) >= 149  # The reader rounds the duration down.

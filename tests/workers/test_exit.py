@@ -111,3 +111,13 @@ def test_a_bad_timeout_closes_nothing(make_proxy):
     with pytest.raises(TypeError, match="timeout"):
         proxy.close("soon")
     assert proxy.call_sync("echo", 1) == 1
+
+
+@pytest.mark.not_on_ray("Ray cannot interrupt a command")
+def test_a_command_that_is_stuck_on_a_thread_does_not_hold_up_the_close(
+    backend, tmp_path, little_grace, caplog
+):
+    with ChildProxy(lambda: Thing(tmp_path / "log"), backend=backend()) as proxy:
+        proxy.apply(lambda _: ThreadPoolExecutor().submit(hang).result())
+        proxy.close(timeout=20)
+    assert (tmp_path / "log").read_text() == "closed\n" and "killed" not in caplog.text

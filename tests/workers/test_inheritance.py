@@ -61,6 +61,11 @@ LEFT_BY_IMPORT = {
     ),
     "an exit hook": ("PIDS = [os.getpid()]; atexit.register(int)", "PIDS == [os.getpid()]"),
     "its pid": ("LOG = f'{os.getpid()}.log'", "LOG == f'{os.getpid()}.log'"),
+    "a draw": ("DRAW = random.random()", "not open(f'{DRAW}', 'x').close()"),
+    "a class's generator": (
+        "class Env: rng = random.Random()",
+        "not open(f'{Env.rng.random()}', 'x').close()",
+    ),
     "a generator": ("RNG = random.Random()", "not open(f'{RNG.random()}', 'x').close()"),
 }
 

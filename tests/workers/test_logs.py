@@ -166,3 +166,34 @@ def test_a_crash_or_a_timeout_shows_the_stack(fault, caplog, closing):
     with pytest.raises(WorkerDied) as caught:
         batch[1].apply(kill_self)
     assert "stack" not in str(caught.value)
+
+
+def test_a_repeated_warning_crowds_out_no_record(backend, caplog):
+    with ChildProxy(Thing, backend=backend()) as proxy, pytest.warns(Outdated) as caught:
+        proxy.apply_sync(lambda _: (list(map(complain, range(60_000))), log.warning("after"))[1])
+    assert messages(caplog) == ["after"] and len(caught) < 2000
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_an_envs_own_settings_for_warnings_and_logs_hold(run, start):
+    module = """
+        import logging, warnings
+        warnings.filterwarnings("error", "unstable")
+        logging.getLogger("quiet").addHandler(logging.NullHandler())
+        logging.getLogger("loud").setLevel("INFO")
+        def pay():
+            logging.getLogger("private").propagate = False
+            logging.getLogger("private").addHandler(logging.NullHandler())
+            for name in "quiet", "private", "loud": logging.getLogger(name).warning(name)
+            try: warnings.warn("unstable")
+            except UserWarning: return 1.0
+    """
+    script = f"""
+        import logging, game
+        logging.getLogger("loud").setLevel("ERROR")
+        class Env(Base):
+            def pay(self): return game.pay()
+        say(rewards(Env, backend=ProcessBackend(start={start!r})))
+    """
+    result = run(script, game=module)
+    assert (result.said, result.errors) == ([1, 1], "")

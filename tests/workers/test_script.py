@@ -118,3 +118,65 @@ def test_a_workers_own_children_do_not_run_the_script_again(run, tmp_path):
     """
     assert run(script).said == [2, 9, str(tmp_path / "train.py")]
     assert (tmp_path / "runs").read_text() == "x"
+
+
+@STARTS
+def test_a_later_function_leaves_shared_memory_shared(run, start):
+    script = f"""
+        import multiprocessing
+        LEVEL = np.frombuffer(multiprocessing.RawArray("d", 1))
+        class Env(Base):
+            def pay(self): return LEVEL[0]
+        with ChildProxy(Env, backend=ProcessBackend(start={start!r})) as proxy:
+            LEVEL[0] = 1
+            first = proxy.apply_sync(lambda _: LEVEL[0])
+            LEVEL[0] = 2
+            say([first, proxy.call_sync("pay")])
+    """
+    assert run(script).said == [1, 2]
+
+
+def test_defaults_and_closures_keep_up_with_their_globals(run):
+    script = """
+        import helper
+        MISSING, weights = object(), [1]
+        policy = helper.make_policy(weights)
+        def look(_, first=MISSING, *, second=MISSING): return first is second is MISSING, policy()
+        with ChildProxy(list) as proxy:
+            before = proxy.apply_sync(look)
+            weights[0] = 2
+            say([before, proxy.apply_sync(look)])
+    """
+    helper = "def make_policy(weights): return lambda: weights[0]"
+    assert run(script, helper=helper).said == [[True, 1], [True, 2]]
+
+
+@STARTS
+def test_an_instance_comes_back_whatever_its_methods_use_in_the_worker(run, start):
+    script = f"""
+        import sqlite3
+        DB = None
+        class Row:
+            def source(self): return DB
+        def connect(_):
+            global DB
+            DB = sqlite3.connect("")
+            return Row()
+        proxy = ChildProxy(list, backend=ProcessBackend(start={start!r}))
+        say(type(proxy.apply_sync(connect)) is Row)
+    """
+    assert run(script).said is True
+
+
+def test_finding_a_class_by_name_rolls_no_global_back(run):
+    script = """
+        import pickle
+        RATE = 1
+        class Rival:
+            def rate(self): return RATE
+        with ChildProxy(list) as proxy:
+            RATE = 2
+            load = lambda _, data: (pickle.loads(data).rate(), RATE)
+            say(proxy.apply_sync(load, pickle.dumps(Rival())))
+    """
+    assert run(script).said == [2, 2]

@@ -25,6 +25,7 @@ from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import after_fork, on_linux
 
+_STUCK_THREADS_SECONDS = 2
 _CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
 
 
@@ -46,6 +47,7 @@ def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> N
             host.finished = True
             raise Interrupted
 
+    was_stuck = False
     try:
         try:
             signal.signal(control.SIGNALS[control.INTERRUPT], interrupt)
@@ -55,15 +57,18 @@ def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> N
     except EOFError:
         pass
     except Interrupted:
+        was_stuck = True
         with suppress(ValueError):  # In a fork, whose channel is closed.
             channel.send(CLOSING_ID, dumps(None))
     except BaseException:
         traceback.print_exc()
-        _clean_up(host, supervisor)
+        _clean_up(host, supervisor, was_stuck=True)
         os._exit(1)
     if os.getpid() != pid:
         os._exit(0)
-    _clean_up(host, supervisor)
+    _clean_up(host, supervisor, was_stuck)
+    if was_stuck and threading.active_count() > 1:  # The interpreter would wait for them again.
+        os._exit(0)
     channel.release()
 
 
@@ -125,11 +130,11 @@ def _stop_reporting(stack_fd: int) -> None:
         faulthandler.disable()
 
 
-def _clean_up(host: Host, supervisor: int) -> None:
+def _clean_up(host: Host, supervisor: int, was_stuck: bool) -> None:
     """What an interpreter does at exit, in its order."""
     for step in (
         host.close,
-        threading._shutdown,  # type: ignore[attr-defined]
+        partial(_finish_threads, _STUCK_THREADS_SECONDS if was_stuck else 0),
         _limit_wait_for_children,
         atexit._run_exitfuncs,
         _flush_files,
@@ -140,6 +145,19 @@ def _clean_up(host: Host, supervisor: int) -> None:
             traceback.print_exc()
     if os.getppid() != supervisor:  # Then nobody else will end what we started.
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _finish_threads(limit: int) -> None:
+    """With a `limit` in seconds if a command was interrupted: it may have been waiting for them."""
+
+    def give_up(*_: object) -> None:
+        raise Interrupted
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(limit)
+    with suppress(Interrupted):
+        threading._shutdown()  # type: ignore[attr-defined]
+        signal.alarm(0)
 
 
 def _limit_wait_for_children() -> None:

@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from array import array
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -108,6 +108,7 @@ class ProcessLauncher:
         global _inherited_factories
         caller, initializer = os.getpid(), self._options.initializer
         classes = [value for value in script.namespace().values() if isinstance(value, type)]
+        script.has_workers = True
         fingerprints = introduce([initializer, *self._factories, *classes])
         control.flush_output()
         with ExitStack() as copies:  # A fork closes every launcher's own descriptors.
@@ -122,6 +123,7 @@ class ProcessLauncher:
             try:
                 _inherited_factories = [partial(_build, initializer, f) for f in self._factories]
                 script.depth, script.received = script.depth + 1, fingerprints
+                script.has_workers = False
                 sys.path[:0] = self._options.extra_path
                 ours.close()
                 theirs.close()
@@ -162,7 +164,7 @@ class _Notices:
     def __init__(self) -> None:
         self._reader, self.writer = control.socket_pair(socket.SOCK_DGRAM)
         self.writer.setblocking(False)
-        self._by_ticket: dict[int, deque[bytes]] = {}
+        self._by_ticket: dict[int, list[bytes]] = {}
         self._lock = threading.RLock()
 
     def take(self, ticket: int) -> Sequence[bytes]:
@@ -171,8 +173,9 @@ class _Notices:
                 for _ in range(4096):  # A flood must not keep us here.
                     data = self._reader.recv(_LARGEST_NOTICE, socket.MSG_DONTWAIT)
                     (sender,) = control.TICKET.unpack_from(data)
-                    waiting = self._by_ticket.setdefault(sender, deque(maxlen=10_000))
-                    waiting.append(data[control.TICKET.size :])
+                    waiting = self._by_ticket.setdefault(sender, [])
+                    if len(waiting) < 10_000:  # Of a worker that nobody has asked for long.
+                        waiting.append(data[control.TICKET.size :])
             return self._by_ticket.pop(ticket, ())
 
     def close(self) -> None:

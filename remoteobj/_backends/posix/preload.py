@@ -7,14 +7,17 @@ share or lose, the supervisor starts again without them, and each worker imports
 import atexit
 import importlib
 import os
+import pickle
+import random
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from remoteobj._backends.imports import file_of, is_users
+from remoteobj._backends.imports import after_import, file_of, is_users
 from remoteobj._backends.posix import orphans
 
 _CHECK_SECONDS = 0.25
@@ -47,6 +50,8 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[st
         has_exit_hook |= is_users(sys._getframe(1).f_code.co_filename)
         return register(*args, **kwargs)
 
+    streams: dict[str, object] = {"random": random.getstate()}
+    after_import("numpy.random", lambda module: streams.update(numpy=_numpy_state()))
     watchdog = threading.Thread(target=exit_if_unwanted, daemon=True)
     watchdog.start()
     atexit.register = note_exit_hook
@@ -60,8 +65,9 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[st
     new = {name: module for name, module in list(sys.modules.items()) if name not in known}
     own = [module for module in new.values() if is_users(file_of(module))]
     after = _process_state()
-    left_nothing = after == before and not has_exit_hook and not any(map(_has_own_state, own))
-    if left_nothing and _is_single_threaded(watchdog):
+    has_drawn = streams["random"] != random.getstate() or streams.get("numpy") != _numpy_state()
+    has_own_state = has_exit_hook or any(has_drawn or _has_own_state(module) for module in own)
+    if after == before and not has_own_state and _is_single_threaded(watchdog):
         return None
     for fd in after.open_files.keys() - before.open_files.keys():
         os.set_inheritable(fd, False)
@@ -83,14 +89,24 @@ def _process_state() -> _ProcessState:
     return _ProcessState(open_files, shared_maps, handlers, has_timer, orphans.children())
 
 
+def _numpy_state() -> bytes | None:
+    module = sys.modules.get("numpy.random")
+    return pickle.dumps(module.get_state(legacy=False)) if module else None
+
+
 def _has_own_state(module: object) -> bool:
     """Whether a module keeps something that each process is meant to have its own of."""
-    pid = os.getpid()
+    pid, values = os.getpid(), list(vars(module).values())
+    for value in values.copy():
+        if type(value) is FunctionType:
+            values += value.__defaults__ or ()
+        elif issubclass(type(value), type) and is_users(file_of(sys.modules.get(value.__module__))):
+            values += vars(value).values()
     return any(
         type(value).__name__ in _OWN_STATE
         or (type(value) is int and value == pid)
         or (type(value) is str and len(value) < 256 and str(pid) in value)
-        for value in list(vars(module).values())
+        for value in values
     )
 
 

@@ -60,7 +60,7 @@ def main_in_fork(
     os.environ.clear()
     os.environ.update(environ)
     for logger in logging.root, *logging.root.manager.loggerDict.values():
-        vars(logger)["handlers"] = []  # Records reach them in the caller.
+        vars(logger).update(handlers=[], filters=[])  # Records reach them in the caller.
     arguments = Supervisor(caller, orders, fds).run(can_fork=True)
     _shed_exit_hooks()
     child.main(*arguments)
