@@ -103,6 +103,12 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def may_fork(request):
+    """A fork of Ray's driver can leave the driver's own connections stuck."""
+    return request.config.option.suite != "on_ray"
+
+
+@pytest.fixture
 def closing():
     """Registers something to be closed after the test."""
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ calls are done, at its deadline, or as soon as one of them is lost with its work
 """
 
 import math
-import threading
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Real
@@ -113,7 +113,7 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
                 if worker.poller.wait((worker.transport.read_fd,), (), seconds):
                     worker.poll()
                 elif call.done:  # Another thread read it, and had no way to wake us.
-                    worker.contended = threading.active_count() > 1
+                    worker.contended = _has_other_threads()
             if call.lost or not call.done:
                 break
         else:
@@ -152,7 +152,7 @@ def _sleep(
     readers = [worker.transport.read_fd for worker in workers]
     writers = [worker.transport.write_fd for worker in workers if worker.transport.backlog]
     wait = workers[0].poller.wait
-    if not seconds or threading.active_count() == 1:
+    if not seconds or not _has_other_threads():
         return dict(wait(readers, writers, 0 if is_over(calls, count) else seconds))
     # Another thread may read our reply from the pipe, and must then wake us.
     try:
@@ -167,6 +167,11 @@ def _sleep(
     with wakeup, waker, waking(calls, wake):
         missed = is_over(calls, count) or any(worker.needs_poll for worker in workers)
         return dict(wait([*readers, wakeup.fileno()], writers, 0 if missed else seconds))
+
+
+def _has_other_threads() -> bool:
+    # Not `threading.active_count`: on Python 3.14, an interrupt there can leave its lock held.
+    return len(sys._current_frames()) > 1
 
 
 @contextmanager

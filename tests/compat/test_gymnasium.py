@@ -40,10 +40,11 @@ def counted_cartpole():
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_step_for_step(closing, backend, mode):
+def test_step_for_step(closing, backend, mode, may_fork):
     env_fns = [counted_cartpole] * 3
     ours = closing(AsyncVectorEnv(env_fns, autoreset_mode=mode, workers=2, backend=backend()))
-    theirs = closing(gymnasium.vector.AsyncVectorEnv(env_fns, autoreset_mode=mode))
+    original = gymnasium.vector.AsyncVectorEnv if may_fork else gymnasium.vector.SyncVectorEnv
+    theirs = closing(original(env_fns, autoreset_mode=mode))
     assert isinstance(ours, VectorEnv) and ours.metadata["autoreset_mode"] is mode
     for name in "metadata", "num_envs", "observation_space", "action_space", "render_mode":
         assert getattr(ours, name) == getattr(theirs, name)

@@ -26,11 +26,11 @@ def test_step_for_step(games, name, auto_reset):
     ours.shutdown()
 
 
-def test_the_gym_env(games, backend):
+def test_the_gym_env(games, backend, may_fork):
     infos = textworld.EnvInfos(policy_commands=True, won=True)
     settings = {"batch_size": 2, "max_episode_steps": 4}
     ours = compat.make_gym_env(games, infos, **settings, backend=backend())
-    theirs = TextworldBatchGymEnv(list(map(str, games)), infos, **settings)
+    theirs = TextworldBatchGymEnv(list(map(str, games)), infos, asynchronous=may_fork, **settings)
     pids, wins = [env.pid for env in ours.batch_env.envs], 0
     assert isinstance(ours, TextworldBatchGymEnv) and ours.seed(5) == theirs.seed(5)
     for _ in range(3):
