@@ -108,7 +108,8 @@ def test_multiprocessings_shared_objects_stay_shared(run):
         import multiprocessing
         spawn = multiprocessing.get_context("spawn")
         level, array, event = spawn.Value("d"), spawn.Array("d", 2), spawn.Event()
-        queue, lock, listed = spawn.Queue(), spawn.Lock(), multiprocessing.Manager().list([0])
+        queue, lock = spawn.Queue(), spawn.Lock()
+        listed = multiprocessing.get_context("fork").Manager().list([0])
         view = np.frombuffer(spawn.RawArray("d", 4))[1::2]
         lock.acquire()
         class Env(Base):

@@ -23,7 +23,7 @@ class Env(Base):
 """,
     "a manager": """
 import multiprocessing
-level = multiprocessing.Manager().list([1.0])
+level = multiprocessing.get_context("fork").Manager().list([1.0])
 change = lambda: level.append(5.0)
 class Env(Base):
     def pay(self): return level[-1]
