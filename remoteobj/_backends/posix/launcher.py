@@ -86,11 +86,12 @@ class ProcessLauncher:
 
     def _group_fds(self, copy: Callable[[int], int]) -> control.GroupFds:
         module = sys.modules.get("multiprocessing.resource_tracker")
+        tracker = module._resource_tracker._fd if module else None
         return control.GroupFds(
             transfer=copy(self.transfer.fd),
             memory=copy(self.memory.fd),
             notices=copy(self.notices.writer.fileno()),
-            tracker=module._resource_tracker._fd if module else None,
+            tracker=None if tracker is None else copy(tracker),
             shared=list(self._shared_fds.by_original.values()),
         )
 
