@@ -318,7 +318,7 @@ def test_aliases_stay_aliases(make_batch, make):
 
 
 def shared_bytes():
-    files = (path for path in Path("/proc/self/fd").iterdir() if "remoteobj" in str(path.resolve()))
+    files = (path for path in Path("/proc/self/fd").iterdir() if "(deleted)" in str(path.resolve()))
     return sum(path.stat().st_blocks * 512 for path in files)
 
 
@@ -328,6 +328,10 @@ def test_shared_memory_that_a_large_message_took_is_given_back():
         small = shared_bytes()
         assert proxy.call_sync("echo", np.ones(50 * 10**6, np.uint8)).all()
         assert 10**6 < small >= shared_bytes()
+        for _ in range(3):  # A run of them keeps its pages until a small message follows.
+            assert proxy.call_sync("echo", np.ones(50 * 10**6, np.uint8)).all()
+        proxy.call_sync("echo")
+        assert small >= shared_bytes()
 
 
 def test_an_older_reply_does_not_make_a_newer_seed_count_as_used(make_async):
