@@ -80,7 +80,7 @@ def env_rewards(step: Step) -> list[Any]:
 
 def info_arrays(step: Step) -> dict[str, Any] | None:
     """For each key of the infos an array by env, if they are all that regular."""
-    return step._table.arrays() if step._table else None
+    return step._arrays
 
 
 def unusual_rows(step: Step) -> list[int]:

@@ -19,8 +19,7 @@ from remoteobj._data.messages import (
     WAS_RESET,
     Results,
 )
-from remoteobj._wire.copies import as_table, thaw
-from remoteobj._wire.records import Table
+from remoteobj._wire.copies import thaw, thaw_columns
 
 _BOOL = np.dtype(np.bool_)
 # For each flag, a table that translates bytes of flags into bytes of bools.
@@ -41,7 +40,8 @@ class _Result:
     """For PettingZoo, which envs have an observation for each agent."""
 
     _unpacks_as: tuple[str, ...] = ("obs", "infos")
-    _table: Table | None = None  # The infos, if all envs have the same keys and kinds of number.
+    # The infos by key, as arrays and as lists, if all envs have the same keys and kinds of number.
+    _arrays: dict[str, Any] | None = None
     _columns: Mapping[str, list[Any]] = {}
 
     def __init__(self, results: Results, obs: Any, agent_mask: AgentMask | None) -> None:
@@ -61,10 +61,10 @@ class _Result:
 
     def _read_infos(self) -> dict[Any, list[Any]]:
         frozen = list(map(self._results.infos.get, self._results.ids, repeat({})))
-        if (table := as_table(frozen)) is None:
+        if not frozen or (columns := thaw_columns(frozen)) is None:
             self.env_infos = thaw(frozen)
             return dict_of_lists(self.env_infos)
-        self._table, self._columns = table, table.lists()
+        self._arrays, self._columns = columns
         return {key: column.copy() for key, column in self._columns.items()}
 
     def __iter__(self) -> Iterator[Any]:

@@ -7,6 +7,7 @@ them; tuples there are tagged. Anything else is copied whole, so that aliases st
 
 import copy
 import pickle
+import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._wire import records
+from remoteobj._wire.records import form_of_schema, known_forms, learn_form
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
@@ -95,18 +96,34 @@ def freeze(
 
 
 def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
-    """`freeze`, for a dict that others of its kind will be thawed with, by `as_table`."""
-    record = records.pack(info)
-    return freeze(info, local) if record is None else (_RECORD, *record)
+    """`freeze`, for a dict that others like it will be thawed with, by `thaw_columns`."""
+    values = [*info.values()]
+    signature = *info, *map(type, values)
+    try:
+        form = known_forms[signature]
+    except KeyError:
+        form = learn_form(signature, info)
+    if form is None or (len(form.arrays) > 1 and len({*map(id, values)}) < len(values)):
+        return freeze(info, local)
+    for index, shape, dtype in form.arrays:
+        if (array := values[index]).shape != shape or array.dtype is not dtype:
+            return freeze(info, local)
+        values[index] = array.tobytes()
+    try:
+        return _RECORD, form.schema, form.struct.pack(*values)
+    except struct.error:  # An integer is too large.
+        return freeze(info, local)
 
 
-def as_table(frozen: list[Frozen]) -> records.Table | None:
-    """`None` unless all are dicts of numbers that agree in their keys and types."""
-    if set(map(type, frozen)) == {tuple} and set(map(len, frozen)) == {3}:
-        tags, schemas, rows = zip(*frozen, strict=True)
-        if tags[0] == _RECORD and schemas.count(schemas[0]) == len(schemas):
-            return records.Table(schemas[0], rows)
-    return None
+def thaw_columns(frozen: list[Frozen]) -> tuple[dict[str, Any], dict[str, list[Any]]] | None:
+    """For each key an array, and a list; if all are dicts of numbers with the same form."""
+    if type(first := frozen[0]) is not tuple or first[0] != _RECORD:
+        return None
+    rows = [each[2] for each in frozen if type(each) is tuple and each[1] == first[1]]
+    if len(rows) < len(frozen):
+        return None
+    form = form_of_schema(first[1])
+    return (arrays := form.arrays_of(rows)), form.lists_of(arrays)
 
 
 def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:
@@ -202,7 +219,7 @@ def thaw(frozen: Frozen) -> Any:
         return _SCALAR_TYPES[code](number)
     if tag == _RECORD:
         _, schema, data = frozen
-        return records.unpack(schema, data)
+        return form_of_schema(schema).unpack(data)
     _, content = frozen
     if tag == _CONSTANT:
         return content
