@@ -111,10 +111,11 @@ def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: fl
         TWO: {"workers": 2},
         CALLER: {"workers": 1, "use_caller": True},
     }
+    can_share = "MiniGrid" not in name  # Gymnasium cannot put its text in shared memory.
     everyone = {
         EACH: c.ours(work),
         "SyncBatch": c.ours(work, remoteobj.SyncBatch),
-        ASYNC: c.gymnasium_vector(work, gymnasium.vector.AsyncVectorEnv),
+        ASYNC: c.gymnasium_vector(work, gymnasium.vector.AsyncVectorEnv, shared_memory=can_share),
         SYNC: c.gymnasium_vector(work, gymnasium.vector.SyncVectorEnv),
         DUMMY: c.sb3(work, "stable_baselines3.common.vec_env:DummyVecEnv"),
         **{f"{PUFFER} / workers={n}": c.pufferlib(work, n) for n in (0, 1, 2)},
