@@ -111,6 +111,7 @@ def with_policy(name: str, envs: int) -> Workload:
             (inputs,), space = env.observation_space.shape or (), env.action_space
         outputs = int(space.n) if isinstance(space, Discrete) else space.sample().size
         torch.manual_seed(0)
+        torch.set_num_threads(1)  # Or its idle threads spin on the workers' cores.
         linear, tanh = torch.nn.Linear, torch.nn.Tanh
         net = torch.nn.Sequential(
             linear(inputs, 64), tanh(), linear(64, 64), tanh(), linear(64, outputs)

@@ -1,6 +1,7 @@
 """Importing in a worker as the caller did."""
 
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -14,7 +15,8 @@ from typing import Any
 
 @cache
 def _library_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    return ours, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 
 def is_users(file: str) -> bool:

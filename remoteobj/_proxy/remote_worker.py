@@ -16,7 +16,7 @@ from remoteobj._host.log_capture import LoggerSettings, Noticed
 from remoteobj._proxy.log_replay import logger_settings, replay, settings_cache
 from remoteobj._proxy.worker import Call, Encode, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.poll import Poller
+from remoteobj._wire.poll import LONG_SPIN, Poller
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, loads, serialization_error
 
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
@@ -49,7 +49,8 @@ class RemoteWorker(Worker):
         guard: Guard,
     ) -> None:
         super().__init__(label, unread_errors)
-        self.transport, self.poller = transport, Poller(transport.rewards_spinning)
+        self.transport = transport
+        self.poller = Poller(LONG_SPIN if transport.rewards_spinning else 0)
         self.needs_poll = False  # An interrupted poll left work that no pipe will announce.
         self.contended = False  # Threads have been seen to read each other's replies.
         self._timeout, self._slow_start_advice = timeout, slow_start_advice

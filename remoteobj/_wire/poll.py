@@ -11,15 +11,16 @@ import select
 from collections.abc import Iterable
 from time import perf_counter
 
-_SPIN_SECONDS = 500e-6
+# With a core for each process, a spin outlasts a small policy. Otherwise it takes others' turns.
+LONG_SPIN, SHORT_SPIN = 2e-3, 500e-6
 _LARGEST_MULTIPLE, _LONGEST_REST = 128, 0.5
 _GOOD_RUN = 8  # A miss is forgiven after spinning well for this many times as long.
 
 
 class Poller:
-    def __init__(self, spins: bool) -> None:
+    def __init__(self, spin_seconds: float) -> None:
         # The variable lets the benchmarks measure what spinning gains and costs.
-        self._spins = spins and "_REMOTEOBJ_NO_SPIN" not in os.environ
+        self._spin_seconds = 0 if "_REMOTEOBJ_NO_SPIN" in os.environ else spin_seconds
         self._rest_until = 0.0
         self._multiple = 0
         self._has_paid = True  # Since the last miss.
@@ -33,10 +34,10 @@ class Poller:
             watched.register(fd, select.POLLIN)
         for fd in writers:
             watched.register(fd, select.POLLOUT)
-        if self._spins and seconds != 0 and (start := perf_counter()) >= self._rest_until:
+        if self._spin_seconds and seconds != 0 and (start := perf_counter()) >= self._rest_until:
             while not (events := watched.poll(0)):
                 os.sched_yield()
-                if (lost := perf_counter() - start) > _SPIN_SECONDS:
+                if (lost := perf_counter() - start) > self._spin_seconds:
                     self._rest(start, lost)
                     break
             else:

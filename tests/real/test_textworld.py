@@ -6,6 +6,7 @@ import textworld
 import textworld.gym
 from textworld.envs.batch import SyncBatchEnv
 
+from tests.support.processes import run_script
 from tests.support.text_games import make_text_env, play_both
 
 pytestmark = pytest.mark.timeout(180)  # The first test may have to generate the games.
@@ -65,3 +66,11 @@ def test_registered_games_carry_over(make_async, games, monkeypatch):
     name = textworld.gym.register_games([str(games[0])])
     obs, _ = make_async([lambda: textworld.gym.make(name)] * 2).reset()
     assert name in registry and all("coin" in text for text in obs)
+
+
+def test_workers_share_the_import_of_textworld(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import textworld\nprint('imported', flush=True)\nclass Env: reset = step = int"
+    )
+    source = "import own, remoteobj; remoteobj.AsyncBatch([own.Env] * 3).close()"
+    assert run_script(tmp_path, source) == "imported\n" * 2

@@ -20,7 +20,7 @@ from remoteobj._backends.posix import control, orphans
 from remoteobj._host.host import CLOSING_ID, Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.poll import Poller
+from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Poller
 from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import after_fork, on_linux
@@ -29,18 +29,18 @@ _STUCK_THREADS_SECONDS = 2
 _CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
 
 
-def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> None:
+def main(index: int, ticket: int, requests: int, replies: int, *info: Any) -> None:
     """Returns when all that is left to do is the interpreter's own exit."""
-    fds, supervisor, pid = control.GroupFds(*group), os.getppid(), os.getpid()
-    for fd in requests, replies, *fds.all():
+    group, supervisor, pid = control.GroupInfo(*info), os.getppid(), os.getpid()
+    for fd in requests, replies, *group.fds():
         os.set_inheritable(fd, False)
-    transfer, SharedFile.inherited = SharedFile(fds.transfer), SharedFile(fds.memory)
+    transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
     control.claim_pid(transfer)
     channel = Channel(FileIO(requests), FileIO(replies, "w"), *control.regions(transfer, index))
     channel.copies_backlog = False  # A reply is written in full before the object runs again.
     after_fork(channel.release)  # A fork made by the object must never answer for it.
-    host = Host(LogCapture(partial(_send_notice, fds.notices, ticket)))
-    _set_up(fds, index)
+    host = Host(LogCapture(partial(_send_notice, group.notices, ticket)))
+    _set_up(group, index)
 
     def interrupt(*_: object) -> None:
         if not host.finished:
@@ -51,7 +51,7 @@ def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> N
     try:
         try:
             signal.signal(control.SIGNALS[control.INTERRUPT], interrupt)
-            _serve(channel, host)
+            _serve(channel, host, Poller(LONG_SPIN if group.has_enough_cores else SHORT_SPIN))
         finally:
             host.finished = True
     except EOFError:
@@ -72,9 +72,7 @@ def main(index: int, ticket: int, requests: int, replies: int, *group: Any) -> N
     channel.release()
 
 
-def _serve(channel: Channel, host: Host) -> None:
-    poller = Poller(spins=True)
-
+def _serve(channel: Channel, host: Host, poller: Poller) -> None:
     def answer(call_id: int, request: Packet) -> None:
         channel.last_read = call_id
         channel.send(call_id, host.answer(request))
@@ -98,7 +96,7 @@ def _send_notice(fd: int, ticket: int, notice: bytes) -> bool:
     return True
 
 
-def _set_up(fds: control.GroupFds, index: int) -> None:
+def _set_up(group: control.GroupInfo, index: int) -> None:
     orphans.mark_descendants()
     signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit this.
     stdout: Any = sys.stdout
@@ -109,7 +107,7 @@ def _set_up(fds: control.GroupFds, index: int) -> None:
     stack_fd = 2
     with suppress(OSError):
         if on_linux():  # Opened again, to have a position of our own.
-            stack_fd = os.open(f"/proc/self/fd/{fds.transfer}", os.O_WRONLY)
+            stack_fd = os.open(f"/proc/self/fd/{group.transfer}", os.O_WRONLY)
             os.lseek(stack_fd, control.stack_offset(index), os.SEEK_SET)
     faulthandler.disable()
     faulthandler.enable(stack_fd)
@@ -118,7 +116,7 @@ def _set_up(fds: control.GroupFds, index: int) -> None:
 
     # A tracker of our own would delete, at our exit, shared memory that we had only attached to.
     def use_callers_tracker(module: Any) -> None:
-        fd = os.open(os.devnull, os.O_WRONLY) if fds.tracker is None else fds.tracker
+        fd = os.open(os.devnull, os.O_WRONLY) if group.tracker is None else group.tracker
         module._resource_tracker._fd, module._resource_tracker._pid = fd, None
 
     after_import("multiprocessing.resource_tracker", use_callers_tracker)

@@ -33,16 +33,17 @@ _CLOCK, _STATUS = struct.Struct("<ddd"), struct.Struct("<iiq")
 _STACK_BYTES = 16 * 1024
 
 
-class GroupFds(NamedTuple):
-    """The descriptors that all the workers of a group inherit."""
+class GroupInfo(NamedTuple):
+    """What all the workers of a group are given: mostly descriptors."""
 
+    has_enough_cores: bool
     transfer: int
     memory: int
     notices: int
     tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
     shared: list[int]  # Those that the factories refer to.
 
-    def all(self) -> list[int]:
+    def fds(self) -> list[int]:
         tracker = [] if self.tracker is None else [self.tracker]
         return [self.transfer, self.memory, self.notices, *tracker, *self.shared]
 

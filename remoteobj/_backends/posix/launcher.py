@@ -84,10 +84,11 @@ class ProcessLauncher:
         transport.rewards_spinning = self._options.rewards_spinning
         return transport
 
-    def _group_fds(self, copy: Callable[[int], int]) -> control.GroupFds:
+    def _group_info(self, copy: Callable[[int], int]) -> control.GroupInfo:
         module = sys.modules.get("multiprocessing.resource_tracker")
         tracker = module._resource_tracker._fd if module else None
-        return control.GroupFds(
+        return control.GroupInfo(
+            has_enough_cores=self._options.rewards_spinning,
             transfer=copy(self.transfer.fd),
             memory=copy(self.memory.fd),
             notices=copy(self.notices.writer.fileno()),
@@ -96,11 +97,11 @@ class ProcessLauncher:
         )
 
     def _spawn_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
-        fds, folder = self._group_fds(int), self._folder
-        arguments = [os.getpid(), theirs.fileno(), tuple(fds), self._bootstraps.common_modules]
+        group, folder = self._group_info(int), self._folder
+        arguments = [os.getpid(), theirs.fileno(), tuple(group), self._bootstraps.common_modules]
         return control.spawn(
             control.Program(supervisor.__name__, arguments, self._options.extra_path + sys.path),
-            [theirs.fileno(), *fds.all()],
+            [theirs.fileno(), *group.fds()],
             env=self._options.environ,
             cwd=folder if folder and os.path.isdir(folder) else None,
         )
@@ -118,7 +119,7 @@ class ProcessLauncher:
                 copies.callback(os.close, fd := os.dup(fd))
                 return fd
 
-            orders, fds = copy(theirs.fileno()), self._group_fds(copy)
+            orders, group = copy(theirs.fileno()), self._group_info(copy)
             if pid := os.fork():
                 return pid
             try:
@@ -128,7 +129,7 @@ class ProcessLauncher:
                 sys.path[:0] = self._options.extra_path
                 ours.close()
                 theirs.close()
-                supervisor.main_in_fork(self._options.environ, caller, orders, fds)
+                supervisor.main_in_fork(self._options.environ, caller, orders, group)
             finally:
                 os._exit(1)
 

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[st
     own = [module for module in new.values() if is_users(file_of(module))]
     after = _process_state()
     has_drawn = streams["random"] != random.getstate() or streams.get("numpy") != _numpy_state()
-    has_own_state = has_exit_hook or any(has_drawn or _has_own_state(module) for module in own)
+    has_own_state = has_exit_hook or any(
+        _has_own_state(module) or (has_drawn and _names_random(module)) for module in own
+    )
     if after == before and not has_own_state and _is_single_threaded(watchdog):
         return None
     for fd in after.open_files.keys() - before.open_files.keys():
@@ -92,6 +95,14 @@ def _process_state() -> _ProcessState:
 def _numpy_state() -> bytes | None:
     module = sys.modules.get("numpy.random")
     return pickle.dumps(module.get_state(legacy=False)) if module else None
+
+
+def _names_random(module: Any) -> bool:
+    """Whether a draw may have been the module's own: some libraries draw on import too."""
+    loader = SourceFileLoader(module.__name__, file_of(module))
+    with suppress(ImportError, OSError):
+        return "random" in getattr(loader.get_code(module.__name__), "co_names", ())
+    return True
 
 
 def _has_own_state(module: object) -> bool:

@@ -25,10 +25,10 @@ _ORPHAN_SECONDS = 1.5  # How long the workers of a dead caller get to close thei
 _STOP_SIGNALS = "SIGTERM", "SIGHUP"
 
 
-def main(caller: int, orders: int, group: Any, modules: list[str], is_retry: bool = False) -> None:
+def main(caller: int, orders: int, info: Any, modules: list[str], is_retry: bool = False) -> None:
     """Returns only in a worker, whose interpreter then exits in the usual way."""
-    fds = control.GroupFds(*group)
-    supervisor = Supervisor(caller, orders, fds)
+    group = control.GroupInfo(*info)
+    supervisor = Supervisor(caller, orders, group)
     can_fork = on_linux()  # macOS's system libraries do not survive a fork.
     if can_fork and modules:
         from remoteobj._backends.posix.preload import import_for_all
@@ -36,10 +36,10 @@ def main(caller: int, orders: int, group: Any, modules: list[str], is_retry: boo
         again, environ = control.Program(__name__, [], sys.path), dict(os.environ)
         if (packages := import_for_all(modules, supervisor.is_unwanted)) is not None:
             # The fault is mostly with the user's own modules, and the time with the others.
-            again.arguments = [caller, orders, group, [] if is_retry else packages, True]
+            again.arguments = [caller, orders, info, [] if is_retry else packages, True]
             weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # Temporary folders go.
             command, fd = again.command()
-            for each in fd, orders, *fds.all():
+            for each in fd, orders, *group.fds():
                 os.set_inheritable(each, True)
             control.flush_output()
             os.execve(command[0], command, environ)
@@ -47,7 +47,7 @@ def main(caller: int, orders: int, group: Any, modules: list[str], is_retry: boo
 
 
 def main_in_fork(
-    environ: dict[str, str], caller: int, orders: int, fds: control.GroupFds
+    environ: dict[str, str], caller: int, orders: int, group: control.GroupInfo
 ) -> NoReturn:
     """Shed what belongs to the caller, of which this process is a fork, then supervise."""
     gc.freeze()  # The caller's garbage is not ours to finalise.
@@ -61,7 +61,7 @@ def main_in_fork(
     os.environ.update(environ)
     for logger in logging.root, *logging.root.manager.loggerDict.values():
         vars(logger).update(handlers=[], filters=[])  # Records reach them in the caller.
-    arguments = Supervisor(caller, orders, fds).run(can_fork=True)
+    arguments = Supervisor(caller, orders, group).run(can_fork=True)
     _shed_exit_hooks()
     child.main(*arguments)
     os._exit(0)  # The rest of the stack is the caller's.
@@ -116,12 +116,12 @@ class _Forked(BaseException):
 
 
 class Supervisor:
-    def __init__(self, caller: int, orders: int, fds: control.GroupFds) -> None:
+    def __init__(self, caller: int, orders: int, group: control.GroupInfo) -> None:
         fill_standard_fds()
         _leave_terminal()
-        for fd in orders, *fds.all():
+        for fd in orders, *group.fds():
             os.set_inheritable(fd, False)
-        self._caller, self._fds, self._transfer = caller, fds, SharedFile(fds.transfer)
+        self._caller, self._group, self._transfer = caller, group, SharedFile(group.transfer)
         self._orders = socket.socket(fileno=orders)
         self._orders.setblocking(True)
         self._children: dict[int, _Worker] = {}
@@ -205,9 +205,9 @@ class Supervisor:
         control.flush_output()
         try:
             if not can_fork:
-                arguments = [index, worker.ticket, *pipes, *self._fds]
+                arguments = [index, worker.ticket, *pipes, *self._group]
                 program = control.Program(child.__name__, arguments, sys.path)
-                pid = control.spawn(program, pipes + self._fds.all())
+                pid = control.spawn(program, pipes + self._group.fds())
             elif not (pid := os.fork()):
                 self._become_worker(worker, index)
         except OSError as error:
@@ -233,7 +233,7 @@ class Supervisor:
                 pipe.close()
         except BaseException:
             os._exit(1)
-        raise _Forked(index, worker.ticket, *pipes, *self._fds)
+        raise _Forked(index, worker.ticket, *pipes, *self._group)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
