@@ -138,7 +138,13 @@ def test_infos_of_mixed_types_are_not_cut(closing):
 def test_vector_wrappers(closing):
     def wrap(envs):
         envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(envs))
-        return wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(envs))
+        # In Gymnasium 1.1.0, DictInfoToList fails on the statistics of any vector env.
+        outer = (
+            gymnasium.vector.VectorWrapper
+            if gymnasium.__version__ == "1.1.0"
+            else wrappers.DictInfoToList
+        )
+        return outer(wrappers.RecordEpisodeStatistics(envs))
 
     ours, theirs = (
         closing(wrap(AsyncVectorEnv([cartpole] * 2))),
