@@ -30,7 +30,12 @@ def test_the_envs_of_a_removed_node_come_back_on_the_other(cluster, games):
         return batch.apply(lambda _: ray.get_runtime_context().get_node_id())
 
     (doomed,) = cluster.worker_nodes
-    with AsyncBatch([make_text_env] * 4, True, backend=RayBackend(), on_crash="restart") as batch:
+    for _ in range(5):  # Ray only tries to spread actors, and may not know of a new node yet.
+        batch = AsyncBatch([make_text_env] * 4, True, backend=RayBackend(), on_crash="restart")
+        if len(set(nodes())) == 2:
+            break
+        batch.close()
+    with batch:
         batch.load([*games, games[0]])
         batch.set("max_episode_steps", 3)
         first = batch.reset(seed=0).obs
