@@ -22,9 +22,9 @@ if _typing.TYPE_CHECKING:
     from remoteobj._batch.stats import Stats
     from remoteobj._envs.dialects import Dialect
     from remoteobj._proxy.future import Future, wait
+    from remoteobj._proxy.interface import Ref
     from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
-    from remoteobj._proxy.proxy import Ref
     from remoteobj._proxy.stream import Stream
 
 __all__ = [
@@ -65,7 +65,7 @@ _MODULES = {
     "_proxy.future": ["Future", "wait"],
     "_proxy.pool": ["ProxyPool"],
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
-    "_proxy.proxy": ["Ref"],
+    "_proxy.interface": ["Ref"],
     "_proxy.stream": ["Stream"],
 }
 

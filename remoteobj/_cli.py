@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._batch.batch import Batch
 from remoteobj._batch.batches import AsyncBatch, SyncBatch
-from remoteobj._data.collate import stack
+from remoteobj._batch.interface import Batch
+from remoteobj._step.collate import stack
 from remoteobj._timing import Work, median_ratio, seconds_per_call, turns
 from remoteobj._wire.system import usable_cores
 

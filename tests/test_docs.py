@@ -4,7 +4,7 @@ import re
 import docutils.core
 import pytest
 
-from remoteobj._proxy import pool, proxies, proxy
+from remoteobj._proxy import interface, pool, proxies
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
 from tests.support.processes import ROOT
 
@@ -18,7 +18,7 @@ def test_snippets_run(page, games, tmp_path):
     run_snippets(tmp_path, [block for block in snippets(page) if not is_extended(block)])
 
 
-@pytest.mark.parametrize("module", [proxy, proxies, pool])
+@pytest.mark.parametrize("module", [interface, proxies, pool])
 def test_docstring_examples_run(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from remoteobj._backends import imports, registries, sharing, streams
+from remoteobj._backends import imports, registries, seeding, sharing
 from remoteobj._backends.base import Factory
 from remoteobj._wire import script
 from remoteobj._wire.serialize import (
@@ -45,19 +45,19 @@ class Bootstrap:
     """Builds the object when called. The user's code stays pickled until its imports can work."""
 
     caller: CallerState
-    seeds: streams.Seeds
+    seeds: seeding.Seeds
     shares_imports: bool
     initializer: Sealed
     factory: Sealed
 
     def __call__(self) -> Any:
         _adopt(self.caller)
-        streams.seed_streams(self.seeds)
+        seeding.seed_streams(self.seeds)
         if initializer := _open(self.initializer, "initializer"):
             initializer()
         factory = _open(self.factory, "factory")
         if self.shares_imports:  # Again, so that it does not show whether they were shared.
-            streams.seed_streams(self.seeds)
+            seeding.seed_streams(self.seeds)
         registries.write_registries(self.caller.registries)
         return factory()
 
@@ -75,7 +75,7 @@ class Bootstraps:
         script.has_workers = True
         self._advice = f", or {sharing.FORK_ADVICE}" if can_fork else ""
         self._fds, self._caller = fds, _describe_caller()
-        self._seeds = streams.LaunchSeeds()
+        self._seeds = seeding.LaunchSeeds()
         self._modules = set(self._caller.registries)
         self._copies_in: set[str] = set()
         known: dict[bytes, bytes] = {}  # What several factories refer to is held once.

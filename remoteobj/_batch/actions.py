@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._batch.arguments import check_count, one_per_env
-from remoteobj._data.spaces import is_a, part
+from remoteobj._step.spaces import is_a, part
 
 
 def per_env(actions: Any, count: int, space: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._data.collate import DICTS, OnMixed, float_array, stack
-from remoteobj._data.spaces import is_a
+from remoteobj._step.collate import DICTS, OnMixed, float_array, stack
+from remoteobj._step.spaces import is_a
 
 AgentMask = dict[Any, NDArray[np.bool_]]
 

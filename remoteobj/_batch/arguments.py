@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from remoteobj._backends.base import Factory
-from remoteobj._data.seeds import env_seeds
+from remoteobj._step.seeds import env_seeds
 from remoteobj._wire.system import usable_cores
 
 AutoReset = bool | Literal["next_step", "same_step"]

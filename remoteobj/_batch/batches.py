@@ -6,17 +6,17 @@ from typing import Any
 
 from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._batch import arguments
-from remoteobj._batch.batch import Batch
 from remoteobj._batch.first_ready import FirstReady
 from remoteobj._batch.handles import EnvHandle
+from remoteobj._batch.interface import Batch
 from remoteobj._batch.reader import ResultsReader
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
 from remoteobj._envs.runner import EnvConfig
-from remoteobj._proxy.group import Lease
 from remoteobj._proxy.proxies import Closing, choose_backend
-from remoteobj._proxy.restarts import OnCrash, restart_limit
+from remoteobj._workers.group import Lease
+from remoteobj._workers.restarts import OnCrash, restart_limit
 
 
 def _config(

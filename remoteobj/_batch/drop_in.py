@@ -6,15 +6,15 @@ from typing import Any
 from remoteobj._backends.base import Backend
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._batch.arguments import Workers, is_integer, name_envs, one_per_env
-from remoteobj._batch.batch import Batch
 from remoteobj._batch.batches import AsyncBatch
+from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
-from remoteobj._data.messages import CRASHED, DONE
 from remoteobj._envs.dialects import SeededByReset
-from remoteobj._proxy.proxy import Proxy, function_name
-from remoteobj._proxy.restarts import OnCrash
-from remoteobj._proxy.wait import Started, deadline_after, drive
-from remoteobj._wire.copies import map_distinct, thaw
+from remoteobj._proxy.interface import Proxy, function_name
+from remoteobj._step.frozen import map_distinct, thaw
+from remoteobj._step.messages import CRASHED, DONE
+from remoteobj._workers.restarts import OnCrash
+from remoteobj._workers.wait import Started, deadline_after, drive
 
 __all__ = [
     "Backend",

@@ -16,10 +16,10 @@ from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection, Share
 from remoteobj._batch.shard_proxy import Flight, ShardCall
-from remoteobj._data.messages import join
 from remoteobj._errors import SerializationError
-from remoteobj._proxy.wait import Operation, read_ready
-from remoteobj._proxy.worker import Call
+from remoteobj._step.messages import join
+from remoteobj._workers.wait import Operation, read_ready
+from remoteobj._workers.worker import Call
 
 
 class FirstReady:

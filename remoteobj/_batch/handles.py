@@ -8,9 +8,9 @@ from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._errors import SerializationError
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.group import Lease
-from remoteobj._proxy.proxy import Proxy
-from remoteobj._proxy.worker import Call, Worker
+from remoteobj._proxy.interface import Proxy
+from remoteobj._workers.group import Lease
+from remoteobj._workers.worker import Call, Worker
 
 
 class EnvHandle(Proxy[Any]):

@@ -1,9 +1,9 @@
 """What must be remembered of an env in order to rebuild it in a new worker."""
 
-from remoteobj._data.messages import Effect, EnvCommand, SeedState
-from remoteobj._data.seeds import restart_seed
-from remoteobj._proxy.worker import Call
-from remoteobj._wire.copies import Frozen
+from remoteobj._step.frozen import Frozen
+from remoteobj._step.messages import Effect, EnvCommand, SeedState
+from remoteobj._step.seeds import restart_seed
+from remoteobj._workers.worker import Call
 
 
 class Journal:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from remoteobj._data.messages import DONE, REPLAYED, WAS_RESET, Timing, was_stepped
 from remoteobj._errors import SerializationError
-from remoteobj._wire.copies import Frozen, thaw
+from remoteobj._step.frozen import Frozen, thaw
+from remoteobj._step.messages import DONE, REPLAYED, WAS_RESET, Timing, was_stepped
 
 # The `ids`, `flags`, `rewards` and `timings` of one `Results`.
 Entry = tuple[list[int], bytes | bytearray, list[Frozen], dict[int, Timing]]

@@ -13,11 +13,11 @@ import numpy as np
 from remoteobj._batch.agents import AgentMask, Agents, by_agent
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.results import Reset, Step
-from remoteobj._data.collate import DICTS, float_array, read_only, stack
-from remoteobj._data.messages import WAS_RESET, Api, Results
-from remoteobj._data.obs_buffer import NO_SLOT, SLOTS, ObsBuffer, learn_layout
 from remoteobj._errors import ClosedError, SerializationError
-from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
+from remoteobj._step.collate import DICTS, float_array, read_only, stack
+from remoteobj._step.frozen import NUMBERS, Frozen, freeze, thaw
+from remoteobj._step.messages import WAS_RESET, Api, Results
+from remoteobj._step.obs_buffer import NO_SLOT, SLOTS, ObsBuffer, learn_layout
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.shm import Memory
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
-from remoteobj._proxy.group import WorkerGroup, wait_for_closing
-from remoteobj._proxy.wait import Operation, until_done
+from remoteobj._workers.group import WorkerGroup, wait_for_closing
+from remoteobj._workers.wait import Operation, until_done
 
 
 class Recycler:

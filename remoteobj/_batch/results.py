@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from remoteobj._batch.agents import AgentMask, by_agent
-from remoteobj._data.collate import dict_of_lists
-from remoteobj._data.messages import (
+from remoteobj._step.collate import dict_of_lists
+from remoteobj._step.frozen import thaw, thaw_columns
+from remoteobj._step.messages import (
     CRASHED,
     DONE,
     REPLAYED,
@@ -19,7 +20,6 @@ from remoteobj._data.messages import (
     WAS_RESET,
     Results,
 )
-from remoteobj._wire.copies import thaw, thaw_columns
 
 _BOOL = np.dtype(np.bool_)
 # For each flag, a table that translates bytes of flags into bytes of bools.

@@ -32,19 +32,19 @@ from remoteobj._batch.recycling import Recycler
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
-from remoteobj._data.messages import EnvCommand, ResetArguments, Results, join
-from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._envs.runner import EnvConfig
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb, describe
-from remoteobj._proxy.group import WorkerGroup
-from remoteobj._proxy.wait import Operation, drive, until_done
-from remoteobj._proxy.worker import Call, Encode, WorkerLabel
-from remoteobj._wire.copies import Frozen, freeze_each, freeze_rows, map_distinct
+from remoteobj._step.frozen import Frozen, freeze_each, freeze_rows, map_distinct
+from remoteobj._step.messages import EnvCommand, ResetArguments, Results, join
+from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.serialize import dumps
+from remoteobj._workers.group import WorkerGroup
+from remoteobj._workers.wait import Operation, drive, until_done
+from remoteobj._workers.worker import Call, Encode, WorkerLabel
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'

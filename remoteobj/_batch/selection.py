@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from remoteobj._batch.shard_proxy import ShardProxy
-from remoteobj._proxy.worker import LocalWorker
+from remoteobj._workers.worker import LocalWorker
 
 
 class Share(NamedTuple):

@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 from remoteobj._batch.journal import Journal
 from remoteobj._batch.ledger import Episode, Ledger
 from remoteobj._batch.reader import ResultsReader, readable
-from remoteobj._data.messages import (
+from remoteobj._errors import SerializationError
+from remoteobj._host.paths import names_a_layer
+from remoteobj._host.verbs import Verb
+from remoteobj._step.frozen import thaw
+from remoteobj._step.messages import (
     DONE,
     WAS_RESET,
     EnvCommand,
@@ -26,17 +30,13 @@ from remoteobj._data.messages import (
     results_from,
     was_stepped,
 )
-from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._errors import SerializationError
-from remoteobj._host.paths import names_a_layer
-from remoteobj._host.verbs import Verb
-from remoteobj._proxy.group import WorkerGroup, retire
-from remoteobj._proxy.remote_worker import reentry_error, suggest_references
-from remoteobj._proxy.restarts import Restarts
-from remoteobj._proxy.wait import drive
-from remoteobj._proxy.worker import Call, Worker
-from remoteobj._wire.copies import thaw
+from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._wire.exceptions import Failure, add_note
+from remoteobj._workers.group import WorkerGroup, retire
+from remoteobj._workers.remote_worker import reentry_error, suggest_references
+from remoteobj._workers.restarts import Restarts
+from remoteobj._workers.wait import drive
+from remoteobj._workers.worker import Call, Worker
 
 
 class ShardCall(Call):

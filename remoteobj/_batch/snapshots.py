@@ -12,10 +12,10 @@ from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
 from remoteobj._errors import ClosedError
-from remoteobj._proxy.copying import CopyOrder, copy_workers
-from remoteobj._proxy.group import Unique, WorkerGroup, retire
-from remoteobj._proxy.wait import Operation, drive
-from remoteobj._proxy.worker import Worker, WorkerLabel
+from remoteobj._workers.copying import CopyOrder, copy_workers
+from remoteobj._workers.group import Unique, WorkerGroup, retire
+from remoteobj._workers.wait import Operation, drive
+from remoteobj._workers.worker import Worker, WorkerLabel
 
 _ADVICE = "It cannot be restored any more; the batch is as it was."
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
-from remoteobj._envs.random_streams import IsolatedStreams
+from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._host.host import Host
 from remoteobj._wire.exceptions import Failure
 

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from remoteobj._data.messages import Api
 from remoteobj._envs.dialects import (
     DIALECTS,
     Dialect,
@@ -18,6 +17,7 @@ from remoteobj._envs.dialects import (
     wrong_api,
 )
 from remoteobj._host.paths import has_path
+from remoteobj._step.messages import Api
 
 
 def check_api(api: Any) -> type[Dialect] | None:

@@ -10,7 +10,17 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from remoteobj._data.messages import (
+from remoteobj._envs.awaiting import settled, then
+from remoteobj._envs.detection import Undecided, api_of, detect
+from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
+from remoteobj._envs.timing import StepTimer
+from remoteobj._envs.writer import ResultsWriter, as_dict
+from remoteobj._errors import WorkerDied
+from remoteobj._host.host import Host
+from remoteobj._host.paths import get_path, has_path, layers, set_path
+from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, run
+from remoteobj._step.frozen import NUMBERS, Frozen, freeze, thaw
+from remoteobj._step.messages import (
     CRASHED,
     DONE,
     RAISED,
@@ -25,18 +35,8 @@ from remoteobj._data.messages import (
     Extras,
     Results,
 )
-from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._data.seeds import seed_global_streams
-from remoteobj._envs.awaiting import settled, then
-from remoteobj._envs.detection import Undecided, api_of, detect
-from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
-from remoteobj._envs.timing import StepTimer
-from remoteobj._envs.writer import ResultsWriter, as_dict
-from remoteobj._errors import WorkerDied
-from remoteobj._host.host import Host
-from remoteobj._host.paths import get_path, has_path, layers, set_path
-from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, run
-from remoteobj._wire.copies import NUMBERS, Frozen, freeze, thaw
+from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
+from remoteobj._step.seeds import seed_global_streams
 from remoteobj._wire.exceptions import Failure, add_note
 
 log = logging.getLogger("remoteobj")

@@ -13,17 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._data.messages import (
-    EnvCommand,
-    EnvState,
-    ResetArguments,
-    Results,
-    SeedState,
-    ShardReport,
-)
-from remoteobj._data.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
 from remoteobj._envs.awaiting import await_all, await_one, then
-from remoteobj._envs.random_streams import IsolatedStreams, fingerprint_streams
+from remoteobj._envs.global_rng import IsolatedStreams, fingerprint_streams
 from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
 from remoteobj._envs.timing import StepTimer
 from remoteobj._envs.writer import ResultsWriter
@@ -32,7 +23,16 @@ from remoteobj._host.log_capture import LogCapture, frames
 from remoteobj._host.paths import get_path, layers
 from remoteobj._host.refs import check_copyable
 from remoteobj._host.verbs import close_object
-from remoteobj._wire.copies import NUMBERS, Frozen, freeze, freeze_info, thaw
+from remoteobj._step.frozen import NUMBERS, Frozen, freeze, freeze_info, thaw
+from remoteobj._step.messages import (
+    EnvCommand,
+    EnvState,
+    ResetArguments,
+    Results,
+    SeedState,
+    ShardReport,
+)
+from remoteobj._step.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import PICKLING_ERRORS, dumps
 

@@ -1,6 +1,6 @@
 """Which of an env's steps are timed: reading the clock would cost a cheap one 2%."""
 
-from remoteobj._data.messages import Timing
+from remoteobj._step.messages import Timing
 
 _CHEAP_SECONDS, _FIRST_STEPS = 100e-6, 100
 _PERIOD = 61  # A prime, so that it keeps in step with nothing that the env does.

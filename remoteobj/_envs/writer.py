@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from remoteobj._data.messages import Extras, Results, Timing, results_from
-from remoteobj._data.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._wire.copies import Frozen, freeze, freeze_info, freeze_numbers
+from remoteobj._step.frozen import Frozen, freeze, freeze_info, freeze_numbers
+from remoteobj._step.messages import Extras, Results, Timing, results_from
+from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
 
 _PYTHON_NUMBERS = frozenset([float, int])
 

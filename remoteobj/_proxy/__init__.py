@@ -1,1 +1,1 @@
-"""Runs in the caller: workers, the calls sent to them, and waiting for those."""
+"""Runs in the caller: proxies, pools, references and streams."""

@@ -15,8 +15,8 @@ from remoteobj._errors import ClosedError
 from remoteobj._host.host import resolve
 from remoteobj._host.refs import RefTable
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.group import Lease, Unique, WorkerGroup
-from remoteobj._proxy.worker import Call, DroppedRef, LocalWorker, Worker
+from remoteobj._workers.group import Lease, Unique, WorkerGroup
+from remoteobj._workers.worker import Call, DroppedRef, LocalWorker, Worker
 
 new_number = itertools.count(1).__next__
 _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()

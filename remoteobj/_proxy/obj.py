@@ -10,7 +10,7 @@ from remoteobj._proxy.kept import Reference
 from remoteobj._wire.exceptions import Failure
 
 if TYPE_CHECKING:
-    from remoteobj._proxy.proxy import Proxy
+    from remoteobj._proxy.interface import Proxy
 
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:

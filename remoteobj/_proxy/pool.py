@@ -11,19 +11,19 @@ from typing import Any, Generic, NoReturn, overload
 from remoteobj._backends.base import Backend, Factory
 from remoteobj._host.paths import check_path
 from remoteobj._proxy.future import Future, T, Uncollected
-from remoteobj._proxy.group import Lease, Unique
 from remoteobj._proxy.kept import send
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
-from remoteobj._proxy.restarts import OnCrash, is_count, restart_limit
 from remoteobj._proxy.stream import collect_in_loop
-from remoteobj._proxy.wait import block, drive, until_done
-from remoteobj._proxy.worker import Call
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     dumps,
     seal,
     serialization_error,
 )
+from remoteobj._workers.group import Lease, Unique
+from remoteobj._workers.restarts import OnCrash, is_count, restart_limit
+from remoteobj._workers.wait import block, drive, until_done
+from remoteobj._workers.worker import Call
 
 log = logging.getLogger("remoteobj")
 

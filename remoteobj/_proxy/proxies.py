@@ -8,15 +8,15 @@ from remoteobj._backends.base import Backend, Factory, cannot_copy, check_limit
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy import aio
-from remoteobj._proxy.copying import CopyOrder, copy_workers
 from remoteobj._proxy.future import T
-from remoteobj._proxy.group import Lease, WorkerGroup, built, retire
+from remoteobj._proxy.interface import Proxy
 from remoteobj._proxy.kept import send
-from remoteobj._proxy.proxy import Proxy
-from remoteobj._proxy.restarts import OnCrash, Restarts, restart_limit
-from remoteobj._proxy.wait import drive
-from remoteobj._proxy.worker import Call, Worker, WorkerLabel
+from remoteobj._workers import aio
+from remoteobj._workers.copying import CopyOrder, copy_workers
+from remoteobj._workers.group import Lease, WorkerGroup, built, retire
+from remoteobj._workers.restarts import OnCrash, Restarts, restart_limit
+from remoteobj._workers.wait import drive
+from remoteobj._workers.worker import Call, Worker, WorkerLabel
 
 
 def choose_backend(backend: object) -> Backend:

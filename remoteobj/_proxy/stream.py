@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from remoteobj._errors import ClosedError
 from remoteobj._host.refs import EndOfStream, Kept
-from remoteobj._proxy import aio
-from remoteobj._proxy.group import Unique
 from remoteobj._proxy.kept import Hold, new_number
-from remoteobj._proxy.wait import Operation, drive
-from remoteobj._proxy.worker import Call, LocalWorker
+from remoteobj._workers import aio
+from remoteobj._workers.group import Unique
+from remoteobj._workers.wait import Operation, drive
+from remoteobj._workers.worker import Call, LocalWorker
 
 WrapKept = Callable[[Hold, Kept], Any]
 

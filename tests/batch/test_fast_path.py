@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch, ProcessBackend, SyncBatch
-from remoteobj._data.obs_buffer import NO_SLOT
+from remoteobj._step.obs_buffer import NO_SLOT
 from tests.support.compare import assert_same
 from tests.support.processes import ROOT
 

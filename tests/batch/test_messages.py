@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remoteobj import SyncBatch
-from remoteobj._data.messages import DONE, REPLAYED, WAS_RESET, join, results_from
-from remoteobj._data.obs_buffer import NO_SLOT
 from remoteobj._envs.writer import ResultsWriter
-from remoteobj._wire.copies import thaw
+from remoteobj._step.frozen import thaw
+from remoteobj._step.messages import DONE, REPLAYED, WAS_RESET, join, results_from
+from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._wire.serialize import dumps, loads
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.support.compare import assert_same

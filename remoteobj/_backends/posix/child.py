@@ -15,7 +15,7 @@ from typing import Any
 from remoteobj._backends import serving
 from remoteobj._backends.imports import after_import
 from remoteobj._backends.posix import control, orphans
-from remoteobj._backends.posix.copying import Copied, Copier
+from remoteobj._backends.posix.forking import Copied, Copier
 from remoteobj._host.host import CLOSING_ID, Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.channel import Channel

@@ -15,7 +15,7 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from remoteobj._backends import serving, streams
+from remoteobj._backends import seeding, serving
 from remoteobj._backends.base import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
 from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.posix import control, supervisor
@@ -50,7 +50,7 @@ class ProcessLauncher(CopyingLauncher):
             self._shared_fds = SharedFds()
             stack.callback(self._shared_fds.close)
             if options.forks_caller:
-                self._seeds = streams.LaunchSeeds()
+                self._seeds = seeding.LaunchSeeds()
             else:
                 self._bootstraps = Bootstraps(factories, options.initializer, self._shared_fds)
             self.memory = SharedFile()
@@ -182,8 +182,8 @@ def _build(initializer: Callable[[], object] | None, factory: Factory) -> Any:
     return factory()
 
 
-def _build_inherited(index: int, seeds: streams.Seeds) -> Any:
-    streams.seed_streams(seeds)
+def _build_inherited(index: int, seeds: seeding.Seeds) -> Any:
+    seeding.seed_streams(seeds)
     return _inherited_factories[index]()
 
 

@@ -5,7 +5,7 @@
                ── reset, seed, run, describe, rebuild ───>
                <─ ShardReport
 
-Every value of the user's in here is frozen (see `_wire/copies.py`), so a message can be kept.
+Every value of the user's in here is frozen (see `_step/frozen.py`), so a message can be kept.
 """
 
 from collections.abc import Iterable
@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple, TypedDict
 
-from remoteobj._data.obs_buffer import NO_SLOT
 from remoteobj._host.verbs import Verb
-from remoteobj._wire.copies import Frozen
+from remoteobj._step.frozen import Frozen
+from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import plain
 

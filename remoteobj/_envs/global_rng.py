@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from remoteobj._data.seeds import seed_global_streams
+from remoteobj._step.seeds import seed_global_streams
 
 _shards = itertools.count()
 

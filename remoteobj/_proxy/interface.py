@@ -12,12 +12,12 @@ from remoteobj._host.paths import check_path
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Convert, Future, T, Uncollected
-from remoteobj._proxy.group import Lease, WorkerGroup
 from remoteobj._proxy.kept import Hold, Reference, new_number
 from remoteobj._proxy.obj import Obj
 from remoteobj._proxy.stream import Stream
-from remoteobj._proxy.wait import block
-from remoteobj._proxy.worker import Call, Worker
+from remoteobj._workers.group import Lease, WorkerGroup
+from remoteobj._workers.wait import block
+from remoteobj._workers.worker import Call, Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")

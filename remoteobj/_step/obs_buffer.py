@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from remoteobj._data.collate import DICTS
-from remoteobj._data.spaces import can_vary, part
+from remoteobj._step.collate import DICTS
+from remoteobj._step.spaces import can_vary, part
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
 SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.

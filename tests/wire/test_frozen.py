@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from remoteobj import SerializationError
-from remoteobj._wire.copies import freeze, freeze_info, thaw, thaw_columns
+from remoteobj._step.frozen import freeze, freeze_info, thaw, thaw_columns
 from tests.support.compare import assert_same
 from tests.support.values import arrays, arrays_in, nested_values
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._errors import ClosedError
-from remoteobj._wire.records import form_of_schema, known_forms, learn_form
+from remoteobj._step.records import form_of_schema, known_forms, learn_form
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
-from remoteobj._proxy.remote_worker import RemoteWorker
-from remoteobj._proxy.wait import Operation, is_over, waking, workers_of
-from remoteobj._proxy.worker import Call
+from remoteobj._workers.remote_worker import RemoteWorker
+from remoteobj._workers.wait import Operation, is_over, waking, workers_of
+from remoteobj._workers.worker import Call
 
 T = TypeVar("T")
 

@@ -1,13 +1,13 @@
-"""The caller's side of copying workers: see `_backends/posix/copying.py`."""
+"""The caller's side of copying workers: see `_backends/posix/forking.py`."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from remoteobj._proxy.group import WorkerGroup, retire
-from remoteobj._proxy.remote_worker import RemoteWorker
-from remoteobj._proxy.wait import Operation, drive
-from remoteobj._proxy.worker import Call, Worker, WorkerLabel
+from remoteobj._workers.group import WorkerGroup, retire
+from remoteobj._workers.remote_worker import RemoteWorker
+from remoteobj._workers.wait import Operation, drive
+from remoteobj._workers.worker import Call, Worker, WorkerLabel
 
 
 class CopyOrder(NamedTuple):

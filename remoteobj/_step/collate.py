@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._data.spaces import can_vary, part
+from remoteobj._step.spaces import can_vary, part
 
 OnMixed = Callable[[list[Any]], None]
 

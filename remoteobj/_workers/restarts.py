@@ -4,7 +4,7 @@ import logging
 from numbers import Integral
 from typing import Any, Literal
 
-from remoteobj._proxy.group import WorkerGroup
+from remoteobj._workers.group import WorkerGroup
 
 log = logging.getLogger("remoteobj")
 

@@ -22,13 +22,13 @@ from remoteobj._backends.base import (
 )
 from remoteobj._errors import ClosedError
 from remoteobj._host.host import Built
-from remoteobj._proxy.remote_worker import Guard, RemoteWorker
-from remoteobj._proxy.wait import Operation, Started, deadline_after, drive, until_done
-from remoteobj._proxy.worker import Call, LocalWorker, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.serialize import Sealed
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork
+from remoteobj._workers.remote_worker import Guard, RemoteWorker
+from remoteobj._workers.wait import Operation, Started, deadline_after, drive, until_done
+from remoteobj._workers.worker import Call, LocalWorker, UnreadErrors, Worker, WorkerLabel
 
 log = logging.getLogger("remoteobj")
 

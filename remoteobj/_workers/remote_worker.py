@@ -15,10 +15,10 @@ from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
 from remoteobj._host.host import CLOSING_ID
 from remoteobj._host.log_capture import LoggerSettings, Noticed
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.log_replay import logger_settings, replay, settings_cache
-from remoteobj._proxy.worker import Call, Encode, UnreadErrors, Worker, WorkerLabel
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, dumps, loads, serialization_error
+from remoteobj._workers.log_replay import logger_settings, replay, settings_cache
+from remoteobj._workers.worker import Call, Encode, UnreadErrors, Worker, WorkerLabel
 
 _KILL_SECONDS = 1.0  # How long a killed worker may take to be reported dead.
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.

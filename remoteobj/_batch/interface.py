@@ -12,11 +12,11 @@ from remoteobj._batch.selection import Selection
 from remoteobj._batch.snapshots import Snapshot
 from remoteobj._batch.stats import Stats, gather_stats
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy import aio
-from remoteobj._proxy.group import Lease, Unique
-from remoteobj._proxy.proxy import function_name
-from remoteobj._proxy.wait import Operation, deadline_after, drive
-from remoteobj._wire.copies import map_distinct
+from remoteobj._proxy.interface import function_name
+from remoteobj._step.frozen import map_distinct
+from remoteobj._workers import aio
+from remoteobj._workers.group import Lease, Unique
+from remoteobj._workers.wait import Operation, deadline_after, drive
 
 
 class Batch(Unique):

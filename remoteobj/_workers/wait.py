@@ -13,8 +13,8 @@ from numbers import Real
 from time import monotonic
 from typing import Generic, NoReturn, TypeVar, cast
 
-from remoteobj._proxy.remote_worker import RemoteWorker
-from remoteobj._proxy.worker import Call
+from remoteobj._workers.remote_worker import RemoteWorker
+from remoteobj._workers.worker import Call
 
 T = TypeVar("T")
 Wait = tuple[Sequence[Call], int, float]  # The arguments of `block`.
