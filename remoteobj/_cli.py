@@ -16,6 +16,7 @@ import numpy as np
 from remoteobj._batch.batches import AsyncBatch, SyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._step.collate import stack
+from remoteobj._step.loop import IN_USE
 from remoteobj._timing import Work, median_ratio, seconds_per_call, turns
 from remoteobj._wire.system import usable_cores
 
@@ -124,4 +125,6 @@ def _report(times: dict[str, list[float]], envs: int) -> None:
     for name, each in times.items():
         print(f"{name:<50}{envs / statistics.median(each):>12,.0f}{speedups[name]:>9.2f}x")
     best = max(speedups, key=speedups.__getitem__)
-    print(f"\nFastest for {envs} envs on {usable_cores()} cores:\n\n    remoteobj.{best}")
+    print(
+        f"\nFastest for {envs} envs on {usable_cores()} cores ({IN_USE}):\n\n    remoteobj.{best}"
+    )

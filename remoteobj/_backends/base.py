@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
+from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.poll import Poller
 from remoteobj._wire.serialize import Packet
@@ -110,6 +111,7 @@ class Launcher(ABC):
     """The workers of one proxy or batch."""
 
     memory: Memory | None = None  # What the caller and all these workers can map.
+    bell: Bell | None = None  # Wakes them all at once.
 
     @abstractmethod
     def bootstrap(self, index: int) -> Factory:

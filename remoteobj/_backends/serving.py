@@ -34,10 +34,16 @@ def serve(channel: Any, host: Host, poller: Poller, runs_tasks: bool = True) -> 
             raise EOFError
 
     while True:
+        seconds, listener = None, host.listener
         if host.loop and runs_tasks:
-            host.loop.run_until(partial(poller.watch, fd=channel.read_fd, is_write=False))
-        poller.wait((channel.read_fd,), (), None)
-        channel.exchange(answer)
+            fd = listener.fileno(channel.read_fd) if listener else channel.read_fd
+            seconds = host.loop.run_while_idle(partial(poller.watch, fd=fd, is_write=False))
+        if listener:
+            has_command = listener.listen(channel.read_fd, seconds)
+        else:
+            has_command = bool(poller.wait((channel.read_fd,), (), seconds))
+        if has_command:
+            channel.exchange(answer)
 
 
 def run_all(steps: Iterable[Callable[[], object]]) -> None:

@@ -6,17 +6,15 @@ from typing import Any
 
 from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._batch import arguments
-from remoteobj._batch.first_ready import FirstReady
 from remoteobj._batch.handles import EnvHandle
 from remoteobj._batch.interface import Batch
-from remoteobj._batch.reader import ResultsReader
+from remoteobj._batch.reader import Reader
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
 from remoteobj._envs.runner import EnvConfig
 from remoteobj._proxy.proxies import Closing, choose_backend
-from remoteobj._workers.group import Lease
-from remoteobj._workers.restarts import OnCrash, restart_limit
+from remoteobj._workers.group import Lease, OnCrash, restart_limit
 
 
 def _config(
@@ -33,7 +31,7 @@ def _config(
 
 class _WholeBatch(Batch, Closing):
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._first_ready = scheduler, FirstReady(scheduler)
+        self._scheduler = scheduler
         self._group, self._lease = scheduler.group, Lease(scheduler.group)
         self._selection = scheduler.whole
         self._handles = [EnvHandle(scheduler, self._lease, env) for env in scheduler.whole.ids]
@@ -56,7 +54,7 @@ class SyncBatch(_WholeBatch):
         factories = arguments.check_factories(env_fns)
         config = _config(auto_reset, api, replay_rewards, on_error, isolate_rng)
         config = replace(config, in_caller=True, returns_references=True)
-        reader = ResultsReader(len(factories), stack, is_local=True)
+        reader = Reader(len(factories), stack, is_local=True)
         super().__init__(Scheduler(factories, [range(len(factories))], config, reader))
 
 
@@ -109,17 +107,19 @@ class AsyncBatch(_WholeBatch):
         is_plain = not self._is_drop_in
         use_caller = arguments.check_use_caller(use_caller, timeout, on_crash, recycle_after)
         shards = arguments.count_shards(len(factories), workers, use_caller)
+        episodes = arguments.check_recycle_after(recycle_after)
         backend = choose_backend(backend)
         backend._check_room(shards - use_caller)
         scheduler = Scheduler(
             factories,
             arguments.spread(len(factories), shards),
-            replace(config, seeds_globals=is_plain, warns_of_globals=is_plain),
-            ResultsReader(len(factories), stack, copy, stacks_parts=is_plain),
+            replace(
+                config, seeds_globals=is_plain, warns_of_globals=is_plain, recycle_after=episodes
+            ),
+            Reader(len(factories), stack, copy, stacks_parts=is_plain),
             backend,
             check_limit("timeout", timeout),
             restart_limit(on_crash, max_restarts),
             use_caller,
-            arguments.check_recycle_after(recycle_after),
         )
         super().__init__(scheduler)

@@ -11,9 +11,9 @@ from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
 from remoteobj._envs.dialects import SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
-from remoteobj._step.frozen import map_distinct, thaw
-from remoteobj._step.messages import CRASHED, DONE
-from remoteobj._workers.restarts import OnCrash
+from remoteobj._step.frozen import map_distinct
+from remoteobj._step.rows import CRASHED, DONE, FLAGS_COLUMN
+from remoteobj._workers.group import OnCrash
 from remoteobj._workers.wait import Started, deadline_after, drive
 
 __all__ = [
@@ -48,7 +48,7 @@ class DropInBatch(AsyncBatch):
         super().__init__(*args, backend=backend, **options)
 
     def start_step(self, actions: Any) -> Started[Step]:
-        return Started(self._scheduler.step(self._selection, actions))
+        return Started(self._scheduler.stepper.step(self._selection, actions))
 
     def start_reset(self, ids: Sequence[int], seeds: Sequence[Any], options: Any) -> Started[Reset]:
         return Started(self[ids]._reset(seeds, options, keep_options=False))
@@ -76,28 +76,24 @@ class DropInBatch(AsyncBatch):
         count = min(count, len(self.in_flight()))
         while True:
             deadline = deadline_after(timeout)
-            if step := drive(self._first_ready.recv_ready(self._selection, count, deadline)):
+            if step := drive(
+                self._scheduler.first_ready.recv_ready(self._selection, count, deadline)
+            ):
                 return step
 
     def needing_reset(self) -> list[int]:
         """The envs that have had no successful reset since the start or a load."""
-        if not any(shard.needs_reset for shard in self._scheduler.shards):
-            return []
-        return self._scheduler.needing_reset(self._selection)
+        return sorted([env for shard in self._scheduler.shards for env in shard.needs_reset])
 
     def ended(self) -> list[int]:
         """The envs whose latest row is done."""
-        ended = []
-        for shard in self._scheduler.shards:
-            flags = dict(zip(shard.ids, shard.latest.flags, strict=True))
-            flags |= {env: row.flags[0] for env, row in shard.newer.items()}
-            ended += [env for env, own in flags.items() if own & DONE]
-        return ended
+        flags = self._scheduler.reader.latest.table(self._selection.ids)["flags"]
+        return (flags & DONE).nonzero()[0].tolist()  # type: ignore[no-any-return]
 
 
 def env_rewards(step: Step) -> list[Any]:
     """The rewards in the envs' own types."""
-    return thaw(step._results.rewards)  # type: ignore[no-any-return]
+    return step._rows.own_rewards()
 
 
 def info_arrays(step: Step) -> dict[str, Any] | None:
@@ -107,8 +103,9 @@ def info_arrays(step: Step) -> dict[str, Any] | None:
 
 def unusual_rows(step: Step) -> list[int]:
     """The rows that have a `final_obs`, or that `crashed`."""
-    results = step._results
-    if not results.extras and max(results.flags) < CRASHED:
+    rows = step._rows
+    flags = rows.data[FLAGS_COLUMN]
+    if not rows.extras and max(flags) < CRASHED:
         return []
-    rows = enumerate(zip(results.ids, results.flags, strict=True))
-    return [row for row, (env, flags) in rows if flags & CRASHED or env in results.extras]
+    pairs = enumerate(zip(rows.ids, flags, strict=True))
+    return [row for row, (env, own) in pairs if own & CRASHED or env in rows.extras]

@@ -9,13 +9,13 @@ from remoteobj._batch.selection import Selection
 from remoteobj._errors import SerializationError
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.interface import Proxy
+from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease
-from remoteobj._workers.worker import Call, Worker
 
 
 class EnvHandle(Proxy[Any]):
     def __init__(self, scheduler: Scheduler, lease: Lease, env: int) -> None:
-        super().__init__(scheduler.group, lease)
+        super().__init__(scheduler.group, lease, scheduler.shard_of[env].worker)
         self._scheduler, self._env, self._shard = scheduler, env, scheduler.shard_of[env]
 
     def close(self, timeout: float | None = None) -> NoReturn:
@@ -27,15 +27,13 @@ class EnvHandle(Proxy[Any]):
     def _name(self) -> str:
         return f"env {self._env} of a batch"
 
-    def _worker(self) -> Worker:
-        return self._group.workers[self._shard.index]
-
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         self._group.check_open()
         try:
             commands = self._scheduler.commands(verb, path, [(args, kwargs)], keep)
         except SerializationError as error:
-            return self._worker().fail(Call(self._worker(), verb, path), error)
+            (call := Call(self._worker, verb, path)).fail(error)
+            return call
         return self._shard.run([self._env], commands, is_setting=False, is_single=True)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from remoteobj._batch import arguments, snapshots
-from remoteobj._batch.first_ready import FirstReady
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.scheduler import Scheduler
@@ -23,7 +22,6 @@ class Batch(Unique):
     """Some envs, stepped together. Ids are always those of the whole batch."""
 
     _scheduler: Scheduler
-    _first_ready: FirstReady
     _lease: Lease
     _handles: Sequence[EnvHandle]
     _selection: Selection
@@ -50,13 +48,12 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        step: Step = drive(self._scheduler.step(self._selection, actions))
-        return step
+        return drive(self._scheduler.stepper.step(self._selection, actions))
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
         selection = self._selection if ids is None else self._select(ids)
-        drive(self._first_ready.send(selection, actions))
+        drive(self._scheduler.first_ready.send(selection, actions))
 
     def recv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """Return the first `count` steps to finish (by default all), in the order sent.
@@ -99,6 +96,10 @@ class Batch(Unique):
         """`restore`, without blocking the event loop."""
         return await aio.drive(snapshots.restore(self._scheduler, self._selection, snapshot))
 
+    async def arecycle(self) -> None:
+        """`recycle`, without blocking the event loop."""
+        await aio.drive(self._scheduler.recycle(self._selection))
+
     async def areset(
         self, *, seed: Any = None, options: Any = None, keep_options: bool = False
     ) -> Reset:
@@ -107,8 +108,7 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        step: Step = await aio.drive(self._scheduler.step(self._selection, actions))
-        return step
+        return await aio.drive(self._scheduler.stepper.step(self._selection, actions))
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""
@@ -201,7 +201,7 @@ class Batch(Unique):
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):
             raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
-        return self._first_ready.recv(self._selection, count, deadline_after(timeout))
+        return self._scheduler.first_ready.recv(self._selection, count, deadline_after(timeout))
 
     def _run(
         self, verb: Verb, path: str, args: Args, kwargs: Kwargs, is_setting: bool = False
@@ -220,8 +220,8 @@ class View(Batch):
     """Part of a batch. Views of different envs can be used from different threads or tasks."""
 
     def __init__(self, batch: Batch, selection: Selection) -> None:
-        self._scheduler, self._first_ready = batch._scheduler, batch._first_ready
-        self._lease, self._handles, self._selection = batch._lease, batch._handles, selection
+        self._scheduler, self._selection = batch._scheduler, selection
+        self._lease, self._handles = batch._lease, batch._handles
 
     def close(self, timeout: float | None = None) -> NoReturn:
         raise TypeError("a view cannot close its workers; close the whole batch instead")

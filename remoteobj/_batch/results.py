@@ -1,8 +1,9 @@
 """`Reset` and `Step`: results as users want them. Each is the caller's own copy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,13 @@ from numpy.typing import NDArray
 from remoteobj._batch.agents import AgentMask, by_agent
 from remoteobj._step.collate import dict_of_lists
 from remoteobj._step.frozen import thaw, thaw_columns
-from remoteobj._step.messages import (
-    CRASHED,
-    DONE,
-    REPLAYED,
-    TERMINATED,
-    TRUNCATED,
-    WAS_RESET,
-    Results,
-)
+from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, having
 
-_BOOL = np.dtype(np.bool_)
-# For each flag, a table that translates bytes of flags into bytes of bools.
-_HAS = {
-    flag: bytes(bool(flags & flag) for flags in range(256))
-    for flag in (DONE, TERMINATED, TRUNCATED, REPLAYED, WAS_RESET, CRASHED)
+_RESET_FIELDS = "obs", "infos"
+_FOUR_FIELDS = "obs", "rewards", "dones", "infos"
+_FIVE_FIELDS = "obs", "rewards", "terminated", "truncated", "infos"
+_GETTERS: dict[tuple[str, ...], Callable[[Any], tuple[Any, ...]]] = {
+    names: attrgetter(*names) for names in (_RESET_FIELDS, _FOUR_FIELDS, _FIVE_FIELDS)
 }
 
 
@@ -39,19 +32,19 @@ class _Result:
     agent_mask: AgentMask | None
     """For PettingZoo, which envs have an observation for each agent."""
 
-    _unpacks_as: tuple[str, ...] = ("obs", "infos")
+    _unpacks_as: tuple[str, ...] = _RESET_FIELDS
     # The infos by key, as arrays and as lists, if all envs have the same keys and kinds of number.
     _arrays: dict[str, Any] | None = None
     _columns: Mapping[str, list[Any]] = {}
 
-    def __init__(self, results: Results, obs: Any, agent_mask: AgentMask | None) -> None:
-        self._results, self.obs, self.agent_mask = results, obs, agent_mask
+    def __init__(self, rows: Rows, obs: Any, agent_mask: AgentMask | None) -> None:
+        self._rows, self.obs, self.agent_mask = rows, obs, agent_mask
         self.infos = self._read_infos()
 
     @cached_property
     def ids(self) -> NDArray[np.intp]:
         """Which env each row is from."""
-        return np.array(self._results.ids, np.intp)
+        return np.array(self._rows.ids, np.intp)
 
     @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
@@ -60,7 +53,7 @@ class _Result:
         return [dict(zip(self._columns, row, strict=True)) for row in rows]
 
     def _read_infos(self) -> dict[Any, list[Any]]:
-        frozen = list(map(self._results.infos.get, self._results.ids, repeat({})))
+        frozen = list(map(self._rows.infos.get, self._rows.ids, repeat({})))
         if not frozen or (columns := thaw_columns(frozen)) is None:
             self.env_infos = thaw(frozen)
             return dict_of_lists(self.env_infos)
@@ -68,7 +61,7 @@ class _Result:
         return {key: column.copy() for key, column in self._columns.items()}
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getattribute__, self._unpacks_as)
+        return iter(_GETTERS[self._unpacks_as](self))
 
     def __len__(self) -> int:
         return len(self._unpacks_as)
@@ -96,48 +89,49 @@ class Step(_Result):
     terminated: Any
     truncated: Any
 
-    _unpacks_as: tuple[str, ...] = ("obs", "rewards", "terminated", "truncated", "infos")
+    _unpacks_as: tuple[str, ...] = _FIVE_FIELDS
+    _extras: Mapping[int, Any] = {}
 
     def __init__(
         self,
-        results: Results,
+        rows: Rows,
         obs: Any,
         agent_mask: AgentMask | None,
         rewards: Any,
+        terminated: Any,
+        truncated: Any,
         tells_truncation: bool,
     ) -> None:
-        self._results, self.obs, self.agent_mask, self.rewards = results, obs, agent_mask, rewards
-        self.infos = self._read_infos() if results.infos else {}
-        self._extras = thaw(results.extras) if results.extras else {}
+        self._rows, self.obs, self.agent_mask, self.rewards = rows, obs, agent_mask, rewards
+        self.terminated, self.truncated = terminated, truncated
+        self.infos = self._read_infos() if rows.infos else {}
+        if rows.extras:
+            self._extras = thaw(rows.extras)
         if not tells_truncation:
-            self._unpacks_as = ("obs", "rewards", "dones", "infos")
-        if agent_mask is None:
-            flags = bytearray(results.flags)
-            self.terminated = np.frombuffer(flags.translate(_HAS[TERMINATED]), _BOOL)
-            self.truncated = np.frombuffer(flags.translate(_HAS[TRUNCATED]), _BOOL)
-        else:
+            self._unpacks_as = _FOUR_FIELDS
+        if agent_mask is not None:
             self.terminated = by_agent(self._extra("terminated"), agent_mask, np.bool_)
             self.truncated = by_agent(self._extra("truncated"), agent_mask, np.bool_)
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:
         """Whether the env's episode is over: one flag for each env, however many agents."""
-        return self._has(DONE)
+        return having(DONE, self._rows.data)
 
     @cached_property
     def replayed(self) -> NDArray[np.bool_]:
         """Whether the row repeats the last one of a finished env, which was not called."""
-        return self._has(REPLAYED)
+        return having(REPLAYED, self._rows.data)
 
     @cached_property
     def was_reset(self) -> NDArray[np.bool_]:
         """Whether the observation is the first of a new episode."""
-        return self._has(WAS_RESET)
+        return having(WAS_RESET, self._rows.data)
 
     @cached_property
     def crashed(self) -> NDArray[np.bool_]:
         """Whether the episode ended because its worker was lost."""
-        return self._has(CRASHED)
+        return having(CRASHED, self._rows.data)
 
     @cached_property
     def errors(self) -> tuple[Exception | None, ...]:
@@ -154,11 +148,6 @@ class Step(_Result):
         """The info that goes with `final_obs`."""
         return self._extra("final_info")
 
-    def _has(self, flag: int) -> NDArray[np.bool_]:
-        return np.frombuffer(bytearray(self._results.flags).translate(_HAS[flag]), _BOOL)
-
     def _extra(self, name: str) -> tuple[Any, ...]:
         extras = self._extras
-        return tuple(
-            [extras[env].get(name) if env in extras else None for env in self._results.ids]
-        )
+        return tuple([extras[env].get(name) if env in extras else None for env in self._rows.ids])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from remoteobj._batch.shard_proxy import ShardProxy
-from remoteobj._workers.worker import LocalWorker
 
 
 class Share(NamedTuple):
@@ -26,7 +25,7 @@ class Selection:
         # In the order of sending: backwards, because a wait begins with the first share, and the
         # last sent tends to end last. The caller's own runs at once, so it must follow all others.
         self.shards = list(reversed(places_by_shard))
-        self.shards.sort(key=lambda shard: isinstance(shard.worker, LocalWorker))
+        self.shards.sort(key=lambda shard: not shard.worker.is_remote)
         self.places = [_as_slice(places_by_shard[shard]) for shard in self.shards]
         self.shares = [
             Share(shard, [ids[place] for place in places_by_shard[shard]], places)
@@ -34,9 +33,11 @@ class Selection:
         ]
 
     def split(self, items: Any) -> list[Any]:
-        """From a list with an item for each env, those of each share."""
+        """From a list or array with an item for each env, those of each share."""
         return [
-            items[places] if isinstance(places, slice) else [items[place] for place in places]
+            [items[place] for place in places]
+            if type(places) is list and type(items) is list
+            else items[places]
             for places in self.places
         ]
 

@@ -12,10 +12,11 @@ from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
 from remoteobj._errors import ClosedError
-from remoteobj._workers.copying import CopyOrder, copy_workers
-from remoteobj._workers.group import Unique, WorkerGroup, retire
+from remoteobj._workers.connection import Label
+from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
+from remoteobj._workers.group import Unique, WorkerGroup, retire, started
 from remoteobj._workers.wait import Operation, drive
-from remoteobj._workers.worker import Worker, WorkerLabel
+from remoteobj._workers.worker import Worker
 
 _ADVICE = "It cannot be restored any more; the batch is as it was."
 
@@ -32,7 +33,7 @@ class Snapshot(Unique):
 
     def __init__(self, group: WorkerGroup, parts: Sequence[_Part]) -> None:
         self._group, self._parts = group, parts
-        self._dismiss = weakref.finalize(self, group.dismiss, [part.worker for part in parts])
+        self._dismiss = weakref.finalize(self, _dismiss, [part.worker for part in parts])
         self._dismiss.atexit = False
 
     def close(self) -> None:
@@ -50,7 +51,7 @@ class Snapshot(Unique):
         self.close()
 
     def __repr__(self) -> str:
-        ids = [env for part in self._parts for env in part.saved.row.ids]
+        ids = [env for part in self._parts for env in part.saved.latest.ids]
         is_open = self._dismiss.alive and not self._group.closed
         return f"<Snapshot of {name_envs(ids)}: {'open' if is_open else 'closed'}>"
 
@@ -61,46 +62,34 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
     def save(shard: ShardProxy) -> None:
         saved[shard] = shard.save()
 
-    yield from scheduler.recycler.settle(selection)
     orders = []
     for shard in shards:
-        shard.replace_if_lost()
-        label = WorkerLabel(f"the snapshot of {name_envs(shard.ids)}", shard.ids, _ADVICE)
+        label = Label(f"the snapshot of {name_envs(shard.ids)}", shard.ids, _ADVICE)
         orders.append(CopyOrder(shard.worker, label, True, partial(save, shard)))
-    workers = yield from copy_workers(scheduler.group, orders)
-    return Snapshot(scheduler.group, list(map(_Part, workers, map(saved.__getitem__, shards))))
+    with new_spares(scheduler.group) as copies:
+        yield from copy_workers(scheduler.group, orders, copies)
+        return Snapshot(scheduler.group, list(map(_Part, copies, map(saved.__getitem__, shards))))
 
 
 def restore(scheduler: Scheduler, selection: Selection, snapshot: Snapshot) -> Operation[Step]:
     group, shards = scheduler.group, _shards(scheduler, selection)
-    parts = _parts_for(snapshot, group, len(shards))
-    rows = [
-        part.saved.row.renumbered(*shard.ids) for part, shard in zip(parts, shards, strict=True)
-    ]
-    orders = [
-        CopyOrder(
-            part.worker,
-            group.labels[shard.index],
-            first_call=("take_place", (row, scheduler.reader.buffer)),
-        )
-        for part, shard, row in zip(parts, shards, rows, strict=True)
-    ]
-    copies = yield from copy_workers(group, orders)
-    former = [shard.worker for shard in shards]
-    try:
-        with group.lock:
-            group.check_open()
-            for shard, part, copy, row in zip(shards, parts, copies, rows, strict=True):
-                scheduler.forget_step(*shard.ids)
-                shard.take_over(copy, part.saved._replace(row=row))
-    finally:
-        in_use = {shard.worker for shard in shards}
-        unused = [worker for worker in (*former, *copies) if worker not in in_use]
-        busy = [worker for worker in unused if worker.pending]
-        group.dismiss(unused)
-    # Its step would go on to write an observation where the copy writes its own.
-    yield from retire(busy)
+    pairs = list(zip(shards, _parts_for(snapshot, group, len(shards)), strict=True))
+    orders = [CopyOrder(part.worker, shard.worker.connection.label) for shard, part in pairs]
+    with new_spares(group) as copies:
+        yield from copy_workers(group, orders, copies)  # All of them, before the batch changes.
+        group.check_open()
+        scheduler.first_ready.forget(selection)
+        replacements = [
+            shard.restore(copy, part.saved)
+            for (shard, part), copy in zip(pairs, copies, strict=True)
+        ]
+    yield from started(replacements)
     return scheduler.last(selection)
+
+
+def _dismiss(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.close()
 
 
 def _shards(scheduler: Scheduler, selection: Selection) -> list[ShardProxy]:

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
-from remoteobj._wire.system import usable_cores
+from remoteobj._step.loop import IN_USE
 
 _LONGEST_TABLE = 64
-# For a whole batch's step: under the first no worker pays, and over the second any does.
-_CHEAP_SECONDS, _COSTLY_SECONDS = 50e-6, 2e-3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,6 +51,7 @@ class Stats:
             rows[_LONGEST_TABLE // 2 : -_LONGEST_TABLE // 2] = [["..."] * len(columns)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines[0] += f"  ({IN_USE})"
         return "\n".join([*lines, self._advice]).rstrip()
 
 
@@ -63,40 +62,33 @@ def _cell(number: Any) -> str:
 
 
 def gather_stats(scheduler: Scheduler, selection: Selection) -> Stats:
-    """This sends no command, so it works while a worker is busy or dead, and after `close`."""
-    pids = set[int]()
-    for shard in selection.shards:
-        shard.worker.catch_up()
-        shard.sum_up()
-        is_here = scheduler.group.memory is not None and shard.worker.exit is None
-        if is_here and shard.worker.pid is not None:
-            pids.add(shard.worker.pid)
-    memory = _memory(pids)
-    shards = [scheduler.shard_of[env] for env in selection.ids]
-    counts = [shard.ledger.counts_of(env) for env, shard in zip(selection.ids, shards, strict=True)]
-    seconds = _floats(c.seconds / c.timed_steps if c.timed_steps else math.nan for c in counts)
-    is_telling = selection is scheduler.whole and min(c.timed_steps for c in counts) >= 10
+    """This runs no command, so it works while a worker is busy or dead, and after `close`."""
+    scheduler.catch_up(selection)
+    is_here = scheduler.group.memory is not None
+    connections = [shard.worker.connection for shard in selection.shards]
+    memory = _memory({c.pid for c in connections if is_here and c.pid and c.exit is None})
+    workers, latest = (
+        [scheduler.shard_of[env].worker for env in selection.ids],
+        scheduler.reader.latest,
+    )
+    table = latest.table(selection.ids)
     return Stats(
         ids=_integers(selection.ids),
-        steps=_integers(c.steps for c in counts),
-        episodes=_integers(c.episodes for c in counts),
-        returns=_floats(c.episode.total for c in counts),
-        lengths=_integers(c.episode.length for c in counts),
-        mean_returns=_floats(np.mean(c.recent_returns or math.nan) for c in counts),
-        step_seconds=seconds,
-        pids=_integers(shard.worker.pid or 0 for shard in shards),
-        memory=_floats(memory.get(shard.worker.pid, math.nan) for shard in shards),
-        restarts=_integers(shard.restarts.total for shard in shards),
-        _advice=_advice(scheduler, seconds) if is_telling else "",
+        steps=table["steps"].astype(np.intp),
+        episodes=table["episodes"].astype(np.intp),
+        returns=table["total"].copy(),
+        lengths=table["length"].astype(np.intp),
+        mean_returns=latest.mean_returns(table),
+        step_seconds=table["seconds"] / np.where(table["steps"], table["steps"], math.nan),
+        pids=_integers(worker.connection.pid or 0 for worker in workers),
+        memory=np.array([memory.get(worker.connection.pid, math.nan) for worker in workers]),
+        restarts=_integers(worker.restarts for worker in workers),
+        _advice=scheduler.advisor.layout_advice(table) if selection is scheduler.whole else "",
     )
 
 
 def _integers(values: Iterable[int]) -> NDArray[np.intp]:
     return np.fromiter(values, np.intp)
-
-
-def _floats(values: Iterable[Any]) -> NDArray[np.float64]:
-    return np.fromiter(values, np.float64)
 
 
 def _memory(pids: set[int]) -> dict[int | None, float]:
@@ -121,15 +113,3 @@ def _memory(pids: set[int]) -> dict[int | None, float]:
                 resident = psutil.Process(member).memory_info().rss
                 sizes[pid] += resident
     return sizes
-
-
-def _advice(scheduler: Scheduler, seconds: NDArray[np.float64]) -> str:
-    shards, total, cores = len(scheduler.shards), float(seconds.sum()), usable_cores()
-    if total < _CHEAP_SECONDS * min(shards, 4) and not scheduler.reader.is_local:
-        return "These envs step so fast that a SyncBatch would be faster."
-    if shards > 2 * cores and total < _CHEAP_SECONDS * shards:
-        return 'These envs step so fast that fewer workers would be faster: pass workers="auto".'
-    is_serial = shards == 1 < min(cores, len(seconds)) and not scheduler.reader.api.is_async
-    if is_serial and total > max(_COSTLY_SECONDS, 1.5 * seconds.max()):
-        return 'These envs take turns in one process: AsyncBatch(workers="auto") would be faster.'
-    return ""

@@ -4,13 +4,14 @@ A function that calls the env returns its value or else a coroutine, and so do t
 it. The shard awaits those of all its envs together.
 """
 
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Callable, Coroutine, Generator
+from types import CoroutineType, coroutine
 from typing import Any
 
-from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._host.host import Host
 from remoteobj._wire.exceptions import Failure
+
+Enter = Callable[[int], None]
 
 
 def then(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -18,32 +19,43 @@ def then(value: Any, function: Callable[[Any], Any]) -> Any:
     return _later(value, function) if type(value) is CoroutineType else function(value)
 
 
-async def _later(coroutine: Any, function: Callable[[Any], Any]) -> Any:
-    return await settled(function(await coroutine))
+async def _later(pending: Any, function: Callable[[Any], Any]) -> Any:
+    return await settled(function(await pending))
 
 
 async def settled(value: Any) -> Any:
     return await value if type(value) is CoroutineType else value
 
 
-def await_all(
-    host: Host, waiting: dict[int, Any], errors: dict[int, Failure], streams: IsolatedStreams | None
-) -> dict[int, Any]:
-    """Await a coroutine for each of some envs. Return the values, and add to `errors`."""
+def await_all(host: Host, waiting: dict[int, Any], enter: Enter) -> dict[int, Any]:
+    """Await a coroutine for each of some envs. Return each one's value, or its `Failure`."""
     import asyncio  # Here, because most workers start without it.
 
+    async def await_one(env: int) -> Any:
+        try:
+            return await _as_env(env, waiting[env], enter)
+        except host.interruption:
+            raise
+        except BaseException as error:
+            return Failure(error)
+
     async def gather() -> list[Any]:
-        return await asyncio.gather(*(await_one(host, *item, streams) for item in waiting.items()))
+        return await asyncio.gather(*map(await_one, waiting))
 
-    outcomes = dict(zip(waiting, host.awaited(gather()), strict=True))
-    errors |= {env: each for env, each in outcomes.items() if type(each) is Failure}
-    return {env: each for env, each in outcomes.items() if env not in errors}
+    return dict(zip(waiting, host.awaited(gather())))  # noqa: B905
 
 
-async def await_one(host: Host, env: int, coroutine: Any, streams: IsolatedStreams | None) -> Any:
-    try:
-        return await (streams.awaited_as(env, coroutine) if streams else coroutine)
-    except host.interruption:
-        raise
-    except BaseException as error:
-        return Failure(error)
+@coroutine
+def _as_env(env: int, inner: Coroutine[Any, Any, Any], enter: Enter) -> Generator[Any, Any, Any]:
+    """Other envs run whenever `inner` waits, so `enter` is told each time that it goes on."""
+    resume, value = inner.send, None
+    while True:
+        enter(env)
+        try:
+            waits_for = resume(value)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, value = inner.send, (yield waits_for)
+        except BaseException as error:
+            resume, value = inner.throw, error

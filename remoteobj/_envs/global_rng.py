@@ -3,15 +3,15 @@
 import itertools
 import pickle
 import random
-from collections.abc import Coroutine, Generator, Iterable
-from types import coroutine
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from remoteobj._step.seeds import seed_global_streams
 
-_shards = itertools.count()
+_roots = defaultdict[str, Iterator[int]](itertools.count)
 
 
 class StreamStates(NamedTuple):
@@ -27,14 +27,19 @@ def fingerprint_streams() -> bytes:
     return pickle.dumps(read_streams())
 
 
+def root_from_streams(purpose: str) -> int:
+    """A new seed that follows from the streams, without drawing from them."""
+    return random.Random(pickle.dumps((next(_roots[purpose]), read_streams()))).getrandbits(63)
+
+
 class IsolatedStreams:
     """Swaps states in and out, but only when the env that runs is another than before."""
 
     def __init__(self, ids: Iterable[int]) -> None:
         self._states: dict[int | None, StreamStates] = {}
         self._owner: int | None = None
-        # Until an env is seeded, its streams follow from the process's, without drawing from them.
-        root = random.Random(pickle.dumps((next(_shards), read_streams()))).getrandbits(63)
+        # Until an env is seeded, its streams follow from the process's.
+        root = root_from_streams("shard")
         self._unused_seeds = {env: root + env for env in ids}
 
     def switch_to(self, env: int | None) -> None:
@@ -52,18 +57,3 @@ class IsolatedStreams:
     def renumber(self, old: int, new: int) -> None:
         self.switch_to(None)
         self._states[new] = self._states.pop(old)
-
-    @coroutine
-    def awaited_as(self, env: int, inner: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Other envs run whenever `inner` waits, so switch each time that it goes on."""
-        resume, value = inner.send, None
-        while True:
-            self.switch_to(env)
-            try:
-                waits_for = resume(value)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, value = inner.send, (yield waits_for)
-            except BaseException as error:
-                resume, value = inner.throw, error

@@ -2,45 +2,51 @@
 
 Arguments arrive frozen, so each env gets its own copy wherever the shard lives. One env's error
 never stops the others.
+
+The shard decides when it is spent, and so that moment depends only on the order of its commands:
+it has begun `recycle_after` episodes, and all its envs are about to load or reset. It then hands on
+each env's `Progress`, and the caller sends the same command to a new worker.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from time import perf_counter
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from remoteobj._envs.awaiting import await_all, await_one, then
+from remoteobj._envs.awaiting import await_all, then
 from remoteobj._envs.global_rng import IsolatedStreams, fingerprint_streams
-from remoteobj._envs.runner import RUNNING, EnvConfig, EnvRunner, Phase
-from remoteobj._envs.timing import StepTimer
-from remoteobj._envs.writer import ResultsWriter
+from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
+from remoteobj._envs.seat import Seat
+from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import running
-from remoteobj._host.log_capture import LogCapture, frames
 from remoteobj._host.paths import get_path, layers
 from remoteobj._host.refs import check_copyable
 from remoteobj._host.verbs import close_object
-from remoteobj._step.frozen import NUMBERS, Frozen, freeze, freeze_info, thaw
+from remoteobj._step.frozen import Frozen, freeze, thaw
+from remoteobj._step.loop import step_rows
 from remoteobj._step.messages import (
     EnvCommand,
     EnvState,
+    Finding,
+    Report,
     ResetArguments,
-    Results,
     SeedState,
-    ShardReport,
 )
-from remoteobj._step.obs_buffer import NO_CELLS, NO_SLOT, Cells, ObsBuffer
+from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
+from remoteobj._step.rows import Rows, join
+from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import PICKLING_ERRORS, dumps
 
-_NDARRAY, _NUMPY_FALSE = np.ndarray, np.False_
 _WATCHED_STEPS = 8  # After the first seed, this many are watched for use of the global streams.
+_OVERDUE = 4
 
-Action = Callable[[EnvRunner, ResultsWriter, Any], Any]
-Answer = Results | ShardReport
+T = TypeVar("T")
+Action = Callable[[EnvRunner, RowWriter, Any], Any]
+Pairs = Iterator[tuple[EnvRunner, Any]]
 
 
 class EnvShard:
@@ -49,147 +55,114 @@ class EnvShard:
     ) -> None:
         assert running.host is not None
         self._config, self._host = config, running.host
-        self._interruption = self._host.interruption
         self._runners: dict[int, EnvRunner] = {}
         self._instances: dict[int, Any] = {}  # Those to close.
         self._buffer: ObsBuffer | None = None
-        self._cells: dict[int, Cells] = {}
+        self._slots: dict[int, Slot] = {}
+        self._out = RowWriter(config.in_caller)  # That of the latest command.
         self._streams = IsolatedStreams(ids) if config.isolates_rng else None
-        self._may_share_streams = config.warns_of_globals and len(ids) > 1 and not self._streams
-        self._steps_to_watch = 0
-        # Whether a step needs more than `_step_each`.
-        self._has_chores = config.isolates_rng or config.truncates_on_error
+        may_share = config.warns_of_globals and len(ids) > 1 and not self._streams
+        self._unwatched, self._steps_to_watch = set(ids if may_share else ()), 0
+        self._episodes_begun = 0
+        self._findings: list[Finding] = []
+        if self._host.logs:
+            self._host.logs.find_env = self._running_env
         owners: dict[int, int] = {}
-        for env, factory in zip(ids, factories, strict=True):
-            try:
-                with self._as_env(env):
-                    instance = self._host.awaited(factory())
+        try:
+            for env, factory in zip(ids, factories):  # noqa: B905
+                self._enter(env)
+                instance = self._host.awaited(factory())
                 if (owner := owners.setdefault(id(layers(instance)[-1]), env)) != env:
                     raise ValueError(
                         f"envs {owner} and {env} are the same instance: "
                         "each call of a factory must build a new env"
                     )
                 self._instances[env] = instance
-                self._runners[env] = EnvRunner(instance, env, config, self._host, env == ids[0])
-            except BaseException as error:
-                add_note(error, f"Raised while building env {env}.")
-                with suppress(Exception):
-                    self.close()
-                raise
+                self._runners[env] = EnvRunner(
+                    instance, env, config, self._host, self._streams, env == ids[0]
+                )
+        except BaseException as error:
+            add_note(error, f"Raised while building env {self._out.env}.")
+            with suppress(Exception):
+                self.close()
+            raise
+        self._leave()
 
-    def step(self, ids: list[int], actions: Frozen, slot: int, defers_reset: bool) -> Answer:
-        """In a worker that is due to be recycled, the reset of "same_step" is deferred."""
-        if not self._has_chores:
-            return self._step_each(ids, actions, slot, defers_reset)
+    def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
+        return self._hand_out(
+            self._step([*map(self._runners.__getitem__, ids)], thaw(actions), slot)
+        )
+
+    def step_all(self, actions: Sequence[Any], slot: int) -> Rows | Report:
+        """For a step of the whole batch, whose actions are copies already."""
+        return self._step(self._runners.values(), actions, slot)
+
+    def collect(self, turn: int) -> Rows | Report | Failure:
+        """The answer to a step that came by the table."""
+        seat = cast(Seat, self._host.listener)
+        return self._hand_out(seat.collect(turn) or join([]))
+
+    def _step(self, runners: Any, actions: Sequence[Any], slot: int) -> Rows | Report:
+        config = self._config
+        out = RowWriter(config.in_caller, self._slots.get(slot, NOWHERE))
+        if config.recycle_after and config.auto_reset and self._is_due(runners):
+            if all(runner.phase is ENDED for runner in runners):
+                return self._spent()
+            out.holds_endings = config.auto_reset == "same_step"
         # A seed that is still waiting would be given to the streams by us.
-        is_watched = self._steps_to_watch and not any(self._runners[e].seed_is_new for e in ids)
+        is_watched = self._steps_to_watch and not any(each.seeder.is_new for each in runners)
         before = fingerprint_streams() if is_watched else None
-        with self._as_env(ids[0]):
-            answer = self._step_each(ids, actions, slot, defers_reset)
-        results = answer.results if isinstance(answer, ShardReport) else answer
-        self._keep_latest(results)
+        # Not strict, because running an array to its end raises a slow IndexError.
+        self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+        if out.holds_endings:
+            held = [runner for runner in runners if runner.phase is ENDING]
+            if len(held) == len(runners):
+                return self._spent()
+            out.holds_endings = out.is_in_order = False
+            self._run_all(out, step_rows, ((runner, None) for runner in held))
         if before:
             self._steps_to_watch -= 1
-            self._has_chores = bool(self._steps_to_watch or self._config.truncates_on_error)
-            if before != fingerprint_streams():
-                self._runners[ids[0]].uses_globals = True
-                return self._complete(ShardReport(results), ids) if answer is results else answer
-        return answer
+            self._note_use_of_globals(out, before)
+        rows = self._finish(out, runners)
+        return self._report(out, rows, runners) if out.errors or out.needs_report else rows
 
-    def _step_each(self, ids: list[int], actions: Frozen, slot: int, defers_reset: bool) -> Answer:
-        buffer, local, streams = self._buffer, self._config.in_caller, self._streams
-        if buffer is None or slot not in buffer.slots:
-            buffer, slot = None, NO_SLOT
-        shape, dtype, cells = self._cells.get(slot, NO_CELLS)
-        out, runners, errors = ResultsWriter(len(ids), local, buffer, slot), self._runners, {}
-        out.defers_reset, catches_errors = defers_reset, self._config.truncates_on_error
-        waiting = {}  # By env, the rest of a step that has to be awaited.
-        timer, weight = runners[ids[0]].timer, 0
-        if timer.steps_to_skip:
-            timer.steps_to_skip -= 1
-        else:
-            out.timing_weight, out.timings = (weight := timer.weight), {}
-        # Not strict, because running an array to its end raises a slow IndexError.
-        for env, action in zip(ids, thaw(actions)):  # noqa: B905
-            runner = runners[env]
-            try:
-                if streams:
-                    streams.switch_to(env)
-                if runner.phase is not RUNNING:
-                    if rest := runner.step_between_episodes(out):
-                        waiting[env] = rest
-                    continue
-                if catches_errors or not runner.is_native:
-                    result = runner.step(out, action)
-                elif weight:
-                    start, result = perf_counter(), runner.env.step(action)
-                    out.timings[env] = (perf_counter() - start) * weight, weight
-                else:
-                    result = runner.env.step(action)
-                match result:
-                    case obs, reward, terminated, truncated, info if (
-                        (terminated is False or terminated is _NUMPY_FALSE)
-                        and (truncated is False or truncated is _NUMPY_FALSE)
-                        and type(reward) in NUMBERS
-                        and type(info) is dict
-                    ):  # An ordinary step. This is `out.add`, less the cost of a call for each env.
-                        if info:
-                            out.infos[env] = freeze_info(info, local)
-                        if type(obs) is _NDARRAY and obs.shape == shape and obs.dtype is dtype:
-                            cells[env][...] = obs
-                        elif buffer is None:
-                            out.obs[env] = freeze(obs, local)
-                        else:
-                            out.add_obs(env, obs)
-                        out.rewards[env] = reward
-                    case _ if rest := runner.record(out, result):
-                        waiting[env] = rest
-            except self._interruption:
-                raise
-            except BaseException as error:
-                errors[env] = Failure(error)
-        if waiting:
-            del env  # See `_running_env`.
-            self._await_all(waiting, errors)
-        if weight and out.timings:
-            timer.note(out.timings)
-        if errors or out.needs_report:
-            return self._complete(ShardReport(out.finish(), errors=errors), ids)
-        return out.finish()
-
-    def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> ShardReport:
-        def reset(runner: EnvRunner, out: ResultsWriter, own: ResetArguments) -> Any:
+    def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> Report:
+        def reset(runner: EnvRunner, out: RowWriter, own: ResetArguments) -> Any:
             runner.seed(own.seed)
-            if self._may_share_streams and runner.seed_is_new and not runner.was_watched:
-                return self._reset_watching(runner, out, own.options, keep)
-            return runner.reset(out, own.options, keep)
+            if runner.id not in self._unwatched or not runner.seeder.is_new:
+                return runner.reset(out, own.options, keep)
+            runner.seeder.seed_streams_if_due()
+            before, rest = fingerprint_streams(), runner.reset(out, own.options, keep)
+            self._note_use_of_globals(out, before)
+            self._unwatched.remove(runner.id)
+            self._steps_to_watch = _WATCHED_STEPS
+            return rest
 
-        return self._each(ids, arguments, reset)
+        return self._spent_for_reset() if self._is_due(ids) else self._each(ids, arguments, reset)
 
-    def _reset_watching(self, runner: EnvRunner, *arguments: Any) -> Any:
-        runner.seed_streams_if_due()
-        before, rest = fingerprint_streams(), runner.reset(*arguments)
-        runner.uses_globals |= before != fingerprint_streams()
-        runner.was_watched = self._has_chores = True
-        self._steps_to_watch = _WATCHED_STEPS
-        return rest
-
-    def seed(self, ids: list[int], seeds: list[int | None]) -> ShardReport:
+    def seed(self, ids: list[int], seeds: list[int | None]) -> Report:
         return self._each(ids, seeds, lambda runner, _, seed: runner.seed(seed))
 
-    def run(self, ids: list[int], commands: list[EnvCommand]) -> ShardReport:
+    def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
         effects = {}
 
-        def run(runner: EnvRunner, out: ResultsWriter, command: EnvCommand) -> Any:
+        def run(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:
             if effect := runner.effect_of(command.verb, command.path):
                 effects[runner.id] = effect
             return then(runner.run(out, command, effect), partial(self._freeze_value, command))
 
+        first = commands[0]
+        if first.verb == "call" and first.path in ("load", "reset") and self._is_due(ids):
+            return self._spent_for_reset()
         report = self._each(ids, commands, run)
         report.effects = effects
         return report
 
-    def describe(self, ids: list[int]) -> ShardReport:
+    def resume(self, ids: list[int]) -> Report:
+        """Answer for a step that was lost with the former worker."""
+        return self._each(ids, ids, lambda runner, out, _: runner.resume(out))
+
+    def describe(self, ids: list[int]) -> Report:
         """The spaces of env 0, and of every env that has them by agent."""
 
         def spaces(runner: EnvRunner, *_: Any) -> Frozen:
@@ -198,42 +171,154 @@ class EnvShard:
 
         return self._each(ids, ids, spaces)
 
-    def use_buffer(self, buffer: ObsBuffer) -> None:
-        self._buffer, self._cells = buffer, buffer.cells(self._runners)
-
-    def rebuild(self, ids: list[int], states: list[EnvState]) -> None:
-        for env, state in zip(ids, states, strict=True):
-            with self._as_env(env):
-                self._runners[env].rebuild(state)
-
-    def take_place(self, row: Results, buffer: ObsBuffer | None) -> None:
-        """For one env that was built or copied as another: become that of this latest row."""
-        (env,), (runner,) = row.ids, self._runners.values()
-        if self._streams:
-            self._streams.renumber(runner.id, env)
-        self._runners, self._instances = {env: runner}, {env: runner.env}
-        runner.id, runner.latest, runner.timer = env, (row, None), StepTimer()
+    def share(self, buffer: ObsBuffer | None, invitation: Invitation | None) -> None:
+        """Begin to use the memory that the batch has for observations, and for whole steps."""
         if buffer:
-            self.use_buffer(buffer)
+            self._buffer, self._slots = buffer, buffer.slots
+        if invitation:
+            self._host.listener = Seat(self._host, invitation, list(self._runners), self.step_all)
 
-    def report_crash(self, ids: list[int]) -> ShardReport:
-        """Answer for a step that was lost with the previous worker."""
-        return self._each(ids, ids, lambda runner, out, _: runner.report_crash(out))
+    def take_over(self, states: list[EnvState], *shared: Any) -> Report:
+        """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""
+        ids = [env for state in states for env in state.latest.ids]
+        for old, new in zip(self._runners, ids) if self._streams else ():  # noqa: B905
+            self._streams.renumber(old, new)  # type: ignore[union-attr]
+        self._runners = dict(zip(ids, self._runners.values()))  # noqa: B905
+        self._instances = {env: runner.env for env, runner in self._runners.items()}
+        for env, runner in self._runners.items():
+            runner.renumber(env)
+        self.share(*shared)
+        report = self._each(ids, states, lambda runner, _, state: runner.take_over(state))
+        for failure in report.errors.values():
+            raise failure.error
+        return report
 
     def close(self) -> None:
-        waiting, errors = {}, {}
+        waiting, errors = {}, []
         while self._instances:
             env, instance = self._instances.popitem()
             try:
-                with self._as_env(env):
-                    if type(rest := close_object(instance)) is CoroutineType:
-                        waiting[env] = rest
+                self._enter(env)
+                if type(rest := close_object(instance)) is CoroutineType:
+                    waiting[env] = rest
             except BaseException as error:  # Not even Ctrl-C keeps the others open.
-                errors[env] = error
-        with self._as_env(None):
-            self._await_all(waiting, failures := dict[int, Failure]())
-        for first in *errors.values(), *(failure.error for failure in failures.values()):
+                errors.append(error)
+        try:
+            outcomes = await_all(self._host, waiting, self._enter) if waiting else {}
+        finally:
+            self._leave()
+        for first in *errors, *(each.error for each in outcomes.values() if type(each) is Failure):
             raise first
+
+    def _run_all(
+        self, out: RowWriter, loop: Callable[[RowWriter, Pairs], None], pairs: Pairs
+    ) -> Any:
+        """Run `loop` to its end, and then what it left waiting. Return the values of that."""
+        self._out = out
+        try:
+            while True:
+                try:
+                    loop(out, pairs)
+                    break
+                except self._host.interruption:
+                    raise
+                except BaseException as error:
+                    out.errors[out.env] = Failure(error)  # type: ignore[index]
+            if not out.waiting:
+                return {}
+            outcomes, out.waiting = await_all(self._host, out.waiting, self._enter), {}
+            out.errors |= {env: each for env, each in outcomes.items() if type(each) is Failure}
+            out.is_in_order = False
+            return {env: each for env, each in outcomes.items() if env not in out.errors}
+        finally:
+            out.env = None
+            if self._streams:
+                self._leave()
+
+    def _each(self, ids: list[int], arguments: Sequence[Any], action: Action) -> Report:
+        """`action` returns a frozen value, or a coroutine for one."""
+
+        def loop(out: RowWriter, pairs: Pairs) -> None:
+            for runner, argument in pairs:
+                self._enter(runner.id)
+                value = action(runner, out, argument)
+                (out.waiting if type(value) is CoroutineType else values)[runner.id] = value
+
+        runners, out = [self._runners[env] for env in ids], RowWriter(self._config.in_caller)
+        values: dict[int, Frozen] = {}
+        values.update(self._run_all(out, loop, zip(runners, arguments)))  # noqa: B905
+        report = self._report(out, self._finish(out, runners), runners)
+        report.values = values
+        return report
+
+    def _enter(self, env: int) -> None:
+        self._out.env = env
+        if self._streams:
+            self._streams.switch_to(env)
+
+    def _leave(self) -> None:
+        self._out.env = None
+        if self._streams and self._config.in_caller:
+            self._streams.switch_to(None)
+
+    def _running_env(self) -> int | None:
+        return self._out.env if running.host is self._host else None  # Not for another thread.
+
+    def _finish(self, out: RowWriter, runners: Any) -> Rows:
+        if out.episodes_begun and (most := self._config.recycle_after):
+            self._episodes_begun += out.episodes_begun
+            if self._episodes_begun > _OVERDUE * (most + len(self._runners)):
+                self._find(out, "overdue")
+        if not out.is_in_order:
+            out.rows = {each.id: out.rows[each.id] for each in runners if each.id in out.rows}
+        rows = out.finish()
+        if self._config.truncates_on_error:
+            for env in rows.ids:
+                self._runners[env].latest = rows, self._buffer
+        return rows
+
+    def _report(self, out: RowWriter, rows: Rows, runners: Any) -> Report:
+        report = Report(rows, findings=self._findings.copy())
+        for runner in runners:
+            env, seeder = runner.id, runner.seeder
+            report.apis.setdefault(runner.api, env)
+            if env in out.errors:
+                report.errors[env] = out.errors[env]
+            if runner.phase is NEEDS_RESET:
+                report.needs_reset.append(env)
+            if seeder.is_ignored:
+                report.unseedable.append(env)
+            if isinstance(seeder.last, (int, np.integer)):
+                report.seeds[env] = SeedState(int(seeder.last), seeder.is_new)
+        return report
+
+    def _note_use_of_globals(self, out: RowWriter, before: bytes) -> None:
+        if before != fingerprint_streams():
+            self._find(out, "shares_globals")
+
+    def _find(self, out: RowWriter, finding: Finding) -> None:
+        if finding not in self._findings:
+            self._findings.append(finding)
+            out.needs_report = True
+
+    def _is_due(self, envs: Any) -> bool:
+        """Whether a command for these envs may be the one that finds the shard spent."""
+        most = self._config.recycle_after
+        return bool(most and self._episodes_begun >= most and len(envs) == len(self._runners))
+
+    def _spent(self) -> Report:
+        report = self._report(RowWriter(False), join([]), self._runners.values())
+        report.progress = {env: runner.progress() for env, runner in self._runners.items()}
+        return report
+
+    def _spent_for_reset(self) -> Report:
+        for runner in self._runners.values():
+            runner.abandon_episode()
+        return self._hand_out(self._spent())
+
+    def _hand_out(self, answer: T) -> T:
+        self._host.is_spent = isinstance(answer, Report) and bool(answer.progress)
+        return answer
 
     def _space(self, runner: EnvRunner, name: str) -> Frozen:
         # A space is optional, and one that cannot travel must not stop the batch.
@@ -243,43 +328,6 @@ class EnvShard:
                 space = {agent: space(agent) for agent in runner.env.possible_agents}
             return freeze(space, self._config.in_caller)
         return None
-
-    def _each(self, ids: list[int], arguments: Sequence[Any], action: Action) -> ShardReport:
-        """`action` returns a frozen value, or a coroutine for one."""
-        out, values, errors = ResultsWriter(len(ids), self._config.in_caller), {}, {}
-        with self._as_env(ids[0]):
-            for env, argument in zip(ids, arguments, strict=True):
-                try:
-                    if self._streams:
-                        self._streams.switch_to(env)
-                    values[env] = action(self._runners[env], out, argument)
-                except self._interruption:
-                    raise
-                except BaseException as error:
-                    errors[env] = Failure(error)
-            del env  # See `_running_env`.
-            waiting = [each for each, value in values.items() if type(value) is CoroutineType]
-            values |= self._await_all({each: values.pop(each) for each in waiting}, errors)
-        self._keep_latest(results := out.finish())
-        return self._complete(ShardReport(results, values, errors), ids)
-
-    def _await_all(self, waiting: dict[int, Any], errors: dict[int, Failure]) -> dict[int, Any]:
-        return await_all(self._host, waiting, errors, self._streams) if waiting else {}
-
-    @contextmanager
-    def _as_env(self, env: int | None) -> Iterator[None]:
-        """Use the env's own random streams, if it has them, and give the caller's back after."""
-        try:
-            if self._streams:
-                self._streams.switch_to(env)
-            yield
-        finally:
-            if self._streams and self._config.in_caller:
-                self._streams.switch_to(None)
-
-    def _keep_latest(self, results: Results) -> None:
-        for env in results.ids if self._config.truncates_on_error else ():
-            self._runners[env].latest = results, self._buffer
 
     def _freeze_value(self, command: EnvCommand, value: Any) -> Frozen:
         """Now, before the next env can reuse it; and so an unpicklable value fails one env."""
@@ -293,27 +341,3 @@ class EnvShard:
 
     def _frozen(self, value: Any) -> Frozen:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
-
-    def _complete(self, report: ShardReport, ids: list[int]) -> ShardReport:
-        report.errors = {env: report.errors[env] for env in ids if env in report.errors}
-        for env in ids:
-            runner = self._runners[env]
-            report.apis.setdefault(runner.api, env)
-            report.uses_globals |= runner.uses_globals
-            if runner.phase is Phase.NEEDS_RESET:
-                report.needs_reset.append(env)
-            if runner.unseedable:
-                report.unseedable.append(env)
-            if isinstance(runner.last_seed, int | np.integer):
-                report.seeds[env] = SeedState(int(runner.last_seed), runner.seed_is_new)
-        return report
-
-
-def _running_env() -> int | None:
-    """Read off the stack, so that the loops need not keep it anywhere."""
-    loops = EnvShard.__init__, EnvShard._step_each, EnvShard._each, await_one
-    found = [frame for frame in frames() if any(frame.f_code is loop.__code__ for loop in loops)]
-    return next((f.f_locals["env"] for f in reversed(found) if "env" in f.f_locals), None)
-
-
-LogCapture.find_env = staticmethod(_running_env)

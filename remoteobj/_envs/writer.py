@@ -1,13 +1,13 @@
-"""Builds the `Results` of one command, row by row."""
+"""Collects the outcome of one command, env by env."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from remoteobj._step.frozen import Frozen, freeze, freeze_info, freeze_numbers
-from remoteobj._step.messages import Extras, Results, Timing, results_from
-from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
-
-_PYTHON_NUMBERS = frozenset([float, int])
+from remoteobj._step.frozen import RECORD, Frozen, freeze, freeze_info
+from remoteobj._step.obs_buffer import NOWHERE, Slot
+from remoteobj._step.records import form_of_schema
+from remoteobj._step.rows import Extras, Rows, rows_from
+from remoteobj._wire.exceptions import Failure
 
 
 def as_dict(info: Any) -> dict[Any, Any]:
@@ -16,53 +16,34 @@ def as_dict(info: Any) -> dict[Any, Any]:
     return {"agents": info}  # Old multi-agent envs give a list of infos, one for each agent.
 
 
-class ResultsWriter:
-    """Copies each row at once, because the next env may reuse the same array or dict.
+class RowWriter:
+    """Each result is copied at once, because the next env may reuse the same array or dict."""
 
-    A row exists once it has its reward, which is therefore written last.
-    """
-
+    env: int | None = None  # The one that is running.
     needs_report = False  # The caller must hear of more than the rows.
-    defers_reset = False  # An episode that ends is not reset in this command.
-    timing_weight = 0  # How many steps this one stands for, if it is timed.
-    timings: dict[int, Timing] = {}  # noqa: RUF012  # Replaced before a step is timed.
+    holds_endings = False  # An episode that ends gets neither a row nor a reset yet.
+    is_in_order = True  # That of the command's envs.
+    episodes_begun = 0
 
-    def __init__(
-        self, envs: int, local: bool, buffer: ObsBuffer | None = None, slot: int = NO_SLOT
-    ) -> None:
-        self._local, self._buffer, self._slot = local, buffer, slot
-        self._slots, self._flags = bytearray((slot,)) * envs, bytearray(envs)
-        self.rewards: dict[int, Any] = {}  # A number, or else frozen.
-        self.infos: dict[int, Frozen] = {}
+    def __init__(self, is_local: bool, slot: Slot = NOWHERE) -> None:
+        self._is_local, self.slot = is_local, slot
+        self.rows: dict[int, bytes] = {}
         self.obs: dict[int, Frozen] = {}
-        self._extras: dict[int, Extras] = {}
+        self.infos: dict[int, Frozen] = {}
+        self.extras: dict[int, Extras] = {}
+        self.waiting: dict[int, Any] = {}
+        self.errors: dict[int, Failure] = {}
 
-    def add(
-        self, env: int, obs: Any, reward: Any, flags: int, info: Any, extras: Extras | None = None
-    ) -> None:
-        info = info if type(info) is dict else as_dict(info)
-        frozen_info = freeze_info(info, self._local) if info else None
-        self.add_obs(env, obs)
-        if frozen_info:
-            self.infos[env] = frozen_info
-        if extras:
-            self._extras[env] = extras
-        self._flags[len(self.rewards)] = flags
-        self.rewards[env] = reward
+    def carry_obs(self, env: int, value: Any) -> None:
+        self.obs[env] = freeze(value, self._is_local)
 
-    def add_obs(self, env: int, obs: Any) -> None:
-        others = self._buffer.write(self._slot, env, obs) if self._buffer else None
-        if others is None:
-            self.obs[env] = freeze(obs, self._local)
-            self._slots[len(self.rewards)] = NO_SLOT
-        elif others:
-            self.obs[env] = freeze(others, self._local)
+    def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen:
+        frozen = freeze_info(info, self._is_local)
+        if type(frozen) is tuple and frozen[0] == RECORD:
+            form = form_of_schema(frozen[1])
+            runner.info_form = form if len(form.arrays) < 2 else None  # Two may be one array.
+        return frozen
 
-    def finish(self) -> Results:
-        ids, rewards = [*self.rewards], [*self.rewards.values()]
-        if len(ids) < len(self._slots):
-            del self._slots[len(ids) :], self._flags[len(ids) :]
-        if not _PYTHON_NUMBERS.issuperset(map(type, rewards)):
-            freeze_numbers(rewards)
-        by_row = ids, self._slots, self._flags, rewards
-        return results_from((*by_row, self.obs, self.infos, self._extras, self.timings))
+    def finish(self) -> Rows:
+        rows = self.rows
+        return rows_from(([*rows], b"".join(rows.values()), self.obs, self.infos, self.extras))

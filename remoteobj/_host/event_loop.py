@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeVar
 
 from remoteobj._wire.system import renew_epoll
 
 T = TypeVar("T")
+
+_PAUSE_SECONDS = 0.001
 
 
 class EventLoop:
@@ -21,7 +24,7 @@ class EventLoop:
         self._context = contextvars.copy_context()  # Shared, as by an object's plain methods.
         self.task: asyncio.Task[Any] | None = None  # That of the command.
         self._earlier_tasks: set[asyncio.Task[Any]] = set()
-        self._on_start = on_start
+        self._on_start, self._ran_at = on_start, 0.0
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return _beside_any_loop(lambda: self._run(coroutine))
@@ -51,14 +54,22 @@ class EventLoop:
         with suppress(RuntimeError):  # It is closed.
             self._loop.call_soon_threadsafe(lambda: None)
 
-    def run_until(self, watch: Callable[..., Callable[[], None]]) -> None:
-        """Let the object's own tasks go on, until `watch` tells of the next command."""
-        if not self._loop.is_closed():
+    def run_while_idle(self, watch: Callable[..., Callable[[], None]]) -> float | None:
+        """Let the object's own tasks go on, until `watch` tells of the next command.
+
+        That takes longer than a small command does. So a loop that has just run and has nothing
+        ready sits out. Return for how long the worker may wait before it calls this again.
+        """
+        if self._loop.is_closed():
+            return None
+        if getattr(self._loop, "_ready", True) or monotonic() > self._ran_at + _PAUSE_SECONDS:
             unwatch = watch(self._loop, callback=self._loop.stop)
             try:
                 self._loop.run_forever()
             finally:
                 unwatch()
+            self._ran_at = monotonic()
+        return _PAUSE_SECONDS
 
     def descriptors(self) -> list[int]:
         """Those of the loop itself: its epoll, and the sockets by which it is woken."""

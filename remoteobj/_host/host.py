@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from remoteobj._errors import CallCancelled
+from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.log_capture import LogCapture, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
 from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("remoteobj")
 
 CLOSING_ID = 0  # A message with this id says that an interrupted worker is closing its object.
+_OWN_VERBS = frozenset(["build", "setup", "copy", "close"])
 
 
 class _Running(threading.local):
@@ -50,11 +51,37 @@ class Built(NamedTuple):
     class_name: str
 
 
+class Listener(Protocol):
+    """Takes work that comes by another way than a message."""
+
+    def fileno(self, commands: int) -> int:
+        """A descriptor that is readable when there is such work, or `commands` is readable."""
+
+    def listen(self, commands: int, seconds: float | None) -> bool:
+        """Wait, and do one piece of work if it comes. Return whether `commands` is readable."""
+
+    def descriptors(self) -> list[int]: ...
+
+    def close(self) -> None: ...
+
+
 def resolve(number: int) -> Any:
     """What a reference unpickles as."""
     if (host := running.host) is None:
         raise TypeError("a reference can only be an argument of a command to its own worker")
     return host.refs[number]
+
+
+def repeat_broadcasts(obj: Any, broadcasts: list[Sealed]) -> None:
+    """Give a pool's new object the calls that the others have had."""
+    assert running.host is not None
+    for broadcast in broadcasts:
+        try:
+            command = unseal(broadcast)
+        except ReferenceError:
+            log.warning("a broadcast that held a reference was not repeated after a restart")
+        else:
+            running.host.awaited(run(obj, "call", *command))
 
 
 class Host:
@@ -65,6 +92,8 @@ class Host:
 
     def __init__(self, logs: LogCapture | None = None) -> None:
         self.finished = False
+        self.is_spent = False  # It is to be recycled, and runs no further command but "close".
+        self.listener: Listener | None = None
         self.refs = RefTable()
         self.loop: EventLoop | None = None
         self.is_cancelled: Callable[[int], bool] | None = None  # By call id, if a backend can tell.
@@ -73,9 +102,9 @@ class Host:
         self.after_reply: list[Callable[[], None]] = []  # Work that the caller need not wait for.
         # The one exception that is meant for the process, and so is never a command's result.
         self.interruption = KeyboardInterrupt if logs is None else Interrupted
-        self._logs, self._in_caller = logs, logs is None
-        self._built = False
+        self.logs, self._in_caller = logs, logs is None
         self.obj: Any = None
+        self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
         self._is_awaiting = False
         if logs:
@@ -84,11 +113,11 @@ class Host:
 
     def answer(self, request: Packet, call_id: int = 0) -> Packet:
         """`execute`, from packet to packet."""
-        logs, attempt = self._logs, "unpickle the arguments"
+        logs, attempt = self.logs, "unpickle the arguments"
         notices: list[bytes] | None = None  # Empty if they have all gone ahead.
         assert logs is not None
         try:
-            verb, path, args, kwargs, logger_settings, target, keep = loads(request)
+            verb, path, (args, kwargs), logger_settings, target, keep = loads(request)
             if logger_settings:
                 logs.configure(logger_settings)
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
@@ -101,7 +130,7 @@ class Host:
         except self.interruption:
             raise
         except BaseException as error:
-            self.finished |= not self._built
+            self.finished |= not self._is_built
             return dumps(Noticed((notices or []) + logs.take_notices(), Failure(error, attempt)))
 
     def execute(
@@ -120,12 +149,8 @@ class Host:
         "ref" and "stream" always keep. Other commands keep it only if it cannot be copied.
         """
         try:
-            if verb == "close":
-                return self.close()
-            if not self._built:
-                return self._build(*args)
-            if verb == "copy" and self.copy:
-                return self.copy(*args)
+            if verb in _OWN_VERBS or self.is_spent:
+                return self._run_own(verb, args)
             result = None
             try:
                 self._cancellable_id = call_id
@@ -150,7 +175,7 @@ class Host:
         except self.interruption:
             raise
         except BaseException as error:
-            self.finished |= not self._built
+            self.finished |= verb in ("build", "setup")
             return Failure(error)
 
     def heed_close(self) -> None:
@@ -191,6 +216,15 @@ class Host:
             return self.refs.begin_stream(number, result, owns_source=verb == "stream")
         return result
 
+    def descriptors(self) -> list[int]:
+        """Those that are open for the host's sake, and not the object's."""
+        return [fd for part in (self.loop, self.listener) if part for fd in part.descriptors()]
+
+    def stop_listening(self) -> None:
+        listener, self.listener = self.listener, None
+        if listener:
+            listener.close()
+
     def become_copy(self) -> None:
         self.refs.leave_to_source()
         if self.loop:
@@ -208,18 +242,19 @@ class Host:
             for number in self.refs.open_streams():
                 steps.callback(lambda n: self.awaited(self.refs.end_stream(n)), number)
 
-    def _build(self, factory: Callable[[], Any], *settings: Sealed) -> Built:
-        """Each setting is a call that an earlier object got, and that this one must get too."""
-        self.obj = obj = self.awaited(factory())
-        for setting in settings:
-            try:
-                command = unseal(setting)
-            except ReferenceError:
-                log.warning("a broadcast that held a reference was not repeated after a restart")
-            else:
-                self.awaited(run(obj, "call", *command))
-        self._built = True
-        return Built(os.getpid(), type(obj).__name__)
+    def _run_own(self, verb: Verb, args: Args) -> Any:
+        if verb == "close":
+            return self.close()
+        if self.is_spent:
+            raise ClosedError("this reference ended when its worker was recycled; make a new one")
+        if verb == "build":
+            (factory,) = args
+            self.obj, self._is_built = self.awaited(factory()), True
+            return Built(os.getpid(), type(self.obj).__name__)
+        if verb == "setup":  # As "apply", but an object that it fails for is of no use.
+            return self.awaited(run(self.obj, "apply", "", args, {}))
+        assert self.copy is not None
+        return self.copy(*args)
 
     def _run_on_kept(self, number: int, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
         if verb == "next":

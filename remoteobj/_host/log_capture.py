@@ -57,11 +57,9 @@ def frames() -> Iterator[FrameType]:
 class LogCapture:
     """`send` takes a notice if it can do so without waiting, and returns whether it did."""
 
-    # Which env is running now. Asked only when there is a notice, so a quiet step pays nothing.
-    find_env: Callable[[], int | None] = staticmethod(lambda: None)
-
     def __init__(self, send: Callable[[bytes], bool]) -> None:
         self.has_notices = False
+        self.find_env: Callable[[], int | None] = lambda: None  # Which one is running now.
         self._send, self._lock = send, threading.RLock()
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._dropped = 0

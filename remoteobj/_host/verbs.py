@@ -11,14 +11,16 @@ Verb = Literal[
     "ref", "stream",  # Like "call", but the result stays in the worker.
     "iterate", "lookup",  # For `obj`: "stream" over the object itself, and "get".
     "next", "end", "release",  # On what has stayed.
-    "build", "copy", "close",
+    "build", "setup", "copy", "close",
 ]  # fmt: skip
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Arguments = tuple[Args, Kwargs]
 
 CALLING = frozenset(["call", "ref", "stream"])
 _DESCRIPTIONS = {
     "build": "start-up",
+    "setup": "start-up",
     "copy": "copying",
     "lookup": "get({})",
     "iterate": "iter()",

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
 from remoteobj._workers import aio
+from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease, Unique
 from remoteobj._workers.wait import block, deadline_after, read_ready
-from remoteobj._workers.worker import Call
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

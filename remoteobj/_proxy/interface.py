@@ -15,9 +15,11 @@ from remoteobj._proxy.future import Convert, Future, T, Uncollected
 from remoteobj._proxy.kept import Hold, Reference, new_number
 from remoteobj._proxy.obj import Obj
 from remoteobj._proxy.stream import Stream
+from remoteobj._workers.call import Call
+from remoteobj._workers.connection import Connection, State
 from remoteobj._workers.group import Lease, WorkerGroup
 from remoteobj._workers.wait import block
-from remoteobj._workers.worker import Call, Worker
+from remoteobj._workers.worker import Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,8 +35,8 @@ def function_name(fn: object) -> str:
 class Proxy(Reference, ABC, Generic[T]):
     """Commands on one object. They run in the order sent; paths are dotted."""
 
-    def __init__(self, group: WorkerGroup, lease: Lease) -> None:
-        self._group, self._lease = group, lease
+    def __init__(self, group: WorkerGroup, lease: Lease, worker: Worker) -> None:
+        self._group, self._lease, self._worker = group, lease, worker
         # By thread object, not by id: a new thread may get the id of one that has ended.
         self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
         self._method_names: builtins.set[str] = set()  # Those that `obj` need not ask about again.
@@ -48,12 +50,13 @@ class Proxy(Reference, ABC, Generic[T]):
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         """Check the path, and that the proxy is open; then send."""
 
-    @abstractmethod
-    def _worker(self) -> Worker: ...
+    def _connection(self) -> Connection:
+        """That of the process which has the object, with all its replies read."""
+        self._worker.catch_up()
+        return self._worker.connection
 
-    def _next_worker(self) -> Worker:
-        """The one that the next command would go to."""
-        return self._worker()
+    def _look_ahead(self) -> None:
+        """Do what the next command would do before it is sent."""
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
         """Call the method at `path`."""
@@ -156,31 +159,29 @@ class Proxy(Reference, ABC, Generic[T]):
     @property
     def pid(self) -> int | None:
         """The id of the process that holds the object."""
-        worker = self._next_worker()
-        for call in list(worker.pending)[:1] if worker.pid is None else ():  # It is starting.
-            block((call,), 1, math.inf)
-        return worker.pid
+        self._look_ahead()
+        if (connection := self._connection()).state is State.STARTING:
+            for build in list(connection.pending)[:1]:
+                block((build,), 1, math.inf)
+        return connection.pid
 
     @property
     def alive(self) -> bool:
         """Whether the object can take commands."""
-        worker = self._next_worker()
-        worker.catch_up()
-        return worker.exit is None and not self._group.closed
+        self._look_ahead()
+        return self._connection().exit is None and not self._group.closed
 
     def __repr__(self) -> str:
-        (worker := self._worker()).catch_up()
-        return f"<{self._name()}, pid {worker.pid}: {self._state(worker)}>"
+        connection = self._connection()
+        return f"<{self._name()}, pid {connection.pid}: {self._state(connection)}>"
 
     def _name(self) -> str:
-        return f"{type(self).__name__} of {self._worker().class_name or 'an object'}"
+        return f"{type(self).__name__} of {self._worker.connection.class_name or 'an object'}"
 
-    def _state(self, worker: Worker) -> str:
+    def _state(self, connection: Connection) -> str:
         if self._group.closed:
             return "closed"
-        if worker.exit:
-            return worker.exit.event
-        return "starting" if worker.pid is None else "running"
+        return connection.exit.event if connection.exit else connection.state.name.lower()
 
     def _later(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Future:
         return self._future(self._submit(verb, path, args, kwargs))
@@ -197,18 +198,18 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def _keeping(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> tuple[Call, Hold]:
         call = self._submit(verb, path, args, kwargs, number := new_number())
-        return call, Hold(self._group, self._lease, call.worker, number)
+        return call, Hold(self._group, self._lease, call, number)
 
     def _copy_or_obj(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
         call = self._submit(verb, path, args, kwargs, number := new_number())
         try:
             block((call,), 1, math.inf)
         except BaseException:
-            Hold(self._group, self._lease, call.worker, number).release()
+            Hold(self._group, self._lease, call, number).release()
             raise
         value = call.value if call.error is None else call.collect()
         if type(value) is Kept:
-            return _as_obj(Hold(self._group, self._lease, call.worker, number), value)
+            return _as_obj(Hold(self._group, self._lease, call, number), value)
         return value
 
     def _iterate(self) -> Stream:
@@ -231,7 +232,7 @@ class Ref(Proxy[Any]):
     """
 
     def __init__(self, hold: Hold) -> None:
-        super().__init__(hold.group, hold.lease)
+        super().__init__(hold.group, hold.lease, hold.worker)
         self._hold, self._class_name = hold, ""
 
     def close(self) -> None:
@@ -255,7 +256,7 @@ class Ref(Proxy[Any]):
     @property
     def alive(self) -> bool:
         """Whether the object can take commands."""
-        return super().alive and not self._hold.is_released
+        return super().alive and not (self._hold.is_released or self._hold.connection.ending)
 
     def _describe(self, kept: Kept) -> Self:
         self._class_name = kept.class_name
@@ -267,11 +268,12 @@ class Ref(Proxy[Any]):
     def _name(self) -> str:
         return f"Ref of {self._class_name}"
 
-    def _state(self, worker: Worker) -> str:
-        return "closed" if self._hold.is_released else super()._state(worker)
+    def _state(self, connection: Connection) -> str:
+        return "closed" if self._hold.is_released else super()._state(connection)
 
-    def _worker(self) -> Worker:
-        return self._hold.worker
+    def _connection(self) -> Connection:
+        self._worker.catch_up()
+        return self._hold.connection
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         check_path(path)

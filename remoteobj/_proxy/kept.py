@@ -9,14 +9,16 @@ import dataclasses
 import itertools
 import weakref
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from remoteobj._errors import ClosedError
 from remoteobj._host.host import resolve
 from remoteobj._host.refs import RefTable
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._workers.call import NEW, Call
+from remoteobj._workers.connection import Connection, LocalConnection
 from remoteobj._workers.group import Lease, Unique, WorkerGroup
-from remoteobj._workers.worker import Call, DroppedRef, LocalWorker, Worker
+from remoteobj._workers.worker import DroppedRef
 
 new_number = itertools.count(1).__next__
 _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
@@ -25,29 +27,35 @@ _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
 class Hold:
     """Once this is released or garbage, the worker lets go of the object."""
 
-    def __init__(self, group: WorkerGroup, lease: Lease, worker: Worker, number: int) -> None:
-        self.group, self.lease, self.worker, self.number = group, lease, worker, number
-        self.is_released = False
-        self._dropped = DroppedRef(self, worker.dropped.append)
-        self._dropped.number = number
-        worker.referenced.add(self._dropped)
+    def __init__(self, group: WorkerGroup, lease: Lease, keeping: Call, number: int) -> None:
+        self.group, self.lease, self.worker, self.number = group, lease, keeping.worker, number
+        self.is_released, self._keeping = False, keeping
+        self._dropped = DroppedRef(self, self.worker.dropped.append)
+        self._dropped.number = self.number
+        self.worker.referenced.add(self._dropped)
         _holds.add(self)
+
+    @property
+    def connection(self) -> Connection:
+        """That of the process which has the object, or will have it."""
+        return (self._keeping.done and self._keeping.connection) or self.worker.connection
 
     def check(self) -> None:
         self.group.check_open()
         if self.is_released:
             raise ClosedError("this reference is closed; make a new one")
-        if self.worker.closing or (self.worker.exit and self._is_replaced()):
+        connection, worker = self.connection, self.worker
+        is_replaced = connection is not worker.connection or (
+            connection.exit and worker.max_restarts
+        )
+        if (is_replaced or connection.ending) and (self._keeping.done or not worker.queue):
             raise ClosedError("this reference ended when its worker was restarted; make a new one")
-
-    def _is_replaced(self) -> bool:
-        return self.group.restarts_lost_workers or self.worker not in self.group.workers.values()
 
     def submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         self.check()
-        call = Call(self.worker, verb, path)
+        call = Call(self.worker, verb, path, (args, kwargs))
         call.target, call.keep = self.number, keep
-        return send(call, args, kwargs)
+        return send(call)
 
     def release(self) -> None:
         """The worker hears of it with its next command."""
@@ -76,16 +84,20 @@ class Reference(Unique):
         return super().__reduce_ex__(None)
 
 
-def send(call: Call, args: Args, kwargs: Kwargs) -> Call:
+def send(call: Call) -> Call:
+    """Submit a call whose arguments are the user's own objects, and let go of those."""
     worker = call.worker
-    if type(worker) is LocalWorker and _holds:  # Nothing is pickled, so nothing would resolve them.
+    if not worker.is_remote and _holds:  # Nothing is pickled, so nothing would resolve them.
         try:
+            table = cast(LocalConnection, worker.connection).host.refs
             # With none of its own, a glance for others' will do.
-            finder = _Finder(worker.host.refs, most_parts=10**8 if worker.referenced else 200)
-            args, kwargs = finder.resolved((args, kwargs))
+            finder = _Finder(table, most_parts=10**8 if worker.referenced else 200)
+            call.arguments = finder.resolved(call.arguments)
         except (ClosedError, ReferenceError) as error:
-            return worker.fail(call, error)
-    worker.submit(call, call.verb, call.path, args, kwargs)
+            call.fail(error)
+            return call
+    if worker.submit(call).state is not NEW:
+        call.arguments = None
     return call
 
 

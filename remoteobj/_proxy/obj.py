@@ -70,7 +70,7 @@ class Obj(Reference):
     def __eq__(self, other: object) -> Any:
         if type(other) is Obj:
             ours, theirs = self._remoteobj_proxy, other._remoteobj_proxy
-            if ours._worker() is not theirs._worker() or other._remoteobj_hold() is None:
+            if ours._connection() is not theirs._connection() or other._remoteobj_hold() is None:
                 return ours is theirs
         return _forward(operator.eq)(self, other)
 

@@ -9,21 +9,23 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Generic, NoReturn, overload
 
 from remoteobj._backends.base import Backend, Factory
+from remoteobj._host.host import repeat_broadcasts
 from remoteobj._host.paths import check_path
 from remoteobj._proxy.future import Future, T, Uncollected
 from remoteobj._proxy.kept import send
-from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
+from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, note_success, start_group
 from remoteobj._proxy.stream import collect_in_loop
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
+    Sealed,
     dumps,
     seal,
     serialization_error,
 )
-from remoteobj._workers.group import Lease, Unique
-from remoteobj._workers.restarts import OnCrash, is_count, restart_limit
+from remoteobj._workers.call import Call
+from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit
+from remoteobj._workers.settings import Settings
 from remoteobj._workers.wait import block, drive, until_done
-from remoteobj._workers.worker import Call
 
 log = logging.getLogger("remoteobj")
 
@@ -33,7 +35,20 @@ _QUEUED, _AHEAD = 2, 4
 
 class Replica(WorkerProxy[T]):
     def close(self, timeout: float | None = None) -> NoReturn:
-        raise TypeError(f"replica {self._index} belongs to a pool; close the pool instead")
+        name = self._worker.connection.label.name
+        raise TypeError(f"{name} belongs to a pool; close the pool instead")
+
+
+class _Broadcasts:
+    """Apart from the pool, which its workers must not keep alive."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.settings, self._timeout = Settings[Sealed](), timeout or math.inf
+
+    def prepare(self, setup: Call) -> None:
+        commands = self.settings.commands()
+        setup.arguments = (repeat_broadcasts, commands), {}
+        setup.time_limit = self._timeout * max(1, len(commands))
 
 
 class ProxyPool(Unique, Closing, Generic[T]):
@@ -83,7 +98,10 @@ class ProxyPool(Unique, Closing, Generic[T]):
         names = [f"replica {index}" for index in range(size)]
         self._group = group = start_group(factory, names, backend, timeout, limit)
         self._lease = Lease(group)
-        self._replicas = [Replica[T](group, self._lease, index, limit) for index in range(size)]
+        self._replicas = [Replica[T](group, self._lease, worker) for worker in group.workers]
+        self._broadcasts = _Broadcasts(timeout)
+        for worker in group.workers:
+            worker.prepare = self._broadcasts.prepare
         self._turns = itertools.count()
         self._broadcasting = threading.RLock()  # So that all replicas get them in one order.
 
@@ -108,25 +126,26 @@ class ProxyPool(Unique, Closing, Generic[T]):
             setting = seal(dumps((path, args, kwargs)))
         except PICKLING_ERRORS as error:
             raise serialization_error(f"pickle the arguments of {path}()", error) from error
-        group, successes = self._group, list[Call]()
+        broadcasts, successes = self._broadcasts, list[Call]()
 
         def remember(call: Call, value: Any) -> Any:  # As replies arrive, even after Ctrl-C.
             if not successes:
-                others = {each: old for each, old in group.settings.items() if each != path}
-                group.settings = others | {path: setting}
+                broadcasts.settings = broadcasts.settings.adding(path, setting)
             successes.append(call)
-            return value
+            return note_success(call, value)
 
+        self._group.check_open()
         with self._broadcasting:
-            calls = [replica._new_call("call", path) for replica in self._replicas]
-            for call in calls:
-                call.on_value = remember
-                send(call, args, kwargs)
+            calls = [Call(worker, "call", path, (args, kwargs)) for worker in self._group.workers]
+            for replica, call in zip(self._replicas, calls, strict=True):
+                replica._look_ahead()
+                call.on_reply = remember
+                send(call)
             drive(until_done(calls))
             # Another thread's command may have restarted a replica meanwhile, without the setting.
-            for call, worker in zip(calls, list(group.workers.values()), strict=True):
-                if successes and worker is not call.worker:
-                    send(Call(worker, "call", path), args, kwargs)
+            for call in calls:
+                if successes and call.connection is not call.worker.connection:
+                    send(Call(call.worker, "call", path, (args, kwargs)))
         for call in calls:
             call.mark_read()
         return [call.collect() for call in calls]
@@ -141,10 +160,10 @@ class ProxyPool(Unique, Closing, Generic[T]):
         return iter(self._replicas)
 
     def __repr__(self) -> str:
-        workers = self._group.workers.values()
-        living = sum(worker.exit is None for worker in workers)
+        connections = [worker.connection for worker in self._group.workers]
+        living = sum(each.exit is None for each in connections)
         state = "closed" if self._group.closed else f"{living} running"
-        return f"<ProxyPool of {len(self)} {self._group.workers[0].class_name}: {state}>"
+        return f"<ProxyPool of {len(self)} {connections[0].class_name}: {state}>"
 
     def _least_busy(self) -> Replica[T]:
         """Equals take turns. A dead one is chosen, to raise its error, only if all are dead."""
@@ -152,14 +171,15 @@ class ProxyPool(Unique, Closing, Generic[T]):
         first = next(self._turns) % len(self)
         best, least = self._replicas[first], math.inf
         for replica in self._replicas[first:] + self._replicas[:first]:
-            (worker := replica._next_worker()).catch_up()
-            if not (worker.exit or worker.closing) and len(worker.pending) < least:
-                best, least = replica, len(worker.pending)
+            replica._look_ahead()
+            own = replica._connection()
+            if not (own.exit or own.ending) and len(own.pending) < least:
+                best, least = replica, len(own.pending)
                 if not least:
                     break
-            elif worker.exit and not worker.first_loss and not worker.closing:
-                worker.first_loss = f"{worker.label.name} {worker.exit.event} while idle"
-                log.warning("%s; the pool goes on without it", worker.first_loss)
+            elif own.exit and not own.first_loss and not own.ending:
+                own.first_loss = f"{own.label.name} {own.exit.event} while idle"
+                log.warning("%s; the pool goes on without it", own.first_loss)
         return best
 
     def _map(self, path: str, items: Iterator[Any]) -> Iterator[Any]:

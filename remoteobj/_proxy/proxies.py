@@ -1,6 +1,5 @@
 """The proxies that own their object."""
 
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Self, overload
 
@@ -12,11 +11,12 @@ from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
 from remoteobj._proxy.kept import send
 from remoteobj._workers import aio
-from remoteobj._workers.copying import CopyOrder, copy_workers
-from remoteobj._workers.group import Lease, WorkerGroup, built, retire
-from remoteobj._workers.restarts import OnCrash, Restarts, restart_limit
+from remoteobj._workers.call import Call
+from remoteobj._workers.connection import Label
+from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
+from remoteobj._workers.group import Lease, OnCrash, WorkerGroup, restart_limit, started
 from remoteobj._workers.wait import drive
-from remoteobj._workers.worker import Call, Worker, WorkerLabel
+from remoteobj._workers.worker import Reason
 
 
 def choose_backend(backend: object) -> Backend:
@@ -39,8 +39,9 @@ def start_group(
     advice = "Call restart() to carry on with a new worker."
     if limit:
         advice = f"It is replaced up to max_restarts={limit} times in a row; then call restart()."
-    labels = [WorkerLabel(name, (), advice) for name in names]
-    return WorkerGroup([factory] * len(names), labels, backend, check_limit("timeout", timeout))
+    labels = [Label(name, (), advice) for name in names]
+    seconds = check_limit("timeout", timeout)
+    return WorkerGroup([factory] * len(names), labels, backend, seconds, limit)
 
 
 class Closing:
@@ -72,45 +73,31 @@ class Closing:
 class WorkerProxy(Proxy[T]):
     """For the object that one worker of a group was built with."""
 
-    def __init__(self, group: WorkerGroup, lease: Lease, index: int, max_restarts: int) -> None:
-        super().__init__(group, lease)
-        self._index, self._restarts = index, Restarts(group, index, max_restarts)
-        self._restarting = threading.RLock()
-
     def restart(self) -> None:
         """Close the object, if it still lives, and build a new one with the same factory."""
-        with self._restarting:
-            self._group.check_open()
-            drive(retire([self._worker()]))
-            drive(built([self._group.start(self._index)]))
-            self._restarts.in_a_row = 0
+        self._group.check_open()
+        drive(started([self._worker.replace(Reason.RESTART)]))
 
-    def _worker(self) -> Worker:
-        return self._group.workers[self._index]
-
-    def _next_worker(self) -> Worker:
-        if self._restarts.limit:
-            # So that a command is not lost to a death that came before it.
-            (worker := self._worker()).catch_up()
-            if worker.exit:
-                with self._restarting:
-                    self._restarts.replace_if_lost()
-        return self._worker()
+    def _look_ahead(self) -> None:
+        if self._worker.max_restarts:  # So that a command is not lost to a death before it.
+            self._worker.catch_up()
+            self._worker.restart_if_lost()
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
-        return send(self._new_call(verb, path, keep), args, kwargs)
-
-    def _new_call(self, verb: Verb, path: str, keep: int = 0) -> Call:
         if type(path) is not str or self._group.closed:
             check_path(path)
             self._group.check_open()
-        restarts = self._restarts
-        worker = self._next_worker() if restarts.limit else self._group.workers[self._index]
-        call = Call(worker, verb, path)
+        call = Call(worker := self._worker, verb, path, (args, kwargs))
         call.keep = keep
-        if restarts.in_a_row:
-            call.on_value = restarts.note_success
-        return call
+        if worker.max_restarts:
+            self._look_ahead()
+            call.on_reply = note_success
+        return send(call)
+
+
+def note_success(call: Call, value: Any) -> Any:
+    call.worker.restarts_in_a_row = 0
+    return value
 
 
 class ChildProxy(WorkerProxy[T], Closing):
@@ -157,21 +144,22 @@ class ChildProxy(WorkerProxy[T], Closing):
     ) -> None:
         limit = restart_limit(on_crash, max_restarts)
         group = start_group(factory, ["the worker"], choose_backend(backend), timeout, limit)
-        super().__init__(group, Lease(group), 0, limit)
+        super().__init__(group, Lease(group), group.workers[0])
 
     def clone(self) -> "ChildProxy[T]":
         """An exact and independent copy of the object as it is now, by a fork of its worker."""
-        self._group.check_can_copy(source := self._next_worker())
+        self._group.check_can_copy(source := self._worker)
+        self._look_ahead()
         group = self._group.empty_twin()
-        lease = Lease(group)
+        clone: ChildProxy[T] = object.__new__(ChildProxy)
+        WorkerProxy.__init__(clone, group, Lease(group), group.workers[0])
         try:
-            (group.workers[0],) = drive(copy_workers(group, [CopyOrder(source, source.label)]))
+            with new_spares(group) as copies:
+                drive(copy_workers(group, [CopyOrder(source, source.connection.label)], copies))
+                group.workers[0].replace(Reason.RESTORE, source=copies[0])
         except BaseException:
             group.close()
             raise
-        group.spares.clear()
-        clone: ChildProxy[T] = object.__new__(ChildProxy)
-        WorkerProxy.__init__(clone, group, lease, 0, self._restarts.limit)
         return clone
 
 
@@ -187,7 +175,7 @@ class LocalProxy(WorkerProxy[T], Closing):
     def __init__(self, factory: Callable[[], T]) -> None: ...
     def __init__(self, factory: Factory) -> None:
         group = start_group(factory, ["the worker"], None, None, 0)
-        super().__init__(group, Lease(group), 0, 0)
+        super().__init__(group, Lease(group), group.workers[0])
 
     def clone(self) -> NoReturn:
         raise cannot_copy("it lives in your own process")

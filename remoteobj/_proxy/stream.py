@@ -1,6 +1,5 @@
 """`Stream`: the items of an iterator that stays in its worker."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +10,9 @@ from remoteobj._errors import ClosedError
 from remoteobj._host.refs import EndOfStream, Kept
 from remoteobj._proxy.kept import Hold, new_number
 from remoteobj._workers import aio
+from remoteobj._workers.call import LOST, Call
 from remoteobj._workers.group import Unique
-from remoteobj._workers.wait import Operation, drive
-from remoteobj._workers.worker import Call, LocalWorker
+from remoteobj._workers.wait import Operation, Wait, drive
 
 WrapKept = Callable[[Hold, Kept], Any]
 
@@ -37,7 +36,7 @@ class Stream(Unique):
         self._opening: Call | None = opening
         self._unread: deque[Call] = deque()  # Items that were asked for by an interrupted wait.
         self._was_left = False
-        self._is_local = type(hold.worker) is LocalWorker
+        self._is_local = not hold.worker.is_remote
 
     def __iter__(self) -> "_Loop":
         return _Loop(self)
@@ -89,7 +88,7 @@ class Stream(Unique):
         if hold.is_released:
             return EndOfStream
         if opening := self._opening:
-            yield (opening,), 1, math.inf
+            yield Wait([opening])
             self._opening = None
             if opening.error is not None:
                 hold.release()
@@ -99,27 +98,27 @@ class Stream(Unique):
         else:
             call = hold.submit("next", self._path, (), {}, keeps and new_number())
         try:
-            yield (call,), 1, math.inf
+            yield Wait([call])
         except BaseException:
             self._unread.appendleft(call)
             raise
         if (item := call.collect()) is EndOfStream:
             hold.release()
         elif type(item) is Kept and self._wrap_kept:
-            return self._wrap_kept(Hold(hold.group, hold.lease, hold.worker, call.keep), item)
+            return self._wrap_kept(Hold(hold.group, hold.lease, call, call.keep), item)
         return item
 
     def _closing(self) -> Operation[None]:
         is_behind = any(not call.done for call in self._unread)  # Then Ctrl-C must not be held up.
         if (call := self._end()) and not is_behind:
-            yield (call,), 1, math.inf
-            if not call.lost:
+            yield Wait([call])
+            if call.state is not LOST:
                 call.collect()
             call.mark_read()
 
     def _end(self) -> Call | None:
         hold = self._hold
-        if hold.is_released or hold.worker.exit or hold.worker.closing or hold.group.closed:
+        if hold.is_released or hold.connection.exit or hold.connection.ending or hold.group.closed:
             return None
         try:
             for call in self._unread:  # It may be waiting for an item that never comes.
@@ -128,8 +127,8 @@ class Stream(Unique):
         finally:
             hold.release()
             while self._unread:
-                if number := self._unread.pop().keep:
-                    Hold(hold.group, hold.lease, hold.worker, number).release()
+                if (call := self._unread.pop()).keep:
+                    Hold(hold.group, hold.lease, call, call.keep).release()
 
     def _leave(self) -> None:
         with suppress(RuntimeError):  # In the middle of a message. The release then closes it.

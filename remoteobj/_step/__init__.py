@@ -1,1 +1,1 @@
-"""Runs in the caller and in workers: the forms in which results pass between them. No I/O."""
+"""Runs in the caller and in workers: a step's results, and the shared table that carries them."""

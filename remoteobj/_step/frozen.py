@@ -29,19 +29,17 @@ from remoteobj._wire.serialize import (
 Frozen = Any
 Known = dict[Any, Any]  # What several frozen values may share.
 
-_SCALAR, _ARRAY, _CONSTANT, _TUPLE, _RECORD, _PICKLED, _KEPT = range(7)
-_SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
-_SCALAR_CODES = {kind: code for code, kind in _SCALAR_TYPES.items()}
+_SCALAR, _ARRAY, _CONSTANT, _TUPLE, RECORD, _PICKLED, _KEPT = range(7)
+SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
+_SCALAR_CODES = {kind: code for code, kind in SCALAR_TYPES.items()}
 _AS_PYTHON: dict[type, Callable[[Any], Any]] = {kind: type(kind().item()) for kind in _SCALAR_CODES}
 _IMMUTABLE = ATOMS.union(_SCALAR_CODES)
-_NDARRAY, _FLOAT64 = np.ndarray, np.float64
-_DTYPES = {code: np.dtype(code) for code in [*_SCALAR_TYPES, "F", "D"]}
+_NDARRAY = np.ndarray
+_DTYPES = {code: np.dtype(code) for code in [*SCALAR_TYPES, "F", "D"]}
 # By identity: a dtype that is merely equal to one of these may carry metadata.
 _ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _CONTAINERS = frozenset([dict, list, tuple])
 _SMALL_BYTES, _FEW_ITEMS, _FEW_PARTS = 16 * 1024, 256, 32
-
-NUMBERS = frozenset([bool, int, float, *_SCALAR_CODES])
 
 
 class _NotSimple(Exception):
@@ -65,9 +63,7 @@ def freeze(
             seen.add(id(value))
         if kind is _NDARRAY:
             if id(value.dtype) in _ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
-                if local:
-                    return value.copy()
-                return _ARRAY, _ARRAY_CODES[id(value.dtype)], value.shape, value.tobytes()
+                return value.copy() if local else freeze_array(value)
         elif kind in _CONTAINERS and len(value) <= _FEW_ITEMS:
             if kind is not dict and kept.issuperset(map(type, value)):
                 return value.copy() if kind is list else (_CONSTANT, value)
@@ -111,14 +107,14 @@ def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
             return freeze(info, local)
         values[index] = array.tobytes()
     try:
-        return _RECORD, form.schema, form.struct.pack(*values)
+        return RECORD, form.schema, form.struct.pack(*values)
     except struct.error:  # An integer is too large.
         return freeze(info, local)
 
 
 def thaw_columns(frozen: list[Frozen]) -> tuple[dict[str, Any], dict[str, list[Any]]] | None:
     """For each key an array, and a list; if all are dicts of numbers with the same form."""
-    if type(first := frozen[0]) is not tuple or first[0] != _RECORD:
+    if type(first := frozen[0]) is not tuple or first[0] != RECORD:
         return None
     rows = [each[2] for each in frozen if type(each) is tuple and each[1] == first[1]]
     if len(rows) < len(frozen):
@@ -142,24 +138,14 @@ def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]
     return [results[id(value)] for value in values]
 
 
-def freeze_rows(array: Any, parts: Iterable[Any]) -> list[Frozen] | None:
-    """`array[part]` for each part, or `None` if that is not an array of ordinary numbers."""
-    if not (code := _ARRAY_CODES.get(id(array.dtype))):
-        return None
-    frozen = []
-    for part in parts:
-        rows = array[part]
-        frozen.append((_ARRAY, code, rows.shape, rows.tobytes()))
-    return frozen
+def is_numeric(array: Any) -> bool:
+    """Whether an array holds ordinary numbers, and so is whole in its bytes, shape and code."""
+    return id(array.dtype) in _ARRAY_CODES
 
 
-def freeze_numbers(values: list[Any]) -> None:
-    """Freeze in place the NumPy scalars among `values`. A float64 becomes a float."""
-    for index, value in enumerate(values):
-        if (kind := type(value)) is _FLOAT64:
-            values[index] = float(value)
-        elif kind in _SCALAR_CODES:
-            values[index] = _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
+def freeze_array(array: Any) -> Frozen:
+    """For one that `is_numeric`, of any size."""
+    return _ARRAY, _ARRAY_CODES[id(array.dtype)], array.shape, array.tobytes()
 
 
 def _culprit(value: Any, depth: int = 8) -> str:
@@ -208,7 +194,7 @@ def thaw(frozen: Frozen) -> Any:
             if own is _NDARRAY:  # These two are too common for a call.
                 value[key] = item.copy()
             elif own is tuple and item[0] == _SCALAR:
-                value[key] = _SCALAR_TYPES[item[1]](item[2])
+                value[key] = SCALAR_TYPES[item[1]](item[2])
             else:
                 value[key] = thaw(item)
         return value
@@ -220,8 +206,8 @@ def thaw(frozen: Frozen) -> Any:
         return _NDARRAY(shape, _DTYPES[code], bytearray(data))
     if tag == _SCALAR:
         _, code, number = frozen
-        return _SCALAR_TYPES[code](number)
-    if tag == _RECORD:
+        return SCALAR_TYPES[code](number)
+    if tag == RECORD:
         _, schema, data = frozen
         return form_of_schema(schema).unpack(data)
     _, content = frozen

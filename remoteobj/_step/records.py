@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from remoteobj._step.layout import NUMBER_CODES, Branch, Leaf
+
 _NDARRAY, _SMALL_BYTES, _MOST_FORMS = np.ndarray, 1024, 1000
-_PYTHON_CODES = {bool: "?", int: "q", float: "d"}
-_NUMPY_CODES = {np.dtype(code).type: code for code in "?bhilqBHILQefd"}
 _STANDARD_CODES = {"l": "q", "L": "Q"} if np.dtype("l").itemsize == 8 else {}  # For `struct`.
 
 
@@ -34,7 +34,7 @@ class Form:
         self.dtype = np.dtype([(f"f{i}", f.code, f.shape) for i, f in enumerate(self.fields)])
         self.arrays: list[tuple[int, tuple[int, ...], Any]] = []  # Index, shape and dtype.
         self._makers: list[Any] = []  # From what `struct` gives, each value in its own type.
-        codes = "="
+        codes, leaves = "=", []
         for index, (_, code, shape, is_python) in enumerate(self.fields):
             dtype = np.dtype(code)
             if shape:
@@ -44,7 +44,10 @@ class Form:
             else:
                 codes += _STANDARD_CODES.get(code, code)
                 self._makers.append(type(dtype.type().item()) if is_python else dtype.type)
+            kind, size = _NDARRAY if shape else self._makers[-1], self.dtype[index].itemsize
+            leaves.append(Leaf(kind, dtype, shape, struct.calcsize(codes) - size, size))
         self.struct = struct.Struct(codes)
+        self.layout, self.size = Branch(dict, tuple(self.keys), tuple(leaves)), self.struct.size
 
     def unpack(self, data: bytes) -> dict[str, Any]:
         return dict(zip(self.keys, map(call, self._makers, self.struct.unpack(data))))  # noqa: B905
@@ -80,9 +83,9 @@ def _field(key: Any, value: Any) -> tuple[Any, ...] | None:
     kind, shape = type(value), ()
     if kind is _NDARRAY and value.ndim and 0 < value.nbytes <= _SMALL_BYTES:
         kind, shape = value.dtype.type, value.shape
-    code = _PYTHON_CODES.get(kind) or _NUMPY_CODES.get(kind)
+    code = NUMBER_CODES.get(kind)
     is_fit = code and type(key) is str
-    return tuple(Field(key, str(code), shape, kind in _PYTHON_CODES)) if is_fit else None
+    return tuple(Field(key, str(code), shape, kind in (bool, int, float))) if is_fit else None
 
 
 def _make_array(shape: tuple[int, ...], dtype: Any, data: bytes) -> Any:

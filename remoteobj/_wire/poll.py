@@ -11,12 +11,14 @@ import select
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from remoteobj._wire.system import pipe
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+T = TypeVar("T")
 
 # With a core for each process, a spin outlasts a small policy. Otherwise it takes others' turns.
 LONG_SPIN, SHORT_SPIN = 2e-3, 500e-6
@@ -41,13 +43,42 @@ class Poller(Protocol):
         """Have `loop` call back whenever `fd` is ready. Return the function that stops that."""
 
 
-class FdPoller:
-    def __init__(self, spin_seconds: float) -> None:
+class Spinner:
+    """Decides for how long one waiter spins, by how its earlier spins went."""
+
+    def __init__(self, seconds: float) -> None:
         # The variable lets the benchmarks measure what spinning gains and costs.
-        self._spin_seconds = 0 if "_REMOTEOBJ_NO_SPIN" in os.environ else spin_seconds
+        self._seconds = 0 if "_REMOTEOBJ_NO_SPIN" in os.environ else seconds
         self._rest_until = 0.0
         self._multiple = 0
         self._has_paid = True  # Since the last miss.
+
+    def run(self, spin: Callable[..., T], *arguments: Any) -> T:
+        """Return `spin(*arguments, seconds)`."""
+        if not self._seconds or (start := perf_counter()) < self._rest_until:
+            return spin(*arguments, 0.0)
+        result = spin(*arguments, self._seconds)
+        if (lost := perf_counter() - start) <= self._seconds:
+            self._has_paid = True
+            return result
+        forgiven = start - self._rest_until > _GOOD_RUN * lost and self._has_paid
+        self._multiple = 0 if forgiven else min(4 * self._multiple + 2, _LARGEST_MULTIPLE)
+        self._rest_until = start + lost + min(lost * self._multiple, _LONGEST_REST)
+        self._has_paid = False
+        return result
+
+
+def _spin_on(watched: Any, seconds: float) -> list[tuple[int, int]]:
+    events: list[tuple[int, int]] = []
+    deadline = perf_counter() + seconds
+    while seconds and not (events := watched.poll(0)) and perf_counter() < deadline:
+        os.sched_yield()
+    return events
+
+
+class FdPoller:
+    def __init__(self, spin_seconds: float) -> None:
+        self._spinner = Spinner(spin_seconds)
 
     def wait(
         self, readers: Iterable[int], writers: Iterable[int], seconds: float | None
@@ -57,15 +88,8 @@ class FdPoller:
             watched.register(fd, select.POLLIN)
         for fd in writers:
             watched.register(fd, select.POLLOUT)
-        if self._spin_seconds and seconds != 0 and (start := perf_counter()) >= self._rest_until:
-            while not (events := watched.poll(0)):
-                os.sched_yield()
-                if (lost := perf_counter() - start) > self._spin_seconds:
-                    self._rest(start, lost)
-                    break
-            else:
-                self._has_paid = True
-                return events
+        if seconds != 0 and (events := self._spinner.run(_spin_on, watched)):
+            return events
         return watched.poll(None if seconds is None else seconds * 1000)
 
     @contextmanager
@@ -92,9 +116,3 @@ class FdPoller:
             os.close(own)
 
         return unwatch
-
-    def _rest(self, start: float, lost: float) -> None:
-        forgiven = start - self._rest_until > _GOOD_RUN * lost and self._has_paid
-        self._multiple = 0 if forgiven else min(4 * self._multiple + 2, _LARGEST_MULTIPLE)
-        self._rest_until = start + lost + min(lost * self._multiple, _LONGEST_REST)
-        self._has_paid = False

@@ -132,6 +132,16 @@ def unseal(sealed: Sealed) -> Any:
     return loads(reopen(sealed))
 
 
+class Pickled:
+    """A copy of a value as it is now, which unpickles as the value itself."""
+
+    def __init__(self, value: Any) -> None:
+        self._sealed = seal(dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unseal, (self._sealed,)
+
+
 def introduce(values: Iterable[object]) -> script.Fingerprints:
     """Give the classes in `values` their identity now, so that a fork of us shares it.
 

@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from itertools import chain, starmap
 
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE, and the FALLOC_FL_KEEP_SIZE that it needs.
+_OPENMP_SOFT_PAUSE = 1  # It keeps the settings, and threads start again when they are needed.
 
 
 def on_linux() -> bool:
@@ -86,3 +88,11 @@ def renew_epoll(epoll: int, reader: int, writer: int) -> None:
 def after_fork(callback: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
+
+
+def openmp_pause(library: str) -> Callable[[], object] | None:
+    """A function that ends the idle threads of the OpenMP which a loaded `library` uses, if any."""
+    import ctypes
+
+    pause = getattr(ctypes.CDLL(library), "omp_pause_resource_all", None)
+    return partial(pause, _OPENMP_SOFT_PAUSE) if pause else None

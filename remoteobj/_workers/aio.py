@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from remoteobj._workers.remote_worker import RemoteWorker
-from remoteobj._workers.wait import Operation, is_over, waking, workers_of
-from remoteobj._workers.worker import Call
+from remoteobj._workers.call import Call
+from remoteobj._workers.remote import RemoteConnection
+from remoteobj._workers.wait import Operation, Wait, is_over, next_poll, waking, workers_of
+from remoteobj._workers.worker import Worker
 
 T = TypeVar("T")
 
@@ -22,7 +23,8 @@ async def drive(operation: Operation[T]) -> T:
                 wait = next(operation)
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            await block(*wait)
+            if type(wait) is Wait:
+                await block(wait.calls, wait.count, wait.deadline)
     finally:
         operation.close()
 
@@ -59,33 +61,32 @@ async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
 class _Watch:
     """Polls one worker from one loop, for all the tasks there that wait on it."""
 
-    def __init__(self, worker: RemoteWorker, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, worker: Worker, loop: asyncio.AbstractEventLoop) -> None:
         self.users = 0
-        self._worker, self._loop = worker, loop
+        self._worker, self._loop, self._connection = worker, loop, worker.connection
         self._timer: asyncio.TimerHandle | None = None
         # For reading; and for writing, while there is a backlog.
         self._unwatchers: list[Callable[[], None]] = []
-        self._watch(is_write=False)
-
-    def _watch(self, is_write: bool) -> None:
-        worker, transport = self._worker, self._worker.transport
-        with worker.lock:
-            if worker.exit is None:
-                fd = transport.write_fd if is_write else transport.read_fd
-                self._unwatchers.append(worker.poller.watch(self._loop, fd, is_write, self._poll))
 
     def arm(self) -> None:
         worker, loop = self._worker, self._loop
         if worker.needs_poll:
             worker.poll()
-        if worker.exit:
-            self.stop()
-            return
-        if worker.transport.backlog and len(self._unwatchers) == 1:
-            self._watch(is_write=True)
-        elif not worker.transport.backlog and len(self._unwatchers) == 2:
+        with worker.mutex.lock:
+            connection = cast(RemoteConnection, worker.connection)
+            if connection is not self._connection or connection.exit:
+                self.stop()
+                self._connection = connection
+            transport = connection.transport
+            wanted = 0 if connection.exit else 2 if transport.backlog else 1
+            while (is_write := len(self._unwatchers)) < wanted:
+                fd = transport.write_fd if is_write else transport.read_fd
+                self._unwatchers.append(
+                    transport.poller.watch(loop, fd, bool(is_write), self._poll)
+                )
+        if len(self._unwatchers) > wanted:
             self._unwatchers.pop()()
-        if self._timer is None and (deadline := worker.next_deadline()) < math.inf:
+        if self._timer is None and (deadline := next_poll(worker)) < math.inf:
             self._timer = loop.call_later(max(0, deadline - monotonic()), self._on_timer)
 
     def _poll(self) -> None:
@@ -99,15 +100,16 @@ class _Watch:
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
         while self._unwatchers:
             self._unwatchers.pop()()
 
 
-_watches: dict[tuple[RemoteWorker, asyncio.AbstractEventLoop], _Watch] = {}
+_watches: dict[tuple[Worker, asyncio.AbstractEventLoop], _Watch] = {}
 
 
 @contextmanager
-def _watching(worker: RemoteWorker, loop: asyncio.AbstractEventLoop) -> Iterator[_Watch]:
+def _watching(worker: Worker, loop: asyncio.AbstractEventLoop) -> Iterator[_Watch]:
     watch = _watches[worker, loop] = _watches.get((worker, loop)) or _Watch(worker, loop)
     watch.users += 1
     try:

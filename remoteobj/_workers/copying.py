@@ -1,56 +1,61 @@
 """The caller's side of copying workers: see `_backends/posix/forking.py`."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from remoteobj._workers.call import Call, quiet
+from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, retire
-from remoteobj._workers.remote_worker import RemoteWorker
-from remoteobj._workers.wait import Operation, drive
-from remoteobj._workers.worker import Call, Worker, WorkerLabel
+from remoteobj._workers.wait import Operation, drive, until_done
+from remoteobj._workers.worker import Replacement, Worker
 
 
 class CopyOrder(NamedTuple):
     source: Worker
-    label: WorkerLabel
+    label: Label
     is_snapshot: bool = False  # It runs nothing, and is only there to be copied again.
     on_copied: Callable[[], object] | None = None  # Runs in the order of the source's replies.
-    first_call: tuple[str, tuple[Any, ...]] | None = None  # A method, and its arguments.
 
 
-def copy_workers(group: WorkerGroup, orders: Sequence[CopyOrder]) -> Operation[list[Worker]]:
-    """Make all the copies, among the group's `spares`, or else none."""
+@contextmanager
+def new_spares(group: WorkerGroup) -> Iterator[list[Worker]]:
+    """A list for copies. If the block fails, those that no replacement waits to use are ended."""
     copies: list[Worker] = []
-    calls: list[Call] = []
     try:
-        for order in orders:
-            assert isinstance(order.source, RemoteWorker)
-            address = group.expect_copy(order.source, order.label, order.is_snapshot, copies)
-            copy = copies[-1]
-            calls.append(call := Call(order.source, "copy", ""))
-            call.on_value, call.logs_if_unread = _noting(copy, order), False
-            order.source.submit(call, "copy", "", (*address, order.is_snapshot), {})
-            if order.first_call:
-                method, args = order.first_call
-                calls.append(call := Call(copy, "copy", ""))
-                call.logs_if_unread = False
-                copy.submit(call, "call", method, args, {})
-        # One by one, for a copy that was never made answers nothing.
-        for call in calls:
-            yield (call,), 1, math.inf
-            call.collect()
+        yield copies
     except BaseException:
-        for copy in copies:
-            copy.kill()
-        group.dismiss(copies)
-        drive(retire(copies))  # So that none is still there when the object is to be closed.
+        entries = [entry for worker in group.workers for entry in worker.queue.copy()]
+        wanted = {entry.source for entry in entries if isinstance(entry, Replacement)}
+        unused = [each for each in copies if each not in wanted and not each.connection.ending]
+        for copy in unused:
+            copy.connection.kill()
+        drive(retire(unused))  # So that none is still there when the object is to be closed.
         raise
-    return copies
+
+
+def copy_workers(
+    group: WorkerGroup, orders: Sequence[CopyOrder], copies: list[Worker]
+) -> Operation[None]:
+    """Add a copy for each order to `copies`, and to the group's `spares`."""
+    calls: list[Call] = []
+    for order in orders:
+        order.source.restart_if_lost()
+        address = group.expect_copy(order.source, order.label, order.is_snapshot, copies)
+        call = quiet(Call(order.source, "copy", "", ((*address, order.is_snapshot), {})))
+        call.on_reply = _noting(copies[-1], order)
+        calls.append(order.source.submit(call))
+    yield from until_done(calls)
+    if failed := [call for call in calls if call.error is not None]:
+        # A source answers again once the process between it and its copy is gone.
+        yield from until_done([c.worker.submit(quiet(Call(c.worker, "release"))) for c in calls])
+        failed[0].collect()
 
 
 def _noting(copy: Worker, order: CopyOrder) -> Callable[[Call, int], None]:
     def note(call: Call, pid: int) -> None:
-        copy.pid, copy.class_name = pid, order.source.class_name
+        copy.connection.note_built(pid, call.connection.class_name)
+        copy.origin = order.source.origin
         if order.on_copied:
             order.on_copied()
 

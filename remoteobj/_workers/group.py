@@ -1,13 +1,13 @@
-"""The lifetime of the workers behind one proxy, pool or batch: start, replace, close."""
+"""The lifetime of the workers behind one proxy, pool or batch."""
 
 import atexit
 import logging
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, Literal, cast
 
 from remoteobj._backends.base import (
     NO_DESCRIPTORS,
@@ -21,22 +21,33 @@ from remoteobj._backends.base import (
     out_of_descriptors,
 )
 from remoteobj._errors import ClosedError
-from remoteobj._host.host import Built
 from remoteobj._wire.exceptions import add_note
-from remoteobj._wire.serialize import Sealed
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork
-from remoteobj._workers.remote_worker import Guard, RemoteWorker
-from remoteobj._workers.wait import Operation, Started, deadline_after, drive, until_done
-from remoteobj._workers.worker import Call, LocalWorker, UnreadErrors, Worker, WorkerLabel
+from remoteobj._workers.call import Call
+from remoteobj._workers.connection import Connection, Label, LocalConnection
+from remoteobj._workers.remote import RemoteConnection
+from remoteobj._workers.wait import Operation, Started, Wait, deadline_after, drive, until_done
+from remoteobj._workers.worker import Mutex, Reason, Replacement, Worker
 
 log = logging.getLogger("remoteobj")
 
-# Closing waits for commands in flight, and then for them to heed an interrupt. The object's own
-# `close` has a limit of its own, and the kill a last one.
-_FINISH_SECONDS, _INTERRUPT_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 60.0, 1.0
+OnCrash = Literal["raise", "restart"]
 
+_STUCK_SECONDS = 2.0
 _open_groups: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def restart_limit(on_crash: Any, max_restarts: Any) -> int:
+    if on_crash not in ("raise", "restart"):
+        raise ValueError(f'on_crash must be "raise" or "restart", not {on_crash!r}')
+    if not is_count(max_restarts):
+        raise ValueError(f"max_restarts must be an integer of 0 or more, not {max_restarts!r}")
+    return int(max_restarts) if on_crash == "restart" else 0
 
 
 class Lease:
@@ -44,6 +55,20 @@ class Lease:
 
     def __init__(self, group: "WorkerGroup") -> None:
         weakref.finalize(self, group.close).atexit = False
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """For a callback of a group or worker, which outlives the `Lease`.
+
+    What the method's object holds may lead to that, as the traceback of a call's error does.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def call(*arguments: Any) -> None:
+        if alive := reference():
+            alive(*arguments)
+
+    return call
 
 
 class Unique:
@@ -61,140 +86,117 @@ class Unique:
 class WorkerGroup:
     """One worker for each factory. With no backend all are local; with `use_caller`, the first.
 
-    A group that has a `source` shares that one's launcher, and starts with no workers.
+    A group that has a `source` shares that one's launcher, and its workers start empty.
     """
 
     def __init__(
         self,
         factories: Sequence[Factory],
-        labels: Sequence[WorkerLabel],
+        labels: Sequence[Label],
         backend: Backend | None,
         timeout: float = math.inf,
+        max_restarts: float = 0,
         use_caller: bool = False,
         source: "WorkerGroup | None" = None,
     ) -> None:
-        self.workers: dict[int, Worker] = {}
-        self.spares: set[Worker] = set()  # Snapshots, new copies, and those that are closing.
-        # For each index, that of its factory. They differ once another's copy has taken its place.
-        self.origins = list(range(len(factories)))
-        self._dismissed: list[Worker] = []
+        self.workers: list[Worker] = []
+        self.spares: set[Worker] = set()  # Snapshots, new copies, and what those have replaced.
         self.closed: str | None = None  # Why the group cannot be used.
-        self.lock = threading.RLock()
-        self.timeout = timeout
-        self.restarts_lost_workers = False
-        self.settings: dict[str, Sealed] = {}  # By path, calls that each new object gets.
+        self.mutex = Mutex()  # For all but local workers and snapshots, which have their own.
+        self.timeout, self.max_restarts = timeout, max_restarts
         self.on_close: Callable[[], None] = lambda: None
         self.is_inherited = False  # This process is a fork of the one that made the group.
-        self._guard = Guard()
-        self._unread_errors: UnreadErrors = {}
-        self._factories, self.labels, self._backend = factories, labels, backend
+        self.unread_errors: dict[object, str] = {}
+        self.launcher: Launcher | None = None
+        self._factories, self._labels, self._backend = factories, labels, backend
         self._first_remote = int(use_caller) if backend else len(factories)
-        self._launcher: Launcher | None = None
         try:
             _open_groups.add(self)
-            if source and isinstance(source._launcher, CopyingLauncher):
-                source._launcher.share()
-                self._launcher = source._launcher
+            if source and isinstance(source.launcher, CopyingLauncher):
+                source.launcher.share()
+                self.launcher = source.launcher
             elif backend and (remote := factories[self._first_remote :]):
-                self._launcher = backend._launch(remote, use_caller)
-            self.memory: Memory | None = (
-                self._launcher.memory if self._launcher else PrivateMemory()
-            )
+                self.launcher = backend._launch(remote, use_caller)
+            self.memory: Memory | None = self.launcher.memory if self.launcher else PrivateMemory()
+            self.workers += map(self._empty_worker, range(len(factories)))
             # Local ones come last, so that they are built meanwhile, and no fork inherits them.
-            order = sorted(range(len(factories)), key=lambda index: index < self._first_remote)
-            drive(built([self.start(index) for index in order if not source]))
+            order = sorted(() if source else self.workers, key=lambda worker: not worker.is_remote)
+            drive(started([worker.replace(Reason.START) for worker in order]))
         except BaseException as error:
             self.close()
-            numbers = [worker.exit.error_number for worker in self.workers.values() if worker.exit]
+            exits = [worker.connection.exit for worker in self.workers]
+            numbers = [exit.error_number for exit in exits if exit]
             if isinstance(error, OSError):
                 numbers.append(error.errno)
             if not NO_DESCRIPTORS.isdisjoint(numbers):
                 raise out_of_descriptors(len(factories)) from error
             raise
 
+    def _empty_worker(self, index: int) -> Worker:
+        (nothing := LocalConnection(self._labels[index])).disown()
+        is_remote = index >= self._first_remote
+        worker = Worker(self, nothing, self.mutex if is_remote else Mutex(), is_remote, index)
+        worker.max_restarts = self.max_restarts
+        return worker
+
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(self.closed)
 
-    def start(self, index: int) -> Call:
-        """Start worker `index`, in place of one that has ended. Commands can follow at once."""
-        label, launcher, place = (
-            self.labels[index],
-            self._launcher,
-            self.origins[index] - self._first_remote,
-        )
-        worker: Worker
-        with self.lock:
-            self.check_open()
-            if place < 0 or launcher is None:
-                worker, factory = LocalWorker(label, self._unread_errors), self._factories[index]
-            else:
-                factory = launcher.bootstrap(place)
-                worker = self._remote(label, launcher.start(), self._guard)
-            try:
-                call = Call(worker, "build", "")
-                call.on_value, call.logs_if_unread = _note_built, False
-                call.time_limit = self._backend._start_timeout if self._backend else None
-                worker.submit(call, "build", "", (factory, *self.settings.values()), {})
-            except BaseException:
-                worker.kill()
-                worker.disown()
-                raise
-            self.workers[index] = worker
-        return call
+    def connect(self, worker: Worker, build: Call) -> Connection:
+        label = worker.connection.label
+        if not worker.is_remote:
+            build.arguments = (self._factories[worker.origin],), {}
+            return LocalConnection(label)
+        assert self.launcher is not None and self._backend is not None
+        build.arguments = (self.launcher.bootstrap(worker.origin - self._first_remote),), {}
+        build.time_limit = self._backend._start_timeout
+        return self._remote(label, self.launcher.start())
 
-    def _remote(self, label: WorkerLabel, transport: Transport, guard: Guard) -> RemoteWorker:
-        assert self._launcher is not None
-        advice = self._launcher.slow_start_advice
-        return RemoteWorker(label, self._unread_errors, transport, self.timeout, advice, guard)
+    def _remote(self, label: Label, transport: Transport) -> RemoteConnection:
+        assert self.launcher is not None
+        return RemoteConnection(label, transport, self.timeout, self.launcher.slow_start_advice)
 
     def check_can_copy(self, worker: Worker) -> None:
         self.check_open()
-        if self._launcher is None or not isinstance(worker, RemoteWorker):
+        if not worker.is_remote:
             raise cannot_copy("it lives in your own process")
-        if not (isinstance(self._launcher, CopyingLauncher) and self._launcher.can_copy()):
+        if not (isinstance(self.launcher, CopyingLauncher) and self.launcher.can_copy()):
             raise cannot_copy("a worker on Ray or outside Linux cannot be forked")
 
     def empty_twin(self) -> "WorkerGroup":
         """A group for a clone."""
-        with self.lock:
+        with self.mutex.lock:
             self.check_open()
-            return WorkerGroup(
-                self._factories, self.labels, self._backend, self.timeout, source=self
-            )
+            limits = self.timeout, self.max_restarts
+            return WorkerGroup(self._factories, self._labels, self._backend, *limits, source=self)
 
     def expect_copy(
-        self, source: RemoteWorker, label: WorkerLabel, is_snapshot: bool, made: list[Worker]
+        self, source: Worker, label: Label, is_snapshot: bool, made: list[Worker]
     ) -> tuple[int, ...]:
         """Add a new spare to `made`. Return the arguments by which `source` makes its process."""
-        with self.lock:
+        with self.mutex.lock:
             self.check_open()
-            self._forget_dismissed()
+            self._forget_closed_spares()
             try:
-                transport, address = cast(CopyingLauncher, self._launcher).expect_copy(
-                    source.transport
+                transport, address = cast(CopyingLauncher, self.launcher).expect_copy(
+                    cast(RemoteConnection, source.connection).transport
                 )
             except OSError as error:
                 if error.errno in NO_DESCRIPTORS:
                     add_note(error, "Each copy takes two: close snapshots, or raise ulimit -n.")
                 raise
-            # A finalizer may dismiss a snapshot in the middle of the group's other messages.
-            worker = self._remote(label, transport, Guard() if is_snapshot else self._guard)
+            # A finalizer may close a snapshot in the middle of the group's other messages.
+            mutex = Mutex() if is_snapshot else self.mutex
+            worker = Worker(self, self._remote(label, transport), mutex, is_remote=True)
             self.spares |= {worker}  # Operators, so that no interrupt comes between them.
             made += (worker,)
         return address
 
-    def dismiss(self, workers: Sequence[Worker]) -> None:
-        """Tell some spares to close, without waiting for that."""
-        for worker in workers:
-            _tell_to_close(worker)
-            self._dismissed.append(worker)
-
-    def _forget_dismissed(self) -> None:
-        for worker in self._dismissed.copy():
+    def _forget_closed_spares(self) -> None:
+        for worker in [each for each in self.spares if each.connection.ending]:
             worker.catch_up()
-            if worker.exit:
-                self._dismissed.remove(worker)
+            if worker.connection.exit:
                 self.spares.discard(worker)
 
     def close(self, timeout: float | None = None) -> None:
@@ -204,23 +206,24 @@ class WorkerGroup:
         deadline_after(timeout)  # Which checks it.
         if self.is_inherited:
             return
-        with self.lock:
+        with self.mutex.lock:
             self.closed = "this proxy or batch is closed; make a new one"
-        if self._guard.is_busy:  # In a signal handler. Leaving a `with`, or exit, does the rest.
-            return
+            if self.mutex.is_busy:  # In a signal handler. Leaving a `with`, or exit, does the rest.
+                return
         try:
             # First, so that an object is closed in its present state and not in a snapshot's.
             yield from retire(list(self.spares), timeout)
-            yield from retire(list(self.workers.values()), timeout)
+            yield from retire(self.workers, timeout)
         finally:
-            _end(self.workers.values())
-            with self.lock:
-                if self._launcher is not None:
-                    self._launcher.close()
-                self._launcher = self.memory = None
+            for worker in self.workers:
+                worker.end()
+            with self.mutex.lock:
+                if self.launcher is not None:
+                    self.launcher.close()
+                self.launcher = self.memory = None
                 self.on_close()
-                while self._unread_errors:
-                    log.error("%s", self._unread_errors.pop(next(iter(self._unread_errors))))
+                while self.unread_errors:
+                    log.error("%s", self.unread_errors.pop(next(iter(self.unread_errors))))
             _open_groups.discard(self)
 
     def _leave_to_parent(self) -> None:
@@ -230,78 +233,36 @@ class WorkerGroup:
             "this proxy or batch belongs to another process, and this is a fork of it; "
             "make a new one here"
         )
-        self.lock = threading.RLock()  # Whichever thread held the old locks is not here.
-        for worker in [*self.workers.values(), *self.spares]:
-            worker.lock = threading.RLock()
-            for call in worker.pending:
+        workers = [*self.workers, *self.spares]
+        for mutex in self.mutex, *(worker.mutex for worker in workers):
+            mutex.lock, mutex.is_busy = threading.RLock(), False  # Whoever held it is not here.
+        for worker in workers:
+            for call in worker.unanswered():
                 call.wakers = ()
-            worker.disown(message)
-        if self._launcher is not None:
-            self._launcher.release()
+            worker.end(message, kills=False)
+        if self.launcher is not None:
+            self.launcher.release()
 
 
-def built(calls: Sequence[Call]) -> Operation[None]:
-    """Wait for start-ups, raising the first error as soon as it is known."""
-    yield calls, len(calls), math.inf
-    for call in calls:
-        if call.done:
-            call.collect()
+def started(replacements: Sequence[Replacement]) -> Operation[None]:
+    """Wait for new objects, raising the first error as soon as it is known."""
+    for calls in (
+        [each.build for each in replacements if each.source is None],
+        [each.setup for each in replacements],
+    ):
+        yield Wait(calls)
+        for call in calls:
+            if call.done:
+                call.collect()
 
 
 def retire(workers: Sequence[Worker], timeout: float | None = None) -> Operation[None]:
-    """Close the objects and end the workers, in bounded time."""
+    """Close the objects and end the processes, in bounded time."""
     try:
-        yield from wait_for_closing(workers, timeout)
+        yield from until_done([worker.close(timeout) for worker in workers])
     finally:
-        _end(workers)
-
-
-def _end(workers: Iterable[Worker]) -> None:
-    for worker in workers:
-        worker.kill()
-        worker.disown()
-
-
-def wait_for_closing(workers: Sequence[Worker], timeout: float | None = None) -> Operation[None]:
-    """Like `retire`, but if this is given up, the workers go on closing."""
-    endings = [_tell_to_close(worker) for worker in workers]
-    interrupt_at = monotonic() + _FINISH_SECONDS
-    kill_at = dict.fromkeys(endings, interrupt_at + _INTERRUPT_SECONDS)
-    busy = set(endings)
-    while kill_at := {ending: when for ending, when in kill_at.items() if not ending.done}:
-        now = monotonic()
-        for ending in list(kill_at):
-            worker = ending.worker
-            if ending in busy and worker.has_begun_closing():
-                busy.remove(ending)
-                kill_at[ending] = now + (_CLOSE_SECONDS if timeout is None else timeout)
-            if ending in busy and now >= interrupt_at:
-                worker.interrupt()
-            if now >= kill_at[ending]:
-                log.warning("%s did not close in time and was killed", worker.label.name)
-                worker.kill()
-                del kill_at[ending]
-        interrupt_at = math.inf if now >= interrupt_at else interrupt_at
-        yield from until_done(list(kill_at), now + 0.05)
-    yield from until_done(endings, monotonic() + _KILL_SECONDS)
-
-
-def _tell_to_close(worker: Worker) -> Call:
-    with worker.lock:
-        if worker.closing is None:
-            worker.catch_up()  # A worker that is already dead fails its commands as such.
-            close, ending = Call(worker, "close", "close"), Call(worker, "close", "close")
-            close.logs_if_unread, ending.logs_if_unread = worker.exit is None, False
-            # A closed host answers nothing more, so the second is done when the worker is gone.
-            for call in close, ending:
-                call.time_limit = math.inf
-                worker.submit(call, "close", "close", (), {})
-            worker.closing = ending
-        return worker.closing
-
-
-def _note_built(call: Call, built: Built) -> None:
-    call.worker.pid, call.worker.class_name = built
+        for worker in workers:
+            worker.end()
 
 
 @atexit.register
@@ -312,10 +273,10 @@ def close_all() -> None:
 
 def _is_free(group: WorkerGroup) -> bool:
     """Whether no daemon thread is stuck in a local command, which would hold up the exit."""
-    for worker in list(group.workers.values()):
-        if not worker.lock.acquire(timeout=_FINISH_SECONDS):
+    for worker in group.workers:
+        if not worker.mutex.lock.acquire(timeout=_STUCK_SECONDS):
             return False
-        worker.lock.release()
+        worker.mutex.lock.release()
     return True
 
 

@@ -5,6 +5,7 @@ import marshal
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from remoteobj._host.log_capture import CaughtWarning, LoggerSettings, destination
@@ -12,7 +13,8 @@ from remoteobj._wire.serialize import PICKLING_ERRORS, unseal
 
 # `logging` empties each logger's cache whenever any level is set. So for as long as the settings
 # are still in here, they are current, and finding that out costs a command one look-up.
-settings_cache: dict[Any, Any] = logging.getLogger("remoteobj._levels")._cache  # type: ignore[attr-defined]
+_cache: dict[Any, Any] = logging.getLogger("remoteobj._levels")._cache  # type: ignore[attr-defined]
+current_settings = partial(_cache.get, "settings")  # What `logger_settings` gave, or else `None`.
 
 _registries: dict[str, dict[Any, Any]] = {}  # For modules that only workers have imported.
 
@@ -26,7 +28,7 @@ def logger_settings() -> LoggerSettings:
     }
     if logging.root.handlers:  # Here `basicConfig` would do nothing, so nor may its handler there.
         settings[""][1].append("console")
-    return settings_cache.setdefault("settings", settings)  # type: ignore[no-any-return]
+    return _cache.setdefault("settings", settings)  # type: ignore[no-any-return]
 
 
 def replay(notice: bytes, worker: str) -> None:

@@ -13,12 +13,31 @@ from numbers import Real
 from time import monotonic
 from typing import Generic, NoReturn, TypeVar, cast
 
-from remoteobj._workers.remote_worker import RemoteWorker
-from remoteobj._workers.worker import Call
+from remoteobj._backends.base import Transport
+from remoteobj._workers.call import LOST, Call
+from remoteobj._workers.remote import RemoteConnection
+from remoteobj._workers.worker import Worker
 
 T = TypeVar("T")
-Wait = tuple[Sequence[Call], int, float]  # The arguments of `block`.
-Operation = Generator[Wait, None, T]
+
+
+class Wait:
+    """For `count` of `calls`, by default all."""
+
+    __slots__ = "calls", "count", "deadline"
+
+    def __init__(
+        self, calls: Sequence[Call], count: int | None = None, deadline: float = math.inf
+    ) -> None:
+        self.calls, self.deadline = calls, deadline
+        self.count = len(calls) if count is None else count
+
+    def __call__(self, give_up: float) -> None:
+        block(self.calls, self.count, min(self.deadline, give_up))
+
+
+# Anything else that is yielded is a short way to wait until a deadline, which asyncio skips.
+Operation = Generator[Wait | Callable[[float], object], None, T]
 
 _SHORT_SLEEP, _LONGEST_SLEEP = 0.02, 1.0
 
@@ -34,8 +53,7 @@ def deadline_after(timeout: float | None) -> float:
 def drive(operation: Operation[T]) -> T:
     try:
         while True:
-            calls, count, deadline = next(operation)
-            block(calls, count, deadline)
+            next(operation)(math.inf)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     except RuntimeError as error:
@@ -58,7 +76,7 @@ class Started(Generic[T]):
 
     def __init__(self, operation: Operation[T]) -> None:
         self._operation = operation
-        self._wait: Wait | None = None
+        self._wait: Callable[[float], object] | None = None
         self._advance()
 
     def _advance(self) -> None:
@@ -72,10 +90,13 @@ class Started(Generic[T]):
     def finish(self, timeout: float | None = None) -> bool:
         """Return whether the operation has ended, leaving its result in `value`."""
         give_up = math.inf if timeout is None else deadline_after(timeout)
-        while self._wait is not None:
-            calls, count, deadline = self._wait
-            block(calls, count, min(deadline, give_up))
-            if give_up < deadline and not is_over(calls, count):
+        while (wait := self._wait) is not None:
+            wait(give_up)
+            if (
+                type(wait) is Wait
+                and give_up < wait.deadline
+                and not is_over(wait.calls, wait.count)
+            ):
                 return False
             self._advance()
         return True
@@ -84,14 +105,14 @@ class Started(Generic[T]):
 def until_done(calls: Sequence[Call], deadline: float = math.inf) -> Operation[None]:
     """Wait for all of `calls`, whether or not some are lost."""
     while (waiting := [call for call in calls if not call.done]) and monotonic() < deadline:
-        yield waiting, len(waiting), deadline
+        yield Wait(waiting, deadline=deadline)
 
 
 def is_over(calls: Sequence[Call], count: int) -> bool:
     for call in calls:
         if call.done:
             count -= 1
-            if call.lost:
+            if call.state is LOST:
                 return True
     return count <= 0
 
@@ -100,20 +121,21 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
     """Wait for `count` of `calls`. All of them, if they end soon, take one pipe at a time."""
     if count == len(calls):
         for call in calls:
-            worker: RemoteWorker = call.worker  # type: ignore[assignment]  # Or it is done.
+            worker = call.worker
             if not call.done and call is not calls[0]:  # It has had as long as the first.
                 worker.poll()
             if not call.done:
-                if worker.contended or worker.needs_poll or worker.transport.backlog:
+                transport = worker.connection.transport  # type: ignore[attr-defined]  # Or it is done.
+                if worker.contended or worker.needs_poll or worker.queue or transport.backlog:
                     break
                 seconds = _SHORT_SLEEP
                 if deadline != math.inf:
                     seconds = max(0, min(seconds, deadline - monotonic()))
-                if worker.poller.wait((worker.transport.read_fd,), (), seconds):
+                if transport.poller.wait((transport.read_fd,), (), seconds):
                     worker.poll()
                 elif call.done:  # Another thread read it, and had no way to wake us.
                     worker.contended = _has_other_threads()
-            if call.lost or not call.done:
+            if not call.done or call.state is LOST:
                 break
         else:
             return
@@ -126,19 +148,26 @@ def read_ready(calls: Sequence[Call]) -> None:
     _block_on_all(waiting, len(waiting), deadline=0.0)
 
 
-def workers_of(calls: Sequence[Call]) -> list[RemoteWorker]:
-    """The workers that still owe some of `calls`: those that were sent."""
-    return list({cast(RemoteWorker, c.worker): None for c in calls if c.id and not c.done})
+def workers_of(calls: Sequence[Call]) -> list[Worker]:
+    """The workers that still owe some of `calls`."""
+    return list({call.worker: None for call in calls if not call.done and call.worker.is_remote})
+
+
+def next_poll(worker: Worker) -> float:
+    """When it must be polled even if its pipes stay silent."""
+    with worker.mutex.lock:
+        return (
+            0.0 if worker.needs_poll else cast(RemoteConnection, worker.connection).next_deadline()
+        )
 
 
 def _block_on_all(calls: Sequence[Call], count: int, deadline: float) -> None:
     while (workers := workers_of(calls)) and not is_over(calls, count):
-        due = [0.0 if worker.needs_poll else worker.next_deadline() for worker in workers]
-        now = monotonic()
+        transports = [cast(RemoteConnection, worker.connection).transport for worker in workers]
+        due, now = list(map(next_poll, workers)), monotonic()
         seconds = max(0, min(deadline, now + _LONGEST_SLEEP, *due) - now)
-        ready = _sleep(calls, count, workers, seconds)
-        for worker, when in zip(workers, due, strict=True):
-            transport = worker.transport
+        ready = _sleep(calls, count, workers, transports, seconds)
+        for worker, transport, when in zip(workers, transports, due, strict=True):
             if when <= now or transport.read_fd in ready or transport.write_fd in ready:
                 worker.poll()
         if not ready and monotonic() >= deadline:  # What has arrived is in time.
@@ -146,11 +175,15 @@ def _block_on_all(calls: Sequence[Call], count: int, deadline: float) -> None:
 
 
 def _sleep(
-    calls: Sequence[Call], count: int, workers: list[RemoteWorker], seconds: float
+    calls: Sequence[Call],
+    count: int,
+    workers: list[Worker],
+    transports: list[Transport],
+    seconds: float,
 ) -> dict[int, int]:
-    readers = [worker.transport.read_fd for worker in workers]
-    writers = [worker.transport.write_fd for worker in workers if worker.transport.backlog]
-    poller = workers[0].poller
+    readers = [transport.read_fd for transport in transports]
+    writers = [transport.write_fd for transport in transports if transport.backlog]
+    poller = transports[0].poller
     if not seconds or not _has_other_threads():
         return dict(poller.wait(readers, writers, 0 if is_over(calls, count) else seconds))
     # Another thread may read our reply from the pipe, and must then wake us.
@@ -175,10 +208,10 @@ def waking(calls: Sequence[Call], wake: Callable[[], None]) -> Iterator[None]:
     waiting = [call for call in calls if not call.done]
     try:
         for call in waiting:
-            with call.worker.lock:
+            with call.worker.mutex.lock:
                 call.wakers += (wake,)
         yield
     finally:
         for call in waiting:
-            with call.worker.lock:
+            with call.worker.mutex.lock:
                 call.wakers = tuple(other for other in call.wakers if other is not wake)

@@ -1,33 +1,71 @@
-"""A `Worker` is all that a proxy or batch knows of a process; a `Call` is one command to it."""
+"""`Worker`: one place in a proxy, pool or batch, which outlives the processes that fill it.
 
+Calls go straight to its connection, unless a `Replacement` is in its queue. Then they wait behind
+that, so none can overtake it. Whoever waits for one of them moves the queue on, by `poll`.
+"""
+
+import logging
 import threading
-import traceback
 import weakref
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Protocol
 
-from remoteobj._backends.base import ExitInfo
-from remoteobj._errors import ClosedError
-from remoteobj._host.host import Host, running
-from remoteobj._host.verbs import Args, Kwargs, Verb, describe
-from remoteobj._wire.exceptions import Failure
-from remoteobj._wire.serialize import Packet, dumps
+from remoteobj._errors import CallCancelled, ClosedError
+from remoteobj._host.host import Built
+from remoteobj._wire.serialize import PICKLING_ERRORS, Pickled, serialization_error
+from remoteobj._workers.call import CANCELLED, LOST, NEW, Call, quiet
+from remoteobj._workers.connection import Connection
 
-# As text: an error's traceback leads to the user's frames, and would keep their proxy alive.
-UnreadErrors = dict[object, str]
-Encode = Callable[[Any], Packet]
+log = logging.getLogger("remoteobj")
+
+# Fills in the "setup" call that a new object gets first. It runs just as that takes over, after
+# every reply of the former object's, and again if it is interrupted.
+Prepare = Callable[[Call], None]
 
 
-@dataclass(frozen=True)
-class WorkerLabel:
-    """How error messages speak of a worker."""
+class Mutex:
+    """Under its lock, only a signal or log handler can find it busy."""
 
-    name: str
-    ids: Sequence[int]
-    advice: str
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_busy = False  # A message is being sent or read.
+
+
+def reentry_error() -> RuntimeError:
+    return RuntimeError(
+        "this proxy or batch was used from a signal or log handler while it was sending or reading "
+        "a message; the handler's command was not run. Set a flag there, and act on it afterwards"
+    )
+
+
+class Owner(Protocol):
+    """What a worker needs of its group."""
+
+    closed: str | None
+    unread_errors: dict[object, str]
+
+    def connect(self, worker: "Worker", build: Call) -> Connection:
+        """Start an empty process, and fill in the call that builds its object."""
+
+
+class Reason(Enum):
+    START = auto()
+    CRASH = auto()
+    RESTART = auto()  # Commands that are still running are interrupted, as by `close`.
+    RECYCLE = auto()  # They may take their time.
+    RESTORE = auto()
+
+
+@dataclass
+class Replacement:
+    reason: Reason
+    build: Call
+    setup: Call
+    prepare: Prepare | None
+    source: "Worker | None"  # A spare whose process takes over, and which gets the former one.
 
 
 class DroppedRef(weakref.ref[Any]):
@@ -36,156 +74,246 @@ class DroppedRef(weakref.ref[Any]):
     number: int
 
 
-class Call:
-    """The outcome of one command, once `done`. Only its worker writes that."""
-
-    id = 0  # From 1 up, once it has been sent.
-    time_limit: float | None = None  # Overrides the worker's timeout.
-    # Turns the reply into the value, or into a `Failure`. Runs in command order as replies arrive,
-    # whether or not anybody still waits, and again if it is interrupted.
-    on_value: Callable[[Any, Any], Any] | None = None
-    target = 0  # The number of a kept object to run it on, in place of the worker's own.
-    keep = 0  # The number by which its result is kept in the worker, if it is.
-    can_cancel = True
-    logs_if_unread = True
-    done = False
-    lost = False  # The error is the worker's end, not something that the command raised.
-    value: Any = None
-    error: Exception | None = None
-    wakers: tuple[Callable[[], None], ...] = ()
-    unread_key: object = None
-
-    def __init__(self, worker: "Worker", verb: Verb, path: str) -> None:
-        self.worker, self.verb, self.path = worker, verb, path
-
-    def __str__(self) -> str:
-        return describe(self.verb, self.path)
-
-    def collect(self) -> Any:
-        if self.error is None:
-            return self.value
-        self.mark_read()
-        raise self.error
-
-    def mark_read(self) -> None:
-        self.worker.unread_errors.pop(self.unread_key, None)
-
-    def abort(self) -> None:
-        """End any wait that includes this call, which must not have been sent."""
-        with self.worker.lock:
-            self.lost = self.done = True
-            for wake in self.wakers:
-                wake()
-
-
-class Worker(ABC):
-    def __init__(self, label: WorkerLabel, unread_errors: UnreadErrors) -> None:
-        self.label, self.unread_errors = label, unread_errors
-        self.pid: int | None = None
-        self.class_name = ""  # Its object's, once that is built.
+class Worker:
+    def __init__(
+        self, owner: Owner, connection: Connection, mutex: Mutex, is_remote: bool, origin: int = 0
+    ) -> None:
+        self.connection, self.mutex, self.is_remote = connection, mutex, is_remote
+        self.origin = origin  # The index of its factory, which a restore may change.
+        self.queue: deque[Call | Replacement] = deque()
+        self.needs_poll = False  # There is work that no pipe will announce.
+        self.contended = False  # Threads have been seen to read each other's replies.
+        self.prepare: Prepare | None = None  # Unless a replacement has its own.
+        self.before_command: Callable[[], None] | None = None
+        self.max_restarts: float = 0
+        self.restarts = 0
+        self.restarts_in_a_row = 0  # Cleared by whoever sees the new object do well.
         self.dropped: deque[DroppedRef] = deque()  # Kept objects that it has yet to let go of.
         self.referenced: set[DroppedRef] = set()
-        self.lock = threading.RLock()
-        self.pending: deque[Call] = deque()
-        self.closing: Call | None = None  # Once told to close: done when the worker is gone.
-        self.exit: ExitInfo | None = None  # Once it is gone.
-        self.first_loss = ""  # The error message of the first call that was lost with it.
+        self.unread_errors, self._owner = owner.unread_errors, owner
 
-    @abstractmethod
-    def submit(
-        self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
-    ) -> None:
-        """Send a command. All that goes wrong is reported through `call`."""
+    def submit(self, call: Call) -> Call:
+        """Send a command. All that goes wrong with it is reported through `call`."""
+        mutex = self.mutex
+        with mutex.lock:
+            if mutex.is_busy:
+                raise reentry_error()
+            if self.before_command:
+                self.before_command()
+            if self.dropped and call.verb != "release":
+                self.release_dropped()
+            if self.connection.exit:
+                self.restart_if_lost()
+            if self.queue:
+                self.poll()
+            try:
+                mutex.is_busy = self.is_remote
+                must_poll = self._enqueue(call) if self.queue else self.connection.send(call)
+            finally:
+                mutex.is_busy = False
+            if must_poll:
+                self.poll()
+        return call
 
     def poll(self) -> bool:
-        """Read once without blocking, and finish calls. Return whether anything moved."""
-        return False
+        """Read once without blocking, and move the queue on. Return whether any bytes moved."""
+        mutex = self.mutex
+        with mutex.lock:
+            if mutex.is_busy:
+                raise reentry_error()
+            try:
+                self.needs_poll = mutex.is_busy = True
+                moved = self.connection.poll()
+                if self.queue:
+                    self._advance()
+                self.needs_poll = mutex.is_busy = False
+            except BaseException:
+                mutex.is_busy = False
+                self._wake_all()  # Other waiters must take over.
+                raise
+        return moved
 
     def catch_up(self) -> None:
-        while self.poll():
-            pass
+        """Read all that has arrived, unless a handler has interrupted that very work."""
+        if self.is_remote:
+            with self.mutex.lock:
+                while not self.mutex.is_busy and self.poll():
+                    pass
+
+    def unanswered(self) -> list[Call]:
+        with self.mutex.lock:
+            queued = [each.setup if isinstance(each, Replacement) else each for each in self.queue]
+            return [*self.connection.pending, *queued]
 
     def cancel(self, call: Call) -> bool:
-        """Return whether the call's outcome is `CallCancelled`."""
-        return False
+        """Return whether the call is CANCELLED."""
+        with self.mutex.lock:
+            if not call.done and call.can_cancel:
+                self._exclusively(self._cancel, call)
+            return call.state is CANCELLED
 
     def release_dropped(self) -> None:
-        """Tell the worker which of its kept objects nobody refers to any more."""
-        with self.lock:
+        """Tell the process which of its kept objects nobody refers to any more."""
+        with self.mutex.lock:
             dropped = self.dropped.copy()
-            if dropped and self.exit is None and not self.closing:
-                call = Call(self, "release", "")
-                call.logs_if_unread = False
-                self.submit(call, "release", "", tuple(each.number for each in dropped), {})
+            if dropped and self.connection.exit is None and self.connection.ending is None:
+                numbers = tuple(each.number for each in dropped)
+                self.submit(quiet(Call(self, "release", "", (numbers, {}))))
             for _ in range(min(len(dropped), len(self.dropped))):
                 self.referenced.discard(self.dropped.popleft())
 
-    def has_begun_closing(self) -> bool:
-        """Whether a worker that was told to close is past all its other commands."""
+    def replace(
+        self, reason: Reason, prepare: Prepare | None = None, source: "Worker | None" = None
+    ) -> Replacement:
+        """After the commands so far, close the object, and go on with one in a new process."""
+        replacement = self._new_replacement(reason, prepare, source)
+        self._exclusively(self._queue_up, replacement)
+        return replacement
+
+    def _queue_up(self, entry: Call | Replacement) -> None:
+        self.needs_poll = True
+        self.queue.append(entry)
+
+    def restart_if_lost(self) -> None:
+        with self.mutex.lock:
+            lost = self.connection
+            may_restart = self.restarts_in_a_row < self.max_restarts and not self._owner.closed
+            if lost.exit and may_restart and not self.queue:
+                self.poll()
+                self.replace(Reason.CRASH)
+                log.warning(
+                    "restarting a worker (%d of at most %g in a row): %s",
+                    self.restarts_in_a_row,
+                    self.max_restarts,
+                    lost.first_loss or f"{lost.label.name} died while idle",
+                )
+
+    def recycle_first(self, prepare: Prepare) -> None:
+        """For `on_reply`, when the process has declined that command, and so all later ones."""
+        connection, replacement = self.connection, self._new_replacement(Reason.RECYCLE, prepare)
+        again = [c for c in connection.pending if c.arguments is not None and c.verb != "close"]
+        staying = deque(c for c in connection.pending if c.arguments is None or c.verb == "close")
+        queue = deque[Call | Replacement]([replacement, *again, *self.queue])
+        connection.pending, self.queue, self.needs_poll = staying, queue, True
+        for call in again:
+            call.state = call.state if call.done else NEW
+
+    def close(self, timeout: float | None = None) -> Call:
+        """Begin to close the object. The call that is returned is done when its process is gone."""
+        return self._exclusively(lambda: self.connection.close(self, timeout))  # type: ignore[no-any-return]
+
+    def end(self, reason: str = "", kills: bool = True) -> None:
+        """Give the process up at once. Every call that is left fails with `ClosedError`."""
+        with self.mutex.lock:
+            if kills:
+                self.connection.kill()
+            self.connection.disown(reason)
+            self._fail_queue(ClosedError(reason or "the worker was closed"))
+
+    def _exclusively(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        with self.mutex.lock:
+            if self.mutex.is_busy:
+                raise reentry_error()
+            if self.before_command:
+                self.before_command()
+            try:
+                self.mutex.is_busy = self.is_remote
+                result = action(*arguments)
+            finally:
+                self.mutex.is_busy = False
+            if self.queue:
+                self.poll()
+            return result
+
+    def _enqueue(self, call: Call) -> bool:
+        try:
+            call.arguments = Pickled(call.arguments)  # Their owner may change them meanwhile.
+        except PICKLING_ERRORS as error:
+            call.fail(serialization_error(f"pickle the arguments of {call}", error))
+        else:
+            call.encode = Call.encode
+            self._queue_up(call)
+        return False
+
+    def _cancel(self, call: Call) -> None:
+        if call in self.queue:
+            quiet(call).fail(CallCancelled(f"{call} was cancelled"), CANCELLED)
+        else:
+            self.connection.cancel(call)
+
+    def _new_replacement(
+        self, reason: Reason, prepare: Prepare | None, source: "Worker | None" = None
+    ) -> Replacement:
+        build, setup = quiet(Call(self, "build")), quiet(Call(self, "setup"))
+        build.on_reply = _note_built
+        return Replacement(reason, build, setup, prepare or self.prepare, source)
+
+    def _advance(self) -> None:
+        while self.queue and not self._owner.closed:
+            entry = self.queue[0]
+            if isinstance(entry, Call):
+                if not entry.done and not (entry.connection is self.connection and self.is_remote):
+                    self.connection.send(entry)
+                self.queue.popleft()
+            elif not self._has_made_way(entry) or (
+                self.queue[0] is entry and not self._take_over(entry)
+            ):
+                return
+        if self.queue:
+            self._fail_queue(ClosedError(self._owner.closed))
+
+    def _has_made_way(self, replacement: Replacement) -> bool:
+        """Close the former object first, for the new one may need its port or its lock."""
+        former = self.connection
+        if replacement.reason is Reason.RECYCLE and former.pending and not former.ending:
+            return False
+        # A copy needs nothing of the former's, but a step could still write where the copy does.
+        if former.exit is None and (replacement.source is None or former.pending):
+            former.close(self)
+        return former.exit is not None or not former.ending
+
+    def _take_over(self, replacement: Replacement) -> bool:
+        reason, source, former = replacement.reason, replacement.source, self.connection
+        if replacement.prepare:
+            replacement.prepare(replacement.setup)
+        else:
+            replacement.setup.succeed(None)
+        if source:
+            former.close(source)
+            new, calls = source.connection, [replacement.setup]
+        else:
+            calls = [replacement.build, replacement.setup]
+            try:
+                new = self._owner.connect(self, replacement.build)
+            except Exception as error:  # Such as too many open files. The next command tries again.
+                self._fail_queue(error)
+                self.queue.append(self._new_replacement(reason, replacement.prepare))
+                return False
+        queue = deque[Call | Replacement]([*calls, *list(self.queue)[1:]])
+        # No call comes between these lines, and so no interrupt.
+        self.connection, self.queue = new, queue
+        if source:
+            source.connection, self.origin = former, source.origin
+        if reason is Reason.CRASH:
+            self.restarts, self.restarts_in_a_row = self.restarts + 1, self.restarts_in_a_row + 1
+        elif reason is not Reason.RECYCLE:
+            self.restarts_in_a_row = 0
+        self._wake_all()  # They are watching the former's pipes.
         return True
 
-    def interrupt(self) -> None:
-        """See `Transport.interrupt`."""
+    def _fail_queue(self, error: Exception) -> None:
+        while self.queue:
+            entry = self.queue[0]
+            for call in [entry] if isinstance(entry, Call) else [entry.build, entry.setup]:
+                if not call.done:
+                    quiet(call).fail(error, LOST)
+            self.queue.popleft()
 
-    def kill(self) -> None:
-        """See `Transport.kill`."""
-
-    def disown(self, reason: str = "") -> None:
-        """Stop using the worker. Its unanswered and future calls fail with `ClosedError`."""
-        with self.lock:
-            self.exit = self.exit or ExitInfo("was closed", reason=reason, is_intended=True)
-        self.poll()
-
-    def fail(self, call: Call, error: Exception) -> Call:
-        call.error = error
-        call.lost |= call.verb == "build"
-        if call.logs_if_unread and not (call.lost and self.closing):
-            report = "".join(traceback.format_exception(error)).rstrip()
-            key = call.unread_key = call.unread_key or object()
-            self.unread_errors[key] = f"{call} failed and nobody collected it:\n{report}"
-        call.done = True
-        for wake in call.wakers:
-            wake()
-        return call
-
-    def _lose(self, call: Call) -> None:
-        assert self.exit is not None
-        error, call.lost = self._error_for(call, self.exit), True
-        self.first_loss = self.first_loss or str(error)
-        self.fail(call, error)
-
-    def _error_for(self, call: Call, exit: ExitInfo) -> Exception:
-        reason = exit.reason if exit.is_intended else ""
-        return ClosedError(reason or f"the worker was closed before {call} finished")
+    def _wake_all(self) -> None:
+        for call in self.unanswered():
+            for wake in call.wakers:
+                wake()
 
 
-class LocalWorker(Worker):
-    """In the caller's own process: runs each command at once, by reference."""
-
-    def __init__(self, label: WorkerLabel, unread_errors: UnreadErrors) -> None:
-        super().__init__(label, unread_errors)
-        self.host = Host()
-
-    def submit(
-        self, call: Call, verb: Verb, path: str, args: Args, kwargs: Kwargs, encode: Encode = dumps
-    ) -> None:
-        with self.lock:
-            if self.exit is not None:
-                self._lose(call)
-                return
-            if self.dropped and verb != "release":
-                self.release_dropped()
-            outer = running.host
-            try:
-                running.host = self.host
-                result = self.host.execute(verb, path, args, kwargs, call.target, call.keep)
-            finally:
-                running.host = outer
-            if call.on_value and type(result) is not Failure:
-                result = call.on_value(call, result)
-            if type(result) is Failure:
-                self.fail(call, result.error)
-            else:
-                call.value, call.done = result, True
-            if self.host.finished:
-                self.disown()
+def _note_built(call: Call, built: Built) -> None:
+    call.connection.note_built(built.pid, built.class_name)

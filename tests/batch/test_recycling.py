@@ -9,7 +9,7 @@ import pytest
 from remoteobj import AsyncBatch, SyncBatch
 from tests.support.branches import assert_branches_are_exact
 from tests.support.compare import assert_same, fields
-from tests.support.envs import ACTION, EPISODE, NOISE, Echo, echoes
+from tests.support.envs import ACTION, EPISODE, ID, NOISE, Echo, echoes
 from tests.support.processes import is_gone
 
 
@@ -140,7 +140,10 @@ def test_a_game_that_is_replaced_need_not_exist_any_more(closing, tmp_path):
 def test_branches_stay_exact_and_keep_their_factory(closing, mode):
     env_fns = [partial(Forgetful, env, 2) for env in range(2)]
     batch = closing(AsyncBatch(env_fns, mode, recycle_after=1))
-    assert_branches_are_exact(batch, lambda _: 1, steps_before=1, most_steps=12, episodes=3)
+    assert_branches_are_exact(batch[0], lambda _: 1, steps_before=1, most_steps=12, episodes=3)
+    batch.restore(batch[0].snapshot())
+    obs = batch.reset().obs
+    assert obs[:, ID].tolist() == [0, 0] and obs[0, NOISE] != obs[1, NOISE]
 
 
 @pytest.mark.posix

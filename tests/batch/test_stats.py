@@ -69,12 +69,14 @@ def test_a_running_score_is_not_added_up(api, total, kind):
 
 
 def test_the_table_advises_workers_for_slow_envs(monkeypatch):
-    monkeypatch.setattr("remoteobj._batch.stats.usable_cores", lambda: 4)
+    monkeypatch.setattr("remoteobj._batch.advice.usable_cores", lambda: 4)
     batch = SyncBatch(echoes())
     batch.reset()
     for _ in range(15):
         batch.step([partial(time.sleep, 0.004)] * 4)
-    assert str(batch.stats()).endswith('AsyncBatch(workers="auto") would be faster.')
+    assert str(batch.stats()).endswith(
+        'AsyncBatch(workers="auto", use_caller=True) would be faster.'
+    )
     assert "faster" not in str(batch[0].stats())
 
 

@@ -111,7 +111,7 @@ def test_a_command_past_its_timeout_is_killed(backend, stuck):
 @pytest.mark.parametrize("stuck", HANGS)
 def test_close_ends_a_stuck_worker(backend, stuck, monkeypatch):
     for grace in "_FINISH_SECONDS", "_INTERRUPT_SECONDS":
-        monkeypatch.setattr(f"remoteobj._workers.group.{grace}", 0.3)
+        monkeypatch.setattr(f"remoteobj._workers.remote.{grace}", 0.3)
     proxy = ChildProxy(Thing, backend=backend())
     future = proxy.apply(stuck)
     proxy.close()
@@ -160,7 +160,7 @@ def test_without_a_supervisor_a_worker_that_took_a_large_message_is_still_killed
         os.kill(supervisor := worker.ppid(), signal.SIGKILL)
         assert eventually(lambda: is_gone(supervisor))
         proxy.apply(lambda _: time.sleep(30))
-        proxy._worker().kill()
+        proxy._worker.connection.kill()
         assert eventually(lambda: is_gone(worker.pid))
 
 
@@ -174,7 +174,7 @@ def test_without_a_supervisor_a_reused_pid_is_left_alone(monkeypatch):
                 assert eventually(lambda: is_gone(supervisor))
                 status = "remoteobj._backends.posix.control.read_status"
                 monkeypatch.setattr(status, lambda *_: (stranger.pid, None))
-                proxy._worker().kill()
+                proxy._worker.connection.kill()
             with pytest.raises(subprocess.TimeoutExpired):
                 stranger.wait(0.2)
         finally:

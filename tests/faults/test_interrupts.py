@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch, ChildProxy, SyncBatch
-from tests.batch.test_fast_path import is_shared
 from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing
 from tests.support.processes import finish, start_script
@@ -67,7 +66,6 @@ class TestAtEveryPoint:
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
-            assert is_shared(batch.step(actions))
 
     @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
     def test_reset_works_after(self, name):

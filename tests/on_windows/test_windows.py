@@ -194,7 +194,10 @@ def test_closed_proxies_hold_no_handles():
     def use():
         with ChildProxy(Thing) as proxy:
             proxy.call_sync("echo")
-            handles = [proxy._worker().transport.read_fd + 0, proxy._worker().transport._peer + 0]
+            handles = [
+                proxy._worker.connection.transport.read_fd + 0,
+                proxy._worker.connection.transport._peer + 0,
+            ]
         return proxy, handles
 
     _proxy, handles = use()

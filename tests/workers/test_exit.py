@@ -76,7 +76,7 @@ class SlowToClose(Echo):
 @pytest.fixture
 def little_grace(monkeypatch):
     for name in "_FINISH_SECONDS", "_INTERRUPT_SECONDS":
-        monkeypatch.setattr(f"remoteobj._workers.group.{name}", 0.5)
+        monkeypatch.setattr(f"remoteobj._workers.remote.{name}", 0.5)
 
 
 @pytest.mark.not_on_ray("Ray cannot interrupt a command")

@@ -18,6 +18,7 @@ from remoteobj._backends.posix import control, orphans
 from remoteobj._backends.posix.forking import Copied, Copier
 from remoteobj._host.host import CLOSING_ID, Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
+from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, FdPoller
 from remoteobj._wire.serialize import dumps
@@ -38,6 +39,7 @@ class _Child:
             os.set_inheritable(fd, False)
         self._group, self._supervisor = group, os.getppid()
         self._transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
+        Bell.inherited = Bell(group.has_enough_cores, group.bell) if group.bell else None
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group)
         if self._copier:
@@ -80,6 +82,7 @@ class _Child:
     def _leave_to_parent(self) -> None:
         """A fork must never answer for the worker, and its crash is not the worker's."""
         self._channel.release()
+        self._host.stop_listening()
         if self._stack_fd != 2:
             faulthandler.disable()
 

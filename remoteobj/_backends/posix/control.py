@@ -53,12 +53,13 @@ class GroupInfo(NamedTuple):
     transfer: int
     memory: int
     notices: int
+    bell: list[int]  # Empty where the system has none.
     tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
     shared: list[int]  # Those that the factories refer to.
 
     def fds(self) -> list[int]:
         tracker = [] if self.tracker is None else [self.tracker]
-        return [self.transfer, self.memory, self.notices, *tracker, *self.shared]
+        return [self.transfer, self.memory, self.notices, *self.bell, *tracker, *self.shared]
 
 
 class Clock(NamedTuple):

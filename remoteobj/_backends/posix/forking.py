@@ -88,7 +88,7 @@ class Copier:
     def _files_of_object(self) -> set[OpenFile]:
         ours = self._fixed_fds | self.own_fds
         ours.update(self._family.fds if self._family else ())
-        ours.update(self._host.loop.descriptors() if self._host.loop else ())
+        ours.update(self._host.descriptors())
         files = resources.open_files()
         return {f for f in files if f.fd not in ours and f.inode not in self._own_inodes}
 

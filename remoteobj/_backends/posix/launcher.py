@@ -21,6 +21,7 @@ from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._backends.sharing import SharedFds
 from remoteobj._wire import script
+from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, FdPoller
 from remoteobj._wire.serialize import introduce
@@ -59,6 +60,9 @@ class ProcessLauncher(CopyingLauncher):
             stack.callback(self.transfer.close)
             self.notices = _Notices()
             stack.callback(self.notices.close)
+            if on_linux():
+                self.bell = Bell(options.has_enough_cores)
+                stack.callback(self.bell.close)
             self._files = stack.pop_all()
 
     def bootstrap(self, index: int) -> Factory:
@@ -118,6 +122,7 @@ class ProcessLauncher(CopyingLauncher):
             transfer=copy(self.transfer.fd),
             memory=copy(self.memory.fd),
             notices=copy(self.notices.writer.fileno()),
+            bell=list(map(copy, self.bell.fds() if self.bell else ())),
             tracker=None if tracker is None else copy(tracker),
             shared=list(self._shared_fds.by_original.values()),
         )

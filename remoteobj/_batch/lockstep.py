@@ -1,0 +1,234 @@
+"""Stepping the whole batch through the table, with no call and no message: see `_step/table.py`.
+
+    UNSETTLED ── no call is unanswered ──> SETTLED ── begin ──> OPEN ── end ──> SETTLED
+        ^──────────── any command ────────────┴─ and a hand-over ─┘
+
+Whatever is unusual is left to the ordinary calls, by a hand-over: each worker is sent `collect`,
+which it answers as if the step had come by message. That serves errors, deaths, time limits, long
+steps, Ctrl-C, asyncio, and commands from other threads or signal handlers.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from time import monotonic
+from typing import Any, cast
+
+from remoteobj._batch.latest import Latest
+from remoteobj._batch.pending import PendingStep, Slots
+from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
+from remoteobj._envs.shard import EnvShard
+from remoteobj._host.host import running
+from remoteobj._step.frozen import thaw
+from remoteobj._step.loop import publish, spin
+from remoteobj._step.rows import ROW, Rows, join, rows_from
+from remoteobj._step.table import ASK, TURNS, Invitation, Table
+from remoteobj._wire.bell import Bell
+from remoteobj._wire.exceptions import Failure
+from remoteobj._workers.connection import LocalConnection, State
+from remoteobj._workers.group import WorkerGroup, weakly
+from remoteobj._workers.log_replay import current_settings
+from remoteobj._workers.wait import Operation, drive, until_done
+from remoteobj._workers.worker import reentry_error
+
+# A step that takes longer is handed over, for only calls notice deaths and time limits.
+_PATIENCE_SECONDS = 0.05
+_NO_ROWS = join([])
+
+
+class _State(Enum):
+    UNSETTLED = auto()
+    SETTLED = auto()
+    OPEN = auto()
+
+
+UNSETTLED, SETTLED, OPEN = _State
+
+
+class Lockstep:
+    """With workers that have no bell, as on Ray and Windows, it never settles."""
+
+    def __init__(
+        self, group: WorkerGroup, shards: Sequence[ShardProxy], latest: Latest, slots: Slots
+    ) -> None:
+        self._group, self._mutex, self._shards = group, group.mutex, shards
+        self._latest, self._slots = latest, slots
+        self._state, self._step = UNSETTLED, cast(PendingStep, None)
+        self._own = None if shards[0].worker.is_remote else shards[0]  # The caller's share.
+        self._own_lock, self._own_count = shards[0].worker.mutex.lock, 0
+        self._seated = shards[1:] if self._own else shards
+        self._patience = min(_PATIENCE_SECONDS, group.timeout / 10)
+        self.table: Table | None = None
+        if group.launcher and (bell := group.launcher.bell) and group.memory:
+            with suppress(OSError):  # With no room to map it, messages carry everything.
+                self._invite(Table(group.memory, len(latest.ids), len(self._seated)), bell)
+        if self._own:
+            self._own_count = len(self._own.ids)
+        for shard in shards:
+            shard.worker.before_command = weakly(self.unsettle)
+
+    def _invite(self, table: Table, bell: Bell) -> None:
+        seats = enumerate(self._seated)
+        calls = [shard.share(Invitation(table, bell, seat, owner=0)) for seat, shard in seats]
+        drive(until_done(calls))
+        if not any(call.error for call in calls):
+            self.table, self._bell, self._spinner = table, bell, bell.new_spinner()
+            self._no_mail = table.mail_sizes.tobytes()
+
+    def begin(self, step: PendingStep, actions: Any) -> bool:
+        """Start a step if the table can take it, and run the caller's share."""
+        mutex, table = self._mutex, self.table
+        with self._own_lock:
+            with mutex.lock:
+                if mutex.is_busy:
+                    raise reentry_error()
+                if (
+                    self._state is not SETTLED
+                    or self._logger_settings is not current_settings()
+                    or any(self._dropped)
+                ) and not self._settle():
+                    return False
+                try:
+                    mutex.is_busy = True
+                    slot = self._slots.claim(step)
+                    if table and not table.write_order(actions, slot):
+                        return False
+                    step.turn = turn = (table.turn[0] + 1) % TURNS if table else 0
+                    self._state, self._step = OPEN, step
+                    if table:
+                        publish(table.turn, 0, turn)
+                        self._bell.wake_workers()
+                finally:
+                    mutex.is_busy = False
+            if self._own:
+                self._step_own(step, actions[: self._own_count], slot)
+        return True
+
+    def _step_own(self, step: PendingStep, actions: Any, slot: int) -> None:
+        host, outer = self._own_host, running.host
+        try:
+            running.host = host
+            actions = thaw(actions) if type(actions) is list else actions.copy()
+            step.own_answer = cast(EnvShard, host.obj).step_all(actions, slot)
+        except Exception as error:
+            step.own_answer = Failure(error)
+        finally:
+            running.host = outer
+        if step.calls is not None:  # Handed over meanwhile, without this part.
+            self._hand_over(step)
+
+    def wait(self, give_up: float) -> None:
+        """A short wait for the workers."""
+        table, turn = self.table, self._step.turn
+        if table is None or self._spinner.run(spin, table.marks, turn, -1):
+            return
+        deadline = min(give_up, monotonic() + self._patience)
+        while (seconds := deadline - monotonic()) > 0 and self._state is OPEN:
+            self._bell.sleep_in_caller(seconds)
+            if spin(table.marks, turn, -1, 0.0):
+                return
+
+    def end(self, step: PendingStep) -> Rows | None:
+        """The step's rows; or else hand it over, so that it has `calls`."""
+        mutex = self._mutex
+        with mutex.lock:
+            try:
+                mutex.is_busy = True
+                if step.calls is None and (rows := self._read(step)):
+                    self._latest.note(rows)
+                    self._state = SETTLED
+                    return rows
+            finally:
+                mutex.is_busy = False
+            self._hand_over(step)
+        return None
+
+    def _read(self, step: PendingStep) -> Rows | None:
+        own, table = step.own_answer or _NO_ROWS, self.table
+        if type(own) is not Rows:
+            return None
+        if table is None:
+            return own
+        if not spin(table.marks, step.turn, -1, 0.0):
+            return None
+        _, data, obs, infos, extras = own
+        if table.mail_sizes.tobytes() != self._no_mail:
+            obs, infos, extras = obs.copy(), infos.copy(), extras.copy()
+            for seat, size in enumerate(table.mail_sizes.tolist()):
+                if size == ASK:
+                    return None
+                if size:
+                    more_obs, more_infos, more_extras = table.read_mail(seat, size)
+                    obs |= more_obs
+                    infos |= more_infos
+                    extras |= more_extras
+        data += table.rows[self._own_count * ROW.size :]
+        return rows_from((self._latest.ids, data, obs, infos, extras))
+
+    def unsettle(self) -> None:
+        """Must come before any command to a worker, which may not overtake an open step."""
+        with self._mutex.lock:
+            if self._state is OPEN:
+                self._hand_over(self._step)
+            self._state = UNSETTLED
+
+    def catch_up(self) -> Operation[None]:
+        """Fetch the results of an open step that nobody waits for, if they are ready."""
+        with self._mutex.lock:
+            step = self._step
+            if self._state is not OPEN or step.is_wanted or self._mutex.is_busy:
+                return
+            self._hand_over(step)
+        yield from until_done(step.calls or [], monotonic() + self._patience)
+
+    def release(self) -> None:
+        self.table = None
+        for shard in self._shards:
+            shard.invitation = None
+
+    def _settle(self) -> bool:
+        self.unsettle()
+        if self._group.closed or (self._seated and not self.table):
+            return False
+        settings = current_settings()
+        for shard in self._shards:
+            worker = shard.worker
+            connection: Any = worker.connection
+            if connection.state is not State.RUNNING or connection.pending or worker.queue:
+                return False
+            # The first good step after a restart is looked for in replies.
+            if shard.needs_reset or shard.in_flight or worker.dropped or worker.restarts_in_a_row:
+                return False
+            if worker.is_remote and connection.logger_settings is not settings:
+                return False
+            shard.deciding.clear()
+        if self._own:
+            self._own_host = cast(LocalConnection, self._own.worker.connection).host
+        # These two must travel with the next command.
+        self._logger_settings = settings
+        self._dropped = [shard.worker.dropped for shard in self._shards if shard.worker.referenced]
+        self._state = SETTLED
+        return True
+
+    def _hand_over(self, step: PendingStep) -> None:
+        """If this is interrupted, or the caller's share is still stepping, it is repeated."""
+        mutex, own = self._mutex, self._own
+        with mutex.lock:
+            if mutex.is_busy:
+                raise reentry_error()
+            try:
+                mutex.is_busy = True
+                if step.calls is None:
+                    step.calls = [
+                        ShardCall(shard, shard.ids, "step()", "collect", step.turn)
+                        for shard in self._shards
+                    ]
+                for call in step.calls:
+                    if call.shard is not own and call.connection is None:
+                        call.worker.connection.send(call)
+                    elif call.shard is own and step.own_answer and not call.done:
+                        cast(LocalConnection, call.worker.connection).deliver(call, step.own_answer)
+                if step is self._step:
+                    self._state = UNSETTLED
+            finally:
+                mutex.is_busy = False

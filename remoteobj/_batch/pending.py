@@ -1,0 +1,67 @@
+"""A step from when it is sent until it is read, and the slot that it writes its observations to."""
+
+from typing import Any
+
+from remoteobj._batch.reader import Reader
+from remoteobj._batch.selection import Selection
+from remoteobj._batch.shard_proxy import ShardCall
+from remoteobj._step.obs_buffer import NO_SLOT
+from remoteobj._workers.call import SENT
+
+
+class PendingStep:
+    calls: list[ShardCall] | None = None  # One for each shard, unless it is at the table.
+    is_wanted = True  # Somebody is yet to read its result.
+    turn = 0  # For these two, see `lockstep.py`.
+    own_answer: Any = None
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+    def needs_its_slot(self) -> bool:
+        # A call that was interrupted before it was sent is never done.
+        calls = self.calls or ()
+        return self.is_wanted or any(c.state is SENT or c.worker.queue for c in calls if not c.done)
+
+
+class Slots:
+    """A step gets a slot that holds no latest result of its envs, unless another step of theirs
+    still needs one. Otherwise its observations are carried beside its rows.
+    """
+
+    def __init__(self, reader: Reader, whole: Selection) -> None:
+        self._reader, self._whole, self._latest = reader, whole, reader.latest.slots
+        self._of_whole: PendingStep | None = None
+        self._of_env: dict[int, PendingStep] = {}
+
+    def claim(self, step: PendingStep) -> int:
+        """For use under the group's lock."""
+        if (buffer := self._reader.buffer) is None:
+            return NO_SLOT
+        earlier = self._of_whole
+        if earlier and earlier is not step:
+            if (earlier.is_wanted or earlier.calls) and earlier.needs_its_slot():
+                return NO_SLOT
+            self._of_whole = None
+        if step.selection is self._whole:
+            if self._of_env:
+                if any(each.needs_its_slot() for each in set(self._of_env.values())):
+                    return NO_SLOT
+                self._of_env = {}
+            self._of_whole, held = step, self._latest
+        else:
+            ids = step.selection.ids
+            if any(each and each.needs_its_slot() for each in set(map(self._of_env.get, ids))):
+                return NO_SLOT
+            self._of_env.update(dict.fromkeys(ids, step))
+            held = bytearray(map(self._latest.__getitem__, ids))
+        for slot in buffer.slots:
+            if slot not in held:
+                return slot
+        return NO_SLOT
+
+    def release(self, step: PendingStep) -> None:
+        """Let go of a step that is over, and so of its results."""
+        step.is_wanted = False
+        if step.calls and not step.needs_its_slot():
+            step.calls = []

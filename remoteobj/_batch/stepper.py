@@ -1,0 +1,134 @@
+"""A step, from the user's actions to their `Step`: by the table if it can, or else by messages."""
+
+import marshal
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from remoteobj._batch.actions import per_env
+from remoteobj._batch.advice import Advisor
+from remoteobj._batch.arguments import name_envs
+from remoteobj._batch.gathering import gather, rows_of
+from remoteobj._batch.lockstep import Lockstep
+from remoteobj._batch.pending import PendingStep, Slots
+from remoteobj._batch.reader import Reader
+from remoteobj._batch.results import Step
+from remoteobj._batch.selection import Selection
+from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
+from remoteobj._step.frozen import freeze_array, is_numeric
+from remoteobj._workers.group import WorkerGroup
+from remoteobj._workers.wait import Operation, until_done
+
+_NDARRAY = np.ndarray
+
+
+class EnvStatus(Enum):
+    """An env as the caller sees it. Only one that is IDLE can be stepped."""
+
+    NEEDS_RESET = auto()
+    IDLE = auto()
+    STEPPING = auto()  # By `send`.
+    UNREAD = auto()  # That step is over, and waits for `recv`.
+
+
+def status_of(shard: ShardProxy, env: int) -> EnvStatus:
+    if flight := shard.in_flight.get(env):
+        return EnvStatus.UNREAD if flight.call.done else EnvStatus.STEPPING
+    return EnvStatus.NEEDS_RESET if env in shard.needs_reset else EnvStatus.IDLE
+
+
+class Stepper:
+    def __init__(
+        self,
+        group: WorkerGroup,
+        shards: list[ShardProxy],
+        whole: Selection,
+        reader: Reader,
+        advisor: Advisor,
+    ) -> None:
+        self._group, self._whole, self._reader, self._advisor = group, whole, reader, advisor
+        self._slots = Slots(reader, whole)
+        self.lockstep = Lockstep(group, shards, reader.latest, self._slots)
+
+    def step(self, selection: Selection, actions: Any) -> Operation[Step]:
+        actions, lockstep = self._normalise(selection, actions), self.lockstep
+        step, is_whole = PendingStep(selection), selection is self._whole
+        try:
+            if is_whole:
+                self._advisor.before_step()
+            if is_whole and lockstep.begin(step, actions):
+                if lockstep.table:
+                    yield lockstep.wait
+                if rows := lockstep.end(step):
+                    return self._reader.make_step(rows)
+            else:
+                yield from self._send(step, actions)
+            assert step.calls is not None
+            yield from gather(selection, step.calls, is_step=True)
+            return self._reader.make_step(rows_of(selection, step.calls))
+        finally:
+            step.is_wanted = False
+            if step.calls:
+                self._slots.release(step)
+
+    def send(self, selection: Selection, actions: Any) -> Operation[list[ShardCall]]:
+        step = PendingStep(selection)
+        try:
+            yield from self._send(step, self._normalise(selection, actions))
+            return step.calls or []
+        finally:
+            step.is_wanted = False
+
+    def _normalise(self, selection: Selection, actions: Any) -> Any:
+        """An array of numbers, or else a list of frozen actions."""
+        if self._group.closed:
+            self._group.check_open()
+        count = len(selection.ids)
+        if type(actions) is not _NDARRAY or actions.shape[:1] != (count,):
+            actions = per_env(actions, count, self._reader.action_space)
+        if type(actions) is _NDARRAY and is_numeric(actions):
+            return actions
+        return self._reader.freeze_each(per_env(actions, count, None), "step()")
+
+    def _send(self, step: PendingStep, actions: Any) -> Operation[None]:
+        selection, is_array = step.selection, type(actions) is not list
+        parts = selection.split(actions)
+        if is_array:
+            parts = list(map(freeze_array, parts))
+        for shard in selection.shards:
+            if shard.needs_reset or shard.deciding or shard.in_flight:
+                yield from self._check_ready(selection)
+                break
+        with self._group.mutex.lock:
+            self.lockstep.unsettle()
+            slot, step.calls = self._slots.claim(step), []
+        for (shard, ids, _), part in zip(selection.shares, parts, strict=True):
+            call = ShardCall(shard, ids, "step()", "step", ids, part, slot)
+            if is_array:
+                call.encode = marshal.dumps
+            step.calls.append(call)
+            shard.worker.submit(call)
+        step.calls.reverse()
+
+    def _check_ready(self, selection: Selection) -> Operation[None]:
+        """Refuse a step that some env cannot take, once the calls that decide that are answered."""
+        envs = [(shard, env) for shard, ids, _ in selection.shares for env in ids]
+        deciding = {call: None for shard, env in envs if (call := shard.deciding.get(env))}
+        yield from until_done(list(deciding))
+        self._group.check_open()
+        busy, unready = list[int](), list[int]()
+        for shard, env in envs:
+            if shard.deciding.get(env) in deciding:
+                shard.deciding.pop(env, None)
+            if (status := status_of(shard, env)) is not EnvStatus.IDLE:
+                (unready if status is EnvStatus.NEEDS_RESET else busy).append(env)
+        if busy:
+            raise RuntimeError(
+                f"a step is already in flight for {name_envs(sorted(busy))}: recv() it, or reset()"
+            )
+        if unready:
+            raise RuntimeError(
+                f"call reset() before step(): {name_envs(sorted(unready))} had no successful reset "
+                "since the start, a load() or a failed reset()"
+            )

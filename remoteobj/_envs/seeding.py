@@ -1,0 +1,62 @@
+"""One env's seed, from when it is given until a reset has used it."""
+
+from typing import Any
+
+from remoteobj._envs.dialects import Dialect
+from remoteobj._host.host import Host
+from remoteobj._host.paths import get_path
+from remoteobj._host.verbs import Kwargs
+from remoteobj._step.seeds import seed_global_streams
+
+
+class Seeder:
+    """With a `streams_key`, the process's global random streams follow the seed too."""
+
+    def __init__(self, env: Any, host: Host, streams_key: int | None) -> None:
+        self.last: Any = None
+        self.is_new = False  # No reset has used it yet.
+        self.is_ignored = False  # The env has no way to take it.
+        self.streams_key = streams_key
+        self._env, self._host = env, host
+        self._is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
+        self._streams_are_due = False
+
+    def keep(self, seed: int | None, dialect: Dialect) -> None:
+        """Keep `seed` for the next reset."""
+        if seed is not None:
+            self.last, self.is_new, self._is_due, self._streams_are_due = seed, True, True, True
+            self.is_ignored = dialect.seeded_by(self._env) is None
+
+    def note_given(self, seed: Any, is_new: bool) -> None:
+        """A generic call has seeded the env, in place of any seed that was waiting."""
+        self.last, self.is_new, self._is_due = seed, is_new, False
+
+    def note_forgotten(self) -> None:
+        self._is_due = self.last is not None
+
+    def note_used(self) -> bool:
+        """For each reset. Return whether that is news."""
+        is_news, self.is_new, self._is_due = self.is_new or self._is_due, False, False
+        return is_news
+
+    def seed_streams(self, seed: int) -> None:
+        if self.streams_key is not None:
+            seed_global_streams(seed, self.streams_key)
+
+    def seed_streams_if_due(self) -> None:
+        if self._streams_are_due and self._is_due:
+            self.seed_streams(self.last)
+        self._streams_are_due = False
+
+    def apply(self, dialect: Dialect) -> Kwargs:
+        """Seed the env if that is due, or return the argument with which its `reset` will."""
+        if not self._is_due:
+            return {}
+        self.seed_streams_if_due()
+        route = dialect.seeded_by(self._env)
+        if route == "seed":
+            try:
+                self._host.awaited(get_path(self._env, "seed")(self.last))
+            except NotImplementedError:
+                self.is_ignored = True
+        return {"seed": self.last} if route == "reset" else {}

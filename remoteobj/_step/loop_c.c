@@ -1,0 +1,488 @@
+// The hot path of a step. loop_py.py defines and explains what each function does.
+//
+// An env's values may be anything, and may run any code when they are compared or frozen. So each
+// is checked for its exact type, and held by a reference of our own for as long as it is in use.
+// Our own objects (writers, runners, layouts) are trusted. Arrays are read as buffers, so that
+// building this needs no NumPy, and one build serves all its versions.
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <math.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+// As in rows.py, layout.py and obs_buffer.py.
+enum { DONE = 1, TERMINATED = 2, TRUNCATED = 4, REPLAYED = 8, WAS_RESET = 16, RAISED = 32 };
+enum { CRASHED = 64, COUNTED = 128, NO_SLOT = 255 };
+enum { KIND, KEYS, PARTS, BRANCH_FIELDS };
+enum { DTYPE = 1, SHAPE, START, SIZE };
+enum { SLOT_NUMBER, SLOT_LAYOUT, SLOT_WIDTH, SLOT_MEMORY };
+
+typedef struct {
+    uint8_t flags, slot, reward_type, unused;
+    uint32_t env;
+    double reward, total;
+    int64_t length, steps, episodes;
+    double seconds;
+    int64_t padding;
+} Row;
+
+// What add_row needs of a writer, looked up once for all the rows of a step.
+typedef struct {
+    PyObject *object, *slot, *rows, *infos;
+} Writer;
+
+#define NAMES(X) \
+    X(carry_obs) X(copy) X(dtype) X(env) X(freeze_info) X(id) X(info_form) X(infos) X(layout) \
+    X(metadata) X(plain_env) X(record) X(reward_is_total) X(row) X(rows) X(schema) X(seconds) \
+    X(size) X(slot) X(step) X(waiting)
+#define DECLARE(name) PyObject *name;
+static struct { NAMES(DECLARE) } names;
+
+static PyObject *ndarray, *empty_array, *numpy_false, *float_dtype, *bool_dtype;
+static PyObject *reward_types, *record_tag;
+
+#define ITEM PyTuple_GET_ITEM
+#define SIZE_AT(tuple, index) PyLong_AsSsize_t(ITEM(tuple, index))
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static int has_arguments(Py_ssize_t found, Py_ssize_t wanted) {
+    if (found != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return found == wanted;
+}
+
+// Storing a value by its layout. Each of these returns 1 if it fits, 0 if not, and -1 on an error.
+
+static int has_dtype(PyObject *array, PyObject *wanted) {
+    PyObject *found = PyObject_GetAttr(array, names.dtype), *metadata = NULL;
+    int fits = found ? PyObject_RichCompareBool(found, wanted, Py_EQ) : -1;
+    if (fits == 1 && found != wanted) {
+        metadata = PyObject_GetAttr(found, names.metadata);
+        fits = metadata ? metadata == Py_None : -1;
+    }
+    Py_XDECREF(metadata);
+    Py_XDECREF(found);
+    return fits;
+}
+
+static int store_buffer(PyObject *leaf, PyObject *value, char *target) {
+    PyObject *shape = ITEM(leaf, SHAPE);
+    Py_buffer view;
+    if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES)) return -1;
+    int fits = view.ndim == PyTuple_GET_SIZE(shape) && view.len == SIZE_AT(leaf, SIZE);
+    for (int axis = 0; fits && axis < view.ndim; axis++) {
+        fits = view.shape[axis] == SIZE_AT(shape, axis);
+    }
+    if (fits && PyBuffer_IsContiguous(&view, 'C')) {
+        memcpy(target, view.buf, (size_t)view.len);
+    } else if (fits) {  // NumPy gathers much faster than Python does.
+        PyObject *copy = PyObject_CallMethodNoArgs(value, names.copy);
+        fits = copy ? store_buffer(leaf, copy, target) : -1;
+        Py_XDECREF(copy);
+    }
+    PyBuffer_Release(&view);
+    return fits;
+}
+
+static int store_leaf(PyObject *leaf, PyObject *value, char *target) {
+    if (PyFloat_Check(value)) {  // NumPy's float64 too.
+        double number = PyFloat_AS_DOUBLE(value);
+        memcpy(target, &number, sizeof number);
+        return 1;
+    }
+    if (PyBool_Check(value)) {
+        *target = value == Py_True;
+        return 1;
+    }
+    if (PyLong_Check(value)) {
+        int overflow;
+        int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        memcpy(target, &number, sizeof number);
+        return !overflow;
+    }
+    int fits = (PyObject *)Py_TYPE(value) == ndarray ? has_dtype(value, ITEM(leaf, DTYPE)) : 1;
+    return fits == 1 ? store_buffer(leaf, value, target) : fits;
+}
+
+static int has_keys(PyObject *value, PyObject *keys) {
+    if (PyTuple_Check(value)) return PyTuple_GET_SIZE(value) == PyTuple_GET_SIZE(keys);
+    PyObject *found = PySequence_Tuple(value);
+    int fits = found ? PyObject_RichCompareBool(found, keys, Py_EQ) : -1;
+    Py_XDECREF(found);
+    return fits;
+}
+
+// `others` is a list, or NULL until one is needed.
+static int store(PyObject *layout, PyObject *value, char *base, PyObject **others) {
+    if (layout == Py_None) {
+        if (!*others && !(*others = PyList_New(0))) return -1;
+        return PyList_Append(*others, value) ? -1 : 1;
+    }
+    if ((PyObject *)Py_TYPE(value) != ITEM(layout, KIND)) return 0;
+    if (PyTuple_GET_SIZE(layout) != BRANCH_FIELDS) {
+        return store_leaf(layout, value, base + SIZE_AT(layout, START));
+    }
+    PyObject *keys = ITEM(layout, KEYS);
+    int fits = has_keys(value, keys);
+    for (Py_ssize_t index = 0; fits == 1 && index < PyTuple_GET_SIZE(keys); index++) {
+        PyObject *part = PyObject_GetItem(value, ITEM(keys, index));
+        fits = part ? store(ITEM(ITEM(layout, PARTS), index), part, base, others) : -1;
+        Py_XDECREF(part);
+    }
+    return fits;
+}
+
+// Rows.
+
+// What `freeze_info` would return for an info of this form, or None if it is of another.
+static PyObject *pack_info(PyObject *form, PyObject *info) {
+    PyObject *layout = PyObject_GetAttr(form, names.layout);
+    PyObject *schema = layout ? PyObject_GetAttr(form, names.schema) : NULL;
+    PyObject *size = schema ? PyObject_GetAttr(form, names.size) : NULL;
+    PyObject *data = size ? PyBytes_FromStringAndSize(NULL, PyLong_AsSsize_t(size)) : NULL;
+    PyObject *others = NULL, *result = NULL;
+    int fits = data ? store(layout, info, PyBytes_AS_STRING(data), &others) : -1;
+    if (fits == 1) result = PyTuple_Pack(3, record_tag, schema, data);
+    if (fits == 0) Py_INCREF(result = Py_None);
+    Py_XDECREF(others);
+    Py_XDECREF(data);
+    Py_XDECREF(size);
+    Py_XDECREF(schema);
+    Py_XDECREF(layout);
+    return result;
+}
+
+static PyObject *freeze_info(Writer *out, PyObject *runner, PyObject *info) {
+    PyObject *form = PyObject_GetAttr(runner, names.info_form), *frozen = form;
+    if (form && form != Py_None) {
+        frozen = pack_info(form, info);
+        Py_DECREF(form);
+    }
+    if (frozen != Py_None) return frozen;
+    Py_DECREF(frozen);
+    return PyObject_CallMethodObjArgs(out->object, names.freeze_info, runner, info, NULL);
+}
+
+// Returns the slot that has the observation, or -1 on an error.
+static int add_obs(Writer *out, PyObject *env, PyObject *obs) {
+    PyObject *layout = ITEM(out->slot, SLOT_LAYOUT), *others = NULL;
+    int fits = 0;
+    if (layout != Py_None) {
+        Py_buffer *memory = PyMemoryView_GET_BUFFER(ITEM(out->slot, SLOT_MEMORY));
+        Py_ssize_t width = SIZE_AT(out->slot, SLOT_WIDTH), start = PyLong_AsSsize_t(env) * width;
+        if (start < 0 || start + width > memory->len) {
+            PyErr_SetString(PyExc_IndexError, "this env has no place in the slot");
+            return -1;
+        }
+        fits = store(layout, obs, (char *)memory->buf + start, &others);
+    }
+    if (fits == 0 || (fits == 1 && others)) {
+        PyObject *carried = fits ? others : obs;
+        PyObject *none = PyObject_CallMethodObjArgs(out->object, names.carry_obs, env, carried, NULL);
+        if (!none) fits = -1;
+        Py_XDECREF(none);
+    }
+    Py_XDECREF(others);
+    return fits < 0 ? -1 : fits ? (int)SIZE_AT(out->slot, SLOT_NUMBER) : NO_SLOT;
+}
+
+// Returns 1 if `row` now has the reward, 0 if a float cannot stand for it, and -1 on an error.
+static int read_reward(PyObject *reward, Row *row) {
+    Py_ssize_t type = 0, types = PyTuple_GET_SIZE(reward_types);
+    while (type < types && ITEM(reward_types, type) != (PyObject *)Py_TYPE(reward)) type++;
+    if (type == types) return 0;
+    row->reward_type = (uint8_t)type;
+    row->reward = PyFloat_AsDouble(reward);
+    if (row->reward == -1.0 && PyErr_Occurred()) {
+        if (!PyErr_ExceptionMatches(PyExc_OverflowError)) return -1;
+        PyErr_Clear();
+        return 0;
+    }
+    return !type || fabs(row->reward) < 0x1p53;
+}
+
+static void count(Row *row, const Row *before, int reward_is_total) {
+    int flags = row->flags, ends_episode = 0;
+    row->total = before->total;
+    row->length = before->length;
+    row->steps = before->steps;
+    if (flags == WAS_RESET) {
+        row->total = 0;
+        row->length = 0;
+    } else if (flags & (REPLAYED | RAISED | CRASHED)) {
+        ends_episode = row->length && !(flags & REPLAYED || before->flags & DONE);
+    } else {
+        int goes_on = !(before->flags & DONE);
+        row->total = reward_is_total ? row->reward : (goes_on ? row->total : 0) + row->reward;
+        row->length = (goes_on ? row->length : 0) + 1;
+        row->steps++;
+        ends_episode = flags & DONE;
+    }
+    row->episodes = before->episodes + !!ends_episode;
+    if (ends_episode) row->flags |= COUNTED;
+}
+
+// Returns 0, or -1 on an error.
+static int finish_row(Writer *out, PyObject *runner, PyObject *env, Row *row) {
+    PyObject *latest = PyObject_GetAttr(runner, names.row), *packed = NULL;
+    PyObject *seconds = latest ? PyObject_GetAttr(runner, names.seconds) : NULL;
+    PyObject *is_total = seconds ? PyObject_GetAttr(runner, names.reward_is_total) : NULL;
+    if (is_total && !(PyBytes_Check(latest) && PyBytes_GET_SIZE(latest) == sizeof(Row))) {
+        PyErr_SetString(PyExc_TypeError, "a runner's row must be a packed Row");
+    } else if (is_total) {
+        Row before;
+        memcpy(&before, PyBytes_AS_STRING(latest), sizeof before);
+        count(row, &before, is_total == Py_True);
+        row->env = (uint32_t)PyLong_AsSsize_t(env);
+        row->seconds = PyFloat_AsDouble(seconds);
+        packed = PyBytes_FromStringAndSize((char *)row, sizeof *row);
+    }
+    int failed = !packed || PyDict_SetItem(out->rows, env, packed) ||
+                 PyObject_SetAttr(runner, names.row, packed);
+    Py_XDECREF(packed);
+    Py_XDECREF(is_total);
+    Py_XDECREF(seconds);
+    Py_XDECREF(latest);
+    return failed ? -1 : 0;
+}
+
+// Returns 1 if the row was added, 0 if its reward is unusual, and -1 on an error.
+static int write_row(Writer *out, PyObject *runner, PyObject *env, PyObject *obs, PyObject *reward,
+                     int flags, PyObject *info) {
+    Row row = {.flags = (uint8_t)flags};
+    int is_number = read_reward(reward, &row);
+    if (is_number != 1) return is_number;
+    PyObject *frozen_info = NULL;
+    if (PyDict_GET_SIZE(info) && !(frozen_info = freeze_info(out, runner, info))) return -1;
+    int slot = add_obs(out, env, obs);
+    row.slot = (uint8_t)slot;
+    int failed = slot < 0 || (frozen_info && PyDict_SetItem(out->infos, env, frozen_info)) ||
+                 finish_row(out, runner, env, &row);
+    Py_XDECREF(frozen_info);
+    return failed ? -1 : 1;
+}
+
+static void close_writer(Writer *out) {
+    Py_XDECREF(out->infos);
+    Py_XDECREF(out->rows);
+    Py_XDECREF(out->slot);
+}
+
+static int open_writer(Writer *out, PyObject *object) {
+    out->object = object;
+    out->slot = PyObject_GetAttr(object, names.slot);
+    out->rows = out->slot ? PyObject_GetAttr(object, names.rows) : NULL;
+    out->infos = out->rows ? PyObject_GetAttr(object, names.infos) : NULL;
+    if (!out->infos) close_writer(out);
+    return out->infos ? 0 : -1;
+}
+
+static PyObject *add_row(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    if (!has_arguments(given, 6)) return NULL;
+    PyObject *runner = args[1], *obs = args[2], *reward = args[3], *info = args[5];
+    if (!PyDict_Check(info)) return PyErr_Format(PyExc_TypeError, "an info must be a dict");
+    long flags = PyLong_AsLong(args[4]);
+    Writer out;
+    if (flags < 0 || open_writer(&out, args[0])) return NULL;
+    PyObject *env = PyObject_GetAttr(runner, names.id);
+    int added = env ? write_row(&out, runner, env, obs, reward, (int)flags, info) : -1;
+    Py_XDECREF(env);
+    close_writer(&out);
+    return added < 0 ? NULL : PyBool_FromLong(added);
+}
+
+// Stepping.
+
+static int is_false(PyObject *flag) { return flag == Py_False || flag == numpy_false; }
+
+static int add_seconds(PyObject *runner, double more) {
+    PyObject *before = PyObject_GetAttr(runner, names.seconds);
+    PyObject *after = before ? PyFloat_FromDouble(PyFloat_AsDouble(before) + more) : NULL;
+    int failed = !after || PyObject_SetAttr(runner, names.seconds, after);
+    Py_XDECREF(after);
+    Py_XDECREF(before);
+    return failed ? -1 : 0;
+}
+
+// Returns what is left to await, or None.
+static PyObject *step_plain(Writer *out, PyObject *runner, PyObject *env, PyObject *plain_env,
+                            PyObject *action) {
+    double start = now();
+    PyObject *result = PyObject_CallMethodOneArg(plain_env, names.step, action), *rest = NULL;
+    if (!result) return NULL;
+    int added = add_seconds(runner, now() - start);
+    if (!added && PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 &&
+        is_false(ITEM(result, 2)) && is_false(ITEM(result, 3)) &&
+        PyDict_CheckExact(ITEM(result, 4))) {
+        added = write_row(out, runner, env, ITEM(result, 0), ITEM(result, 1), 0, ITEM(result, 4));
+    }
+    if (added == 1) Py_INCREF(rest = Py_None);
+    if (added == 0) rest = PyObject_CallMethodObjArgs(runner, names.record, out->object, result, NULL);
+    Py_DECREF(result);
+    return rest;
+}
+
+// Returns 0, or -1 on an error.
+static int step_row(Writer *out, PyObject *runner, PyObject *action) {
+    PyObject *env = PyObject_GetAttr(runner, names.id), *rest = NULL, *waiting = NULL;
+    if (!env) return -1;
+    int failed = PyObject_SetAttr(out->object, names.env, env);
+    PyObject *plain_env = failed ? NULL : PyObject_GetAttr(runner, names.plain_env);
+    if (plain_env == Py_None) {
+        rest = PyObject_CallMethodObjArgs(runner, names.step, out->object, action, NULL);
+    } else if (plain_env) {
+        rest = step_plain(out, runner, env, plain_env, action);
+    }
+    if (rest && rest != Py_None) {
+        waiting = PyObject_GetAttr(out->object, names.waiting);
+        failed = !waiting || PyDict_SetItem(waiting, env, rest);
+    }
+    failed = failed || !rest;
+    Py_XDECREF(waiting);
+    Py_XDECREF(rest);
+    Py_XDECREF(plain_env);
+    Py_DECREF(env);
+    return failed ? -1 : 0;
+}
+
+static PyObject *step_rows(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    if (!has_arguments(given, 2)) return NULL;
+    if (!PyIter_Check(args[1])) return PyErr_Format(PyExc_TypeError, "steps must be an iterator");
+    Writer out;
+    if (open_writer(&out, args[0])) return NULL;
+    int failed = 0;
+    for (PyObject *pair; !failed && (pair = PyIter_Next(args[1]));) {
+        // Envs that are compiled themselves would never let Ctrl-C in.
+        failed = step_row(&out, ITEM(pair, 0), ITEM(pair, 1)) || PyErr_CheckSignals();
+        Py_DECREF(pair);
+    }
+    close_writer(&out);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
+// The rows' rewards; or, given a flag, which of them have it.
+static PyObject *column(const char *data, Py_ssize_t rows, int flag) {
+    PyObject *length = PyLong_FromSsize_t(rows);
+    PyObject *arguments[] = {length, flag ? bool_dtype : float_dtype};
+    PyObject *array = length ? PyObject_Vectorcall(empty_array, arguments, 2, NULL) : NULL;
+    Py_XDECREF(length);
+    Py_buffer view;
+    if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) {
+        Py_XDECREF(array);
+        return NULL;
+    }
+    for (Py_ssize_t index = 0; index < rows; index++, data += sizeof(Row)) {
+        if (flag) {
+            ((char *)view.buf)[index] = !!(data[offsetof(Row, flags)] & flag);
+        } else {
+            memcpy((double *)view.buf + index, data + offsetof(Row, reward), sizeof(double));
+        }
+    }
+    PyBuffer_Release(&view);
+    return array;
+}
+
+static PyObject *columns(PyObject *Py_UNUSED(module), PyObject *packed) {
+    char *data;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(packed, &data, &size)) return NULL;
+    const int flags[] = {0, TERMINATED, TRUNCATED};
+    PyObject *result = PyTuple_New(3);
+    for (int index = 0; result && index < 3; index++) {
+        PyObject *array = column(data, size / (Py_ssize_t)sizeof(Row), flags[index]);
+        PyTuple_SET_ITEM(result, index, array);
+        if (!array) Py_CLEAR(result);
+    }
+    return result;
+}
+
+// Signalling.
+
+static int all_are(const Py_buffer *marks, long value) {
+    _Atomic unsigned char *mark = marks->buf;
+    for (Py_ssize_t index = 0; index < marks->len; index++) {
+        if (atomic_load(mark + index) != value) return 0;
+    }
+    return 1;
+}
+
+static PyObject *publish(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    if (!has_arguments(given, 3)) return NULL;
+    Py_ssize_t index = PyLong_AsSsize_t(args[1]);
+    long value = PyLong_AsLong(args[2]);
+    Py_buffer marks;
+    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &marks, PyBUF_WRITABLE)) return NULL;
+    int is_inside = 0 <= index && index < marks.len;
+    if (is_inside) atomic_store((_Atomic unsigned char *)marks.buf + index, (unsigned char)value);
+    int result = all_are(&marks, value);
+    PyBuffer_Release(&marks);
+    return is_inside ? PyBool_FromLong(result) : PyErr_Format(PyExc_IndexError, "no such mark");
+}
+
+static int spin_until(const Py_buffer *marks, long value, int fd, double deadline) {
+    struct pollfd watched = {.fd = fd, .events = POLLIN};
+    while (!all_are(marks, value)) {
+        if (now() > deadline || (fd >= 0 && poll(&watched, 1, 0))) return 0;
+        if (all_are(marks, value)) break;
+        sched_yield();
+    }
+    return 1;
+}
+
+static PyObject *spin(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    if (!has_arguments(given, 4)) return NULL;
+    long value = PyLong_AsLong(args[1]), fd = PyLong_AsLong(args[2]);
+    double seconds = PyFloat_AsDouble(args[3]);
+    Py_buffer marks;
+    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &marks, PyBUF_SIMPLE)) return NULL;
+    int result = all_are(&marks, value);
+    if (!result && seconds > 0) {
+        Py_BEGIN_ALLOW_THREADS
+        result = spin_until(&marks, value, (int)fd, now() + seconds);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&marks);
+    return PyBool_FromLong(result);
+}
+
+// The module.
+
+#define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {
+    FAST(step_rows), FAST(add_row), FAST(publish), FAST(spin),
+    {"columns", columns, METH_O, NULL}, {NULL, NULL, 0, NULL},
+};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "remoteobj._step.loop_c", .m_size = -1, .m_methods = methods,
+};
+
+static PyObject *import(const char *module_name, const char *name) {
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return value;
+}
+
+PyMODINIT_FUNC PyInit_loop_c(void) {
+#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
+    NAMES(INTERN)
+    int has_all = (ndarray = import("numpy", "ndarray")) &&
+                  (empty_array = import("numpy", "empty")) &&
+                  (numpy_false = import("numpy", "False_")) &&
+                  (float_dtype = import("remoteobj._step.rows", "FLOAT")) &&
+                  (bool_dtype = import("remoteobj._step.rows", "BOOL")) &&
+                  (reward_types = import("remoteobj._step.rows", "REWARD_TYPES")) &&
+                  (record_tag = import("remoteobj._step.frozen", "RECORD"));
+    return has_all ? PyModule_Create(&definition) : NULL;
+}

@@ -1,0 +1,61 @@
+"""One write that wakes all of a batch's workers, and one that wakes their caller. Linux only.
+
+A bell says only that it is worth looking at shared memory, so a stale or repeated ring is harmless.
+"""
+
+import os
+import select
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from io import FileIO
+from typing import Any, ClassVar
+
+from remoteobj._wire.poll import LONG_SPIN, Spinner
+
+_ONE = (1).to_bytes(8, sys.byteorder)
+
+
+class Bell:
+    """Two eventfds. Sent to a worker, it arrives as the one that it inherited."""
+
+    inherited: ClassVar["Bell | None"] = None
+
+    def __init__(self, has_enough_cores: bool, fds: Sequence[int] = ()) -> None:
+        self._spin_seconds = LONG_SPIN if has_enough_cores else 0
+        new = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
+        with ExitStack() as opened:
+            # As files, which raise once closed, where a bare number might have been reused.
+            files = (FileIO(fd, "r+", closefd=not fds) for fd in fds or new)
+            self._workers, self._caller = map(opened.enter_context, files)
+            opened.pop_all()
+        self.wake_workers = partial(self._workers.write, _ONE)
+        self.wake_caller = partial(self._caller.write, _ONE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Bell, "inherited")
+
+    def fds(self) -> list[int]:
+        return [self._workers.fileno(), self._caller.fileno()]
+
+    def new_spinner(self) -> Spinner:
+        return Spinner(self._spin_seconds)
+
+    def sleep_in_caller(self, seconds: float) -> None:
+        with suppress(ValueError):  # Another thread has closed it.
+            watched = select.poll()
+            watched.register(self._caller, select.POLLIN)
+            watched.poll(seconds * 1000)
+            self._caller.read(8)
+
+    def watch_in_worker(self, other_fd: int) -> "select.epoll":
+        """Edge-triggered, so that each worker hears each ring, and none need read it."""
+        watched = select.epoll()
+        watched.register(self._workers, select.EPOLLIN | select.EPOLLET)
+        watched.register(other_fd, select.EPOLLIN)
+        return watched
+
+    def close(self) -> None:
+        self._workers.close()
+        self._caller.close()

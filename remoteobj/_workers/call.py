@@ -1,0 +1,89 @@
+"""`Call`: one command to a worker, and its outcome.
+
+NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
+ ^────────┘ if the worker is recycled before it runs the command
+"""
+
+import traceback
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from remoteobj._host.verbs import Arguments, Verb, describe
+from remoteobj._wire.serialize import Packet, dumps
+
+if TYPE_CHECKING:
+    from remoteobj._workers.worker import Worker
+
+
+class CallState(Enum):
+    NEW = auto()  # Not yet sent: it may be waiting in the worker's queue.
+    SENT = auto()
+    DONE = auto()
+    FAILED = auto()  # The command raised, or could not be pickled.
+    CANCELLED = auto()
+    LOST = auto()  # Its worker ended first, or could not start.
+
+
+NEW, SENT, DONE, FAILED, CANCELLED, LOST = CallState  # Looking a member up is slow.
+NO_ARGUMENTS: Arguments = (), {}
+
+
+class Call:
+    state = NEW
+    done = False  # It is past SENT.
+    value: Any = None
+    error: Exception | None = None
+
+    connection: Any = None  # The last that it was sent on,
+    id = 0  # and its number there.
+    target = 0  # The number of a kept object to run it on, in place of the worker's own.
+    keep = 0  # The number by which its result is kept in the worker, if it is.
+    time_limit: float | None = None  # Overrides the worker's timeout.
+    encode: Callable[[Any], Packet] = staticmethod(dumps)
+    # Turns the reply into the value, or into a `Failure`. Runs in command order as replies arrive,
+    # whether or not anybody still waits, and again if it is interrupted.
+    on_reply: Callable[[Any, Any], Any] | None = None
+    can_cancel = True
+    logs_if_unread = True
+    wakers: tuple[Callable[[], None], ...] = ()
+    _unread_key: object = None
+
+    def __init__(
+        self, worker: "Worker", verb: Verb, path: str = "", arguments: Any = NO_ARGUMENTS
+    ) -> None:
+        """Whoever clears `arguments` once it is sent gives up sending it to another process."""
+        self.worker, self.verb, self.path, self.arguments = worker, verb, path, arguments
+
+    def __str__(self) -> str:
+        return describe(self.verb, self.path)
+
+    def succeed(self, value: Any) -> None:
+        self.value, self.state, self.done = value, DONE, True
+        for wake in self.wakers:
+            wake()
+
+    def fail(self, error: Exception, state: CallState = FAILED) -> None:
+        if self.logs_if_unread:
+            # As text: a traceback leads to the user's frames, and would keep their proxy alive.
+            report = "".join(traceback.format_exception(error)).rstrip()
+            key = self._unread_key = self._unread_key or object()
+            self.worker.unread_errors[key] = f"{self} failed and nobody collected it:\n{report}"
+        self.error, self.state, self.done = error, state, True
+        for wake in self.wakers:
+            wake()
+
+    def collect(self) -> Any:
+        if self.error is None:
+            return self.value
+        self.mark_read()
+        raise self.error
+
+    def mark_read(self) -> None:
+        self.worker.unread_errors.pop(self._unread_key, None)
+
+
+def quiet(call: Call) -> Call:
+    """`call`, whose failure is not logged: it is raised by other means, or matters to nobody."""
+    call.logs_if_unread = False
+    return call

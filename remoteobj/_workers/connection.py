@@ -1,0 +1,136 @@
+"""`Connection`: the line to one process, which answers calls in the order sent.
+
+                    ┌── close ──> FINISHING ── 2 s ──> INTERRUPTED ── 3 s ───┐
+                    │                 └── its commands end ──┬──┘            v
+    STARTING ──> RUNNING                                  CLOSING ─ 60 s ─> KILLING ──> GONE
+                    └── a command passes its time limit ─────────────────────┘
+
+A process that ends by itself is GONE from any state. Only a `Worker` uses this, under its lock.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from remoteobj._backends.base import ExitInfo
+from remoteobj._errors import ClosedError
+from remoteobj._host.host import Host, running
+from remoteobj._wire.exceptions import Failure
+from remoteobj._workers.call import FAILED, LOST, Call, quiet
+
+
+class State(Enum):
+    STARTING = auto()
+    RUNNING = auto()
+    FINISHING = auto()  # Told to close, behind commands that it has yet to finish.
+    INTERRUPTED = auto()
+    CLOSING = auto()  # In the object's own `close`, or exiting.
+    KILLING = auto()
+    GONE = auto()
+
+
+@dataclass(frozen=True)
+class Label:
+    """How error messages speak of a worker."""
+
+    name: str
+    ids: Sequence[int]
+    advice: str
+
+
+class Connection(ABC):
+    def __init__(self, label: Label) -> None:
+        self.label, self.state = label, State.STARTING
+        self.pid: int | None = None
+        self.class_name = ""  # Its object's, once that is built.
+        self.pending: deque[Call] = deque()
+        self.ending: Call | None = None  # Once told to close: done when it is GONE.
+        self.exit: ExitInfo | None = None  # Once it is GONE.
+        self.first_loss = ""  # The error message of the first call that was lost with it.
+
+    @abstractmethod
+    def send(self, call: Call) -> bool:
+        """Return whether it should be polled now. All that goes wrong is reported by `call`."""
+
+    def poll(self) -> bool:
+        """Read once without blocking, and finish calls. Return whether anything moved."""
+        return False
+
+    def cancel(self, call: Call) -> None:
+        """Make a pending call CANCELLED, if it is not too late."""
+
+    def close(self, worker: Any, timeout: float | None = None) -> Call:
+        """Have the object closed and the process ended, and return `ending`."""
+        if self.ending is None:
+            while self.poll():  # A process that is already dead fails its commands as such.
+                pass
+            close, ending = Call(worker, "close", "close"), quiet(Call(worker, "close", "close"))
+            close.logs_if_unread = self.exit is None
+            # A closed host answers nothing more, so the second is done when the process is gone.
+            self.send(close)
+            self.send(ending)
+            self.ending = ending
+        return self.ending
+
+    def kill(self) -> None:
+        """See `Transport.kill`."""
+
+    def disown(self, reason: str = "") -> None:
+        """Stop using the process. Its unanswered and future calls fail with `ClosedError`."""
+        self.exit = self.exit or ExitInfo("was closed", reason=reason, is_intended=True)
+        self.state = State.GONE
+        self.poll()
+
+    def note_built(self, pid: int, class_name: str) -> None:
+        self.pid, self.class_name = pid, class_name
+        if self.state is State.STARTING:
+            self.state = State.RUNNING
+
+    def lose(self, call: Call) -> None:
+        error = self._error_for(call)
+        self.first_loss = self.first_loss or str(error)
+        call.logs_if_unread &= self.ending is None
+        call.connection = self
+        call.fail(error, LOST)
+
+    def _finish(self, call: Call, result: Any) -> None:
+        if type(result) is not Failure:
+            call.succeed(result)
+        else:
+            call.fail(result.error, LOST if call.verb in ("build", "setup") else FAILED)
+
+    def _error_for(self, call: Call) -> Exception:
+        reason = self.exit.reason if self.exit and self.exit.is_intended else ""
+        return ClosedError(reason or f"the worker was closed before {call} finished")
+
+
+class LocalConnection(Connection):
+    """To the caller's own process: runs each command at once, by reference."""
+
+    def __init__(self, label: Label) -> None:
+        super().__init__(label)
+        self.host = Host()
+
+    def send(self, call: Call) -> bool:
+        if self.exit is not None:
+            self.lose(call)
+            return False
+        outer, (args, kwargs) = running.host, call.arguments
+        try:
+            running.host = self.host
+            result = self.host.execute(call.verb, call.path, args, kwargs, call.target, call.keep)
+        finally:
+            running.host = outer
+        self.deliver(call, result)
+        if self.host.finished:
+            self.disown()
+        return False
+
+    def deliver(self, call: Call, result: Any) -> None:
+        call.connection = self
+        if call.on_reply and type(result) is not Failure:
+            result = call.on_reply(call, result)
+        self._finish(call, result)

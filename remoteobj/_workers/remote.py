@@ -1,0 +1,273 @@
+"""A connection to another process: matches replies to calls by id, and keeps their time limits.
+
+There is no thread behind it. Whoever waits calls `poll`, which finishes everybody's calls.
+An interrupted `poll` is completed by the next one, so each step of it can be repeated.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from remoteobj._backends.base import Transport
+from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
+from remoteobj._host.host import CLOSING_ID
+from remoteobj._host.log_capture import LoggerSettings, Noticed
+from remoteobj._wire.exceptions import Failure, add_note
+from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, loads, serialization_error
+from remoteobj._workers.call import CANCELLED, SENT, Call, quiet
+from remoteobj._workers.connection import Connection, Label, State
+from remoteobj._workers.log_replay import current_settings, logger_settings, replay
+
+log = logging.getLogger("remoteobj")
+
+# How long each state of a closing may last: see `connection.py`.
+_FINISH_SECONDS, _INTERRUPT_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 60.0, 1.0
+_CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
+_QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
+_UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
+_KILLING = State.KILLING
+
+
+def suggest_references(error: Exception, call: Call) -> None:
+    ways = "loop over a method of obj" if call.verb == "next" else "use ref(), stream() or obj"
+    advice = f"To leave it in the worker, {ways}"
+    error.args = (f"{str(error).rstrip('.')}. {advice}",)
+
+
+class RemoteConnection(Connection):
+    def __init__(
+        self,
+        label: Label,
+        transport: Transport,
+        timeout: float,
+        slow_start_advice: Callable[[], str],
+    ) -> None:
+        super().__init__(label)
+        self.transport = transport
+        self.logger_settings: LoggerSettings = {}  # As the process knows them.
+        self._timeout, self._slow_start_advice = timeout, slow_start_advice
+        # The oldest command has been running since then at the latest. The clock restarts
+        # whenever bytes move, so time that the caller spends elsewhere is never held against it.
+        self._since = self._checked = self._signalled = monotonic()
+        self._state_ends, self._close_seconds = math.inf, _CLOSE_SECONDS
+        self._overdue = ""  # Once killed for passing a time limit: the message for that call.
+        self._reason = ""  # Why the process is ending, if we know better than its transport.
+        self._fatal_id: int | None = None  # The call during which it ended.
+        self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
+
+    def send(self, call: Call) -> bool:
+        settings = None if self.logger_settings is current_settings() else logger_settings()
+        try:
+            command = call.verb, call.path, call.arguments, settings, call.target, call.keep
+            packet = call.encode(command)
+        except PICKLING_ERRORS as error:
+            call.fail(serialization_error(f"pickle the arguments of {call}", error))
+            return False
+        if self.exit is not None:
+            self.lose(call)
+            return False
+        transport, pending = self.transport, self.pending
+        call_id = transport.last_sent + 1
+        try:
+            if not pending:
+                self._since = monotonic()
+            transport.send(call_id, packet)
+            if settings:
+                self.logger_settings = settings
+        finally:
+            if transport.last_sent == call_id:
+                call.state, call.connection, call.id = SENT, self, call_id
+                pending.append(call)
+        return bool(transport.backlog) or len(pending) > _UNREAD_REPLIES
+
+    def poll(self) -> bool:
+        moved = False
+        if self.exit is None:
+            try:
+                if moved := self.transport.exchange(self._deliver):
+                    self._since = monotonic()
+                elif monotonic() > self._since + _QUIET_SECONDS:
+                    self._check_silence()
+                if self._state_ends != math.inf:
+                    self._check_state()
+            except EOFError:
+                self._note_exit()
+        if self.exit is not None:
+            self._lose_pending()
+        return moved
+
+    def next_deadline(self) -> float:
+        """When `poll` must be called even if the pipes stay silent."""
+        if not self.pending:
+            return math.inf
+        check = max(self._since, self._checked) + _CHECK_SECONDS
+        return min(self._time_limit_ends(), self._state_ends, check, monotonic() + self._timeout)
+
+    def cancel(self, call: Call) -> None:
+        if self.exit is None and self.ending is None:
+            self.transport.cancel(call.id, partial(self._mark_cancelled, call))
+
+    def close(self, worker: Any, timeout: float | None = None) -> Call:
+        ending = super().close(worker)
+        if timeout is not None:
+            self._close_seconds = timeout
+            if self.state is State.CLOSING:
+                self._state_ends = monotonic() + timeout
+        if self.state in (State.STARTING, State.RUNNING):
+            self._enter(State.FINISHING, _FINISH_SECONDS)
+            self._note_if_closing()
+        return ending
+
+    def kill(self) -> None:
+        if self.exit is None:
+            self.transport.kill()
+
+    def _mark_cancelled(self, call: Call) -> bool:
+        """Finish `call` unless its reply has come. It stays pending until the worker is past it."""
+        while self.poll():
+            pass
+        if call.done:
+            return False
+        self._signalled = monotonic()
+        quiet(call).fail(CallCancelled(f"{call} was cancelled"), CANCELLED)
+        return bool(self.pending) and self.pending[0] is call
+
+    def _deliver(self, call_id: int, packet: Packet) -> None:
+        pending = self.pending
+        if not pending or pending[0].id != call_id or self.state is _KILLING:
+            if call_id == CLOSING_ID and self.state is State.INTERRUPTED:
+                self._enter(State.CLOSING, self._close_seconds)
+            return
+        call = pending[0]
+        if not call.done or call.state is CANCELLED:  # It may have had effects.
+            try:
+                result = loads(packet)
+            except PICKLING_ERRORS as error:
+                result = Failure(error, "unpickle the result")
+            if type(result) is Noticed:
+                self._replay([*self.transport.take_notices(), *result.notices])
+                result = result.result
+            if type(result) is Failure:
+                self._explain(call, result)
+            elif call.on_reply:
+                result = call.on_reply(call, result)
+                if pending is not self.pending:  # The worker has taken its calls back.
+                    return
+            if self._warning_error is not None:
+                result = result if type(result) is Failure else Failure(self._warning_error)
+                self._warning_error = None
+            if not call.done:
+                self._finish(call, result)
+        if len(pending) > 1:
+            self._since = monotonic()
+        pending.popleft()
+
+    def _replay(self, notices: Iterable[bytes]) -> None:
+        for notice in notices:
+            try:
+                replay(notice, self.label.name if self.label.ids else "")
+            except Exception as error:
+                self._warning_error = self._warning_error or error
+
+    def _explain(self, call: Call, failure: Failure) -> None:
+        add_note(failure.error, f"Raised by {self._name()} during {call}.")
+        if call.verb in ("build", "setup"):
+            self._reason = f"its start-up raised {failure.error!r}"
+            if failure.attempt:  # The host cannot know which command that was.
+                self.transport.interrupt()
+        if failure.attempt:
+            self.logger_settings = {}  # They may have been in the message that failed.
+            failure.error = serialization_error(f"{failure.attempt} of {call}", failure.error)
+        if failure.attempt == "pickle the result":
+            suggest_references(failure.error, call)
+
+    def _enter(self, state: State, seconds: float) -> None:
+        self.state, self._state_ends = state, monotonic() + seconds
+
+    def _note_if_closing(self) -> None:
+        is_past_commands = not self.pending or self.pending[0].verb == "close"
+        if is_past_commands and self.state in (State.FINISHING, State.INTERRUPTED):
+            self._enter(State.CLOSING, self._close_seconds)
+
+    def _check_state(self) -> None:
+        self._note_if_closing()
+        if monotonic() < self._state_ends:
+            return
+        if self.state is State.FINISHING:
+            self.transport.interrupt()
+            self._enter(State.INTERRUPTED, _INTERRUPT_SECONDS)
+        elif self.state is State.KILLING:
+            self.transport.kill()
+            raise EOFError
+        elif not self.transport.has_ended():
+            log.warning("%s did not close in time and was killed", self.label.name)
+            self.transport.kill()
+            self._enter(State.KILLING, _KILL_SECONDS)
+
+    def _time_limit_ends(self) -> float:
+        call = self.pending[0]
+        if call.verb == "close" or self.state is State.KILLING:
+            return math.inf
+        return self._since + (call.time_limit or self._timeout)
+
+    def _check_silence(self) -> None:
+        self._checked = monotonic()
+        self._replay(self.transport.take_notices())
+        if self.transport.has_ended():
+            if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
+                raise EOFError
+        elif self.pending and self._checked >= self._time_limit_ends():
+            self._since += self.transport.paused_seconds(self._since)
+            if self._checked >= self._time_limit_ends():
+                self._time_out(self.pending[0])
+        elif (
+            self.pending
+            and self.pending[0].state is CANCELLED
+            and self._checked > self._signalled + _CHECK_SECONDS
+        ):
+            # A signal that comes just before a blocking system call does not interrupt that call.
+            self._signalled = self._checked
+            self.transport.cancel(
+                self.pending[0].id, lambda: not self.transport.exchange(self._deliver)
+            )
+
+    def _time_out(self, call: Call) -> None:
+        advice = self._slow_start_advice() if call.verb == "build" else self.label.advice
+        limit = call.time_limit or self._timeout
+        message = f"{self._name()} did not finish {call} within {limit:g} s and was killed."
+        self._reason = f"{call} had passed its time limit"
+        self._overdue = f"{message} {advice}".rstrip()
+        self._enter(State.KILLING, _KILL_SECONDS)
+        self.transport.abort()
+
+    def _note_exit(self) -> None:
+        self._replay(self.transport.take_notices())
+        self._fatal_id = self.pending[0].id if self.pending else None
+        self.exit, self.state = self.transport.exit_info(), State.GONE
+
+    def _lose_pending(self) -> None:
+        while self.pending:
+            if not self.pending[0].done:
+                self.lose(self.pending[0])
+            self.pending.popleft()
+        self.transport.release()
+
+    def _error_for(self, call: Call) -> Exception:
+        if (exit := self.exit) is None:
+            return super()._error_for(call)
+        was_running = call.connection is self and call.id == self._fatal_id
+        stack = f"\nIts Python stack was:\n{exit.stack}" if exit.stack else ""
+        if self._overdue and was_running:
+            return CallTimeout(self._overdue + stack)
+        if self.ending or exit.is_intended:
+            return super()._error_for(call)
+        when, reason = "during" if was_running else "before", self._reason or exit.reason
+        message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
+        message = f"{message} {self.label.advice}".rstrip() + stack
+        return WorkerDied(message, exit.exitcode, self.label.ids)
+
+    def _name(self) -> str:
+        return f"{self.label.name} (pid {self.pid})" if self.pid else self.label.name
