@@ -48,7 +48,7 @@ class DropInBatch(AsyncBatch):
         super().__init__(*args, backend=backend, **options)
 
     def start_step(self, actions: Any) -> Started[Step]:
-        return Started(self._scheduler.stepper.step(self._selection, actions))
+        return Started(self._scheduler.stepper.stepping(self._selection, actions))
 
     def start_reset(self, ids: Sequence[int], seeds: Sequence[Any], options: Any) -> Started[Reset]:
         return Started(self[ids]._reset(seeds, options, keep_options=False))

@@ -48,7 +48,7 @@ class Batch(Unique):
 
     def step(self, actions: Any) -> Step:
         """Take one action in each env."""
-        return drive(self._scheduler.stepper.step(self._selection, actions))
+        return self._scheduler.stepper.step(self._selection, actions)
 
     def send(self, actions: Any, ids: Any = None) -> None:
         """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
@@ -108,7 +108,7 @@ class Batch(Unique):
 
     async def astep(self, actions: Any) -> Step:
         """`step`, without blocking the event loop. If cancelled, the step still happens."""
-        return await aio.drive(self._scheduler.stepper.step(self._selection, actions))
+        return await aio.drive(self._scheduler.stepper.stepping(self._selection, actions))
 
     async def arecv(self, count: int | None = None, timeout: float | None = None) -> Step:
         """`recv`, without blocking the event loop. If cancelled, it consumes nothing."""

@@ -18,10 +18,12 @@ from remoteobj._batch.latest import Latest
 from remoteobj._batch.pending import PendingStep, Slots
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
 from remoteobj._envs.shard import EnvShard
+from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import running
 from remoteobj._step.frozen import thaw
 from remoteobj._step.loop import publish, spin
-from remoteobj._step.rows import ROW, Rows, join, rows_from
+from remoteobj._step.obs_buffer import NO_SLOT
+from remoteobj._step.rows import ROW, Rows, rows_from
 from remoteobj._step.table import ASK, TURNS, Invitation, Table
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.exceptions import Failure
@@ -33,7 +35,8 @@ from remoteobj._workers.worker import reentry_error
 
 # A step that takes longer is handed over, for only calls notice deaths and time limits.
 _PATIENCE_SECONDS = 0.05
-_NO_ROWS = join([])
+_NONE: dict[int, Any] = {}  # In place of a writer's empty dict, which its next step may fill.
+_NOTHING = RowWriter(False)  # The outcome of the caller's share, if it has none.
 
 
 class _State(Enum):
@@ -53,17 +56,22 @@ class Lockstep:
     ) -> None:
         self._group, self._mutex, self._shards = group, group.mutex, shards
         self._latest, self._slots = latest, slots
-        self._state, self._step = UNSETTLED, cast(PendingStep, None)
+        self._state, self._step = UNSETTLED, PendingStep(cast(Any, None))
+        self._step.is_wanted = False
+        self._slot = self._next_slot = NO_SLOT
+        self._row_parts: list[memoryview] = []
         self._own = None if shards[0].worker.is_remote else shards[0]  # The caller's share.
-        self._own_lock, self._own_count = shards[0].worker.mutex.lock, 0
+        self._own_lock, self._own_envs = (
+            shards[0].worker.mutex.lock,
+            slice(len(self._own.ids) if self._own else 0),
+        )
+        self._own_shard: EnvShard | None = None
         self._seated = shards[1:] if self._own else shards
         self._patience = min(_PATIENCE_SECONDS, group.timeout / 10)
         self.table: Table | None = None
         if group.launcher and (bell := group.launcher.bell) and group.memory:
             with suppress(OSError):  # With no room to map it, messages carry everything.
                 self._invite(Table(group.memory, len(latest.ids), len(self._seated)), bell)
-        if self._own:
-            self._own_count = len(self._own.ids)
         for shard in shards:
             shard.worker.before_command = weakly(self.unsettle)
 
@@ -84,86 +92,87 @@ class Lockstep:
                     raise reentry_error()
                 if (
                     self._state is not SETTLED
+                    or self._step.is_wanted
                     or self._logger_settings is not current_settings()
-                    or any(self._dropped)
-                ) and not self._settle():
+                    or (self._dropped and any(self._dropped))
+                ) and not self._settle(step):
                     return False
                 try:
-                    mutex.is_busy = True
-                    slot = self._slots.claim(step)
-                    if table and not table.write_order(actions, slot):
-                        return False
-                    step.turn = turn = (table.turn[0] + 1) % TURNS if table else 0
-                    self._state, self._step = OPEN, step
+                    mutex.is_busy, slot = True, self._slot
                     if table:
-                        publish(table.turn, 0, turn)
+                        if not table.write_order(actions, slot):
+                            return False
+                        step.turn = (table.turn[0] + 1) % TURNS
+                    self._state, self._step, self._slots.of_whole = OPEN, step, step
+                    if table:
+                        publish(table.turn, 0, step.turn)
                         self._bell.wake_workers()
                 finally:
                     mutex.is_busy = False
-            if self._own:
-                self._step_own(step, actions[: self._own_count], slot)
+            if own := self._own_shard:
+                try:
+                    if type(actions) is list:
+                        actions = self._thaw(actions[self._own_envs])
+                    elif actions.ndim > 1:  # An env may keep its row.
+                        actions = actions[self._own_envs].copy()
+                    step.own_outcome = own.take_step(actions, slot)
+                except Exception as error:
+                    step.own_outcome = Failure(error)
+                if step.calls is not None:  # Handed over meanwhile, without this part.
+                    self._hand_over(step)
         return True
 
-    def _step_own(self, step: PendingStep, actions: Any, slot: int) -> None:
-        host, outer = self._own_host, running.host
+    def _thaw(self, actions: list[Any]) -> Any:
+        """As in a command, where references stand for their objects."""
+        outer = running.host
         try:
-            running.host = host
-            actions = thaw(actions) if type(actions) is list else actions.copy()
-            step.own_answer = cast(EnvShard, host.obj).step_all(actions, slot)
-        except Exception as error:
-            step.own_answer = Failure(error)
+            running.host = cast(LocalConnection, self._shards[0].worker.connection).host
+            return thaw(actions)
         finally:
             running.host = outer
-        if step.calls is not None:  # Handed over meanwhile, without this part.
-            self._hand_over(step)
 
     def wait(self, give_up: float) -> None:
         """A short wait for the workers."""
         table, turn = self.table, self._step.turn
         if table is None or self._spinner.run(spin, table.marks, turn, -1):
             return
-        deadline = min(give_up, monotonic() + self._patience)
-        while (seconds := deadline - monotonic()) > 0 and self._state is OPEN:
-            self._bell.sleep_in_caller(seconds)
+        deadline = min(give_up, (now := monotonic()) + self._patience)
+        while now < deadline and self._state is OPEN:
+            self._bell.sleep_in_caller(deadline - now)
             if spin(table.marks, turn, -1, 0.0):
                 return
+            now = monotonic()
 
     def end(self, step: PendingStep) -> Rows | None:
         """The step's rows; or else hand it over, so that it has `calls`."""
-        mutex = self._mutex
+        mutex, table, own = self._mutex, self.table, step.own_outcome or _NOTHING
         with mutex.lock:
             try:
                 mutex.is_busy = True
-                if step.calls is None and (rows := self._read(step)):
-                    self._latest.note(rows)
-                    self._state = SETTLED
-                    return rows
+                if (
+                    step.calls is None
+                    and type(own) is RowWriter
+                    and not own.needs_report
+                    and (not table or spin(table.marks, step.turn, -1, 0.0))
+                ):
+                    ids, data = self._latest.ids, b"".join(self._row_parts)
+                    rows: Rows | None = rows_from(
+                        (ids, data, own.obs or _NONE, own.infos or _NONE, own.extras or _NONE)
+                    )
+                    if table and table.mail_sizes.tobytes() != self._no_mail:
+                        rows = _with_mail(cast(Rows, rows), table)
+                    if rows:
+                        self._latest.note(rows)
+                        self._state, self._slot, self._next_slot = (
+                            SETTLED,
+                            self._next_slot,
+                            self._slot,
+                        )
+                        return rows
             finally:
                 mutex.is_busy = False
             self._hand_over(step)
         return None
-
-    def _read(self, step: PendingStep) -> Rows | None:
-        own, table = step.own_answer or _NO_ROWS, self.table
-        if type(own) is not Rows:
-            return None
-        if table is None:
-            return own
-        if not spin(table.marks, step.turn, -1, 0.0):
-            return None
-        _, data, obs, infos, extras = own
-        if table.mail_sizes.tobytes() != self._no_mail:
-            obs, infos, extras = obs.copy(), infos.copy(), extras.copy()
-            for seat, size in enumerate(table.mail_sizes.tolist()):
-                if size == ASK:
-                    return None
-                if size:
-                    more_obs, more_infos, more_extras = table.read_mail(seat, size)
-                    obs |= more_obs
-                    infos |= more_infos
-                    extras |= more_extras
-        data += table.rows[self._own_count * ROW.size :]
-        return rows_from((self._latest.ids, data, obs, infos, extras))
 
     def unsettle(self) -> None:
         """Must come before any command to a worker, which may not overtake an open step."""
@@ -182,13 +191,13 @@ class Lockstep:
         yield from until_done(step.calls or [], monotonic() + self._patience)
 
     def release(self) -> None:
-        self.table = None
+        self.table, self._row_parts = None, []
         for shard in self._shards:
             shard.invitation = None
 
-    def _settle(self) -> bool:
+    def _settle(self, step: PendingStep) -> bool:
         self.unsettle()
-        if self._group.closed or (self._seated and not self.table):
+        if self._group.closed or self._step.is_wanted or (self._seated and not self.table):
             return False
         settings = current_settings()
         for shard in self._shards:
@@ -202,8 +211,14 @@ class Lockstep:
             if worker.is_remote and connection.logger_settings is not settings:
                 return False
             shard.deciding.clear()
+        # Once all latest results are in one slot, it and any other can take turns.
+        if (slot := self._slots.claim(step)) == NO_SLOT and self._slots.are_there():
+            return False
+        self._slot, self._next_slot = slot, slot if slot == NO_SLOT else slot ^ 1
+        self._row_parts = [self.table.rows[self._own_envs.stop * ROW.size :]] if self.table else []
         if self._own:
-            self._own_host = cast(LocalConnection, self._own.worker.connection).host
+            self._own_shard = shard = cast(LocalConnection, self._own.worker.connection).host.obj
+            self._row_parts.insert(0, shard.rows)
         # These two must travel with the next command.
         self._logger_settings = settings
         self._dropped = [shard.worker.dropped for shard in self._shards if shard.worker.referenced]
@@ -226,9 +241,27 @@ class Lockstep:
                 for call in step.calls:
                     if call.shard is not own and call.connection is None:
                         call.worker.connection.send(call)
-                    elif call.shard is own and step.own_answer and not call.done:
-                        cast(LocalConnection, call.worker.connection).deliver(call, step.own_answer)
+                    elif call.shard is own and (answer := step.own_outcome) and not call.done:
+                        connection = cast(LocalConnection, call.worker.connection)
+                        if type(answer) is RowWriter:
+                            answer = connection.host.obj.answer_step(answer)
+                        connection.deliver(call, answer)
                 if step is self._step:
                     self._state = UNSETTLED
             finally:
                 mutex.is_busy = False
+
+
+def _with_mail(rows: Rows, table: Table) -> Rows | None:
+    """`None` if a worker has asked for a message."""
+    ids, data, obs, infos, extras = rows
+    obs, infos, extras = obs.copy(), infos.copy(), extras.copy()
+    for seat, size in enumerate(table.mail_sizes.tolist()):
+        if size == ASK:
+            return None
+        if size:
+            more_obs, more_infos, more_extras = table.read_mail(seat, size)
+            obs |= more_obs
+            infos |= more_infos
+            extras |= more_extras
+    return rows_from((ids, data, obs, infos, extras))

@@ -13,7 +13,7 @@ class PendingStep:
     calls: list[ShardCall] | None = None  # One for each shard, unless it is at the table.
     is_wanted = True  # Somebody is yet to read its result.
     turn = 0  # For these two, see `lockstep.py`.
-    own_answer: Any = None
+    own_outcome: Any = None
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -31,24 +31,24 @@ class Slots:
 
     def __init__(self, reader: Reader, whole: Selection) -> None:
         self._reader, self._whole, self._latest = reader, whole, reader.latest.slots
-        self._of_whole: PendingStep | None = None
+        self.of_whole: PendingStep | None = None
         self._of_env: dict[int, PendingStep] = {}
 
     def claim(self, step: PendingStep) -> int:
         """For use under the group's lock."""
         if (buffer := self._reader.buffer) is None:
             return NO_SLOT
-        earlier = self._of_whole
+        earlier = self.of_whole
         if earlier and earlier is not step:
-            if (earlier.is_wanted or earlier.calls) and earlier.needs_its_slot():
+            if earlier.needs_its_slot():
                 return NO_SLOT
-            self._of_whole = None
+            self.of_whole = None
         if step.selection is self._whole:
             if self._of_env:
                 if any(each.needs_its_slot() for each in set(self._of_env.values())):
                     return NO_SLOT
                 self._of_env = {}
-            self._of_whole, held = step, self._latest
+            self.of_whole, held = step, self._latest
         else:
             ids = step.selection.ids
             if any(each and each.needs_its_slot() for each in set(map(self._of_env.get, ids))):
@@ -60,8 +60,5 @@ class Slots:
                 return slot
         return NO_SLOT
 
-    def release(self, step: PendingStep) -> None:
-        """Let go of a step that is over, and so of its results."""
-        step.is_wanted = False
-        if step.calls and not step.needs_its_slot():
-            step.calls = []
+    def are_there(self) -> bool:
+        return self._reader.buffer is not None

@@ -6,6 +6,7 @@ Everything that waits is an `Operation`, so the blocking and the async methods s
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from remoteobj._host.verbs import Arguments, Verb, describe
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.messages import EnvCommand, ResetArguments
 from remoteobj._step.rows import join
+from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.wait import Operation, drive, until_done
@@ -93,7 +95,13 @@ class Scheduler:
         for env, own in zip(selection.ids, options, strict=True):
             self.shard_of[env].journals[env].kept_options = own if keep else None
         calls = self._submit(selection, "reset", list(map(ResetArguments, seeds, options)), keep)
-        yield from self._gather_seeded(selection, seeds, calls)
+        try:
+            yield from self._gather_seeded(selection, seeds, calls)
+        except GeneratorExit:  # Given up, so the envs of a new worker need not be spent on it.
+            for call in (call for call in calls if call.state is NEW):
+                with suppress(RuntimeError):
+                    call.worker.cancel(call)
+            raise
         return self.reader.make_reset(rows_of(selection, calls))
 
     def seed(self, selection: Selection, seeds: list[int | None]) -> Operation[None]:

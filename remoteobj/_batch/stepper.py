@@ -1,6 +1,7 @@
 """A step, from the user's actions to their `Step`: by the table if it can, or else by messages."""
 
 import marshal
+import math
 from enum import Enum, auto
 from typing import Any
 
@@ -16,9 +17,9 @@ from remoteobj._batch.reader import Reader
 from remoteobj._batch.results import Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
-from remoteobj._step.frozen import freeze_array, is_numeric
+from remoteobj._step.frozen import ARRAY_CODES, freeze_array
 from remoteobj._workers.group import WorkerGroup
-from remoteobj._workers.wait import Operation, until_done
+from remoteobj._workers.wait import Operation, drive, until_done
 
 _NDARRAY = np.ndarray
 
@@ -51,43 +52,59 @@ class Stepper:
         self._slots = Slots(reader, whole)
         self.lockstep = Lockstep(group, shards, reader.latest, self._slots)
 
-    def step(self, selection: Selection, actions: Any) -> Operation[Step]:
-        actions, lockstep = self._normalise(selection, actions), self.lockstep
-        step, is_whole = PendingStep(selection), selection is self._whole
+    def step(self, selection: Selection, actions: Any) -> Step:
+        """`stepping`, for a caller that blocks. A generator would slow a small step by a tenth."""
+        step, lockstep = PendingStep(selection), self.lockstep
+        actions = self._prepare(selection, actions)
         try:
-            if is_whole:
-                self._advisor.before_step()
-            if is_whole and lockstep.begin(step, actions):
+            if selection is self._whole and lockstep.begin(step, actions):
                 if lockstep.table:
-                    yield lockstep.wait
+                    lockstep.wait(math.inf)
                 if rows := lockstep.end(step):
                     return self._reader.make_step(rows)
-            else:
-                yield from self._send(step, actions)
-            assert step.calls is not None
-            yield from gather(selection, step.calls, is_step=True)
-            return self._reader.make_step(rows_of(selection, step.calls))
+            return drive(self._by_messages(step, actions))
         finally:
             step.is_wanted = False
-            if step.calls:
-                self._slots.release(step)
+
+    def stepping(self, selection: Selection, actions: Any) -> Operation[Step]:
+        step, lockstep = PendingStep(selection), self.lockstep
+        actions = self._prepare(selection, actions)
+        try:
+            if selection is self._whole and lockstep.begin(step, actions):
+                yield lockstep.wait
+                if rows := lockstep.end(step):
+                    return self._reader.make_step(rows)
+            return (yield from self._by_messages(step, actions))
+        finally:
+            step.is_wanted = False
+
+    def _by_messages(self, step: PendingStep, actions: Any) -> Operation[Step]:
+        if step.calls is None:  # Or it has been handed over.
+            yield from self._send(step, actions)
+        calls = step.calls or []
+        yield from gather(step.selection, calls, is_step=True)
+        result = self._reader.make_step(rows_of(step.selection, calls))
+        step.calls = []  # Their results are not to be kept alive.
+        return result
 
     def send(self, selection: Selection, actions: Any) -> Operation[list[ShardCall]]:
         step = PendingStep(selection)
         try:
-            yield from self._send(step, self._normalise(selection, actions))
+            yield from self._send(step, self._prepare(selection, actions))
             return step.calls or []
         finally:
             step.is_wanted = False
 
-    def _normalise(self, selection: Selection, actions: Any) -> Any:
+    def _prepare(self, selection: Selection, actions: Any) -> Any:
         """An array of numbers, or else a list of frozen actions."""
         if self._group.closed:
             self._group.check_open()
+        if selection is self._whole:
+            self._advisor.before_step()
         count = len(selection.ids)
-        if type(actions) is not _NDARRAY or actions.shape[:1] != (count,):
+        if type(actions) is not _NDARRAY or not actions.ndim or len(actions) != count:
             actions = per_env(actions, count, self._reader.action_space)
-        if type(actions) is _NDARRAY and is_numeric(actions):
+        if type(actions) is _NDARRAY and id(actions.dtype) in ARRAY_CODES:
             return actions
         return self._reader.freeze_each(per_env(actions, count, None), "step()")
 

@@ -31,6 +31,8 @@ from remoteobj._step.rows import (
     RAISED,
     REPLAYED,
     REWARD_TYPES,
+    ROW,
+    SECONDS_BYTES,
     TERMINATED,
     TRUNCATED,
     WAS_RESET,
@@ -74,19 +76,20 @@ class EnvRunner:
     """
 
     api: Api
-    reward_is_total: bool
 
     def __init__(
         self,
         env: Any,
         env_id: int,
+        row: memoryview,
         config: EnvConfig,
         host: Host,
         streams: IsolatedStreams | None,
         is_first: bool,
     ) -> None:
         self.env, self.id, self.phase = env, env_id, NEEDS_RESET
-        self.row, self.seconds = Row(env=env_id).pack(), 0.0
+        self.row, self.seconds = row, row[SECONDS_BYTES].cast("d")
+        row[:] = Row(env=env_id).pack()
         self.plain_env: Any = None  # For these four, see `_step/loop_py.py`.
         self.info_form: Form | None = None
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
@@ -117,14 +120,18 @@ class EnvRunner:
         """What the loop does for a `plain_env`, and all that it does not."""
         if self._streams:
             self._streams.switch_to(self.id)
+        if self.phase is ENDED and self._config.auto_reset:
+            if type(result := self._reset_env(self._kept_options)) is CoroutineType:
+                return then(result, partial(self._begin, out))
+            return self._begin(out, result)
         if self.phase is not RUNNING:
-            return self._step_between_episodes(out)
+            return self._give_ending(out)
         start = perf_counter()
         try:
             result = self._dialect.step(self.env, action)
         except Exception as error:
             return self._truncate(out, error)
-        self.seconds += perf_counter() - start
+        self.seconds[0] += perf_counter() - start
         return self.record(out, result)
 
     async def _await_step(self, out: RowWriter, coroutine: Any) -> None:
@@ -134,18 +141,20 @@ class EnvRunner:
         except Exception as error:
             await settled(self._truncate(out, error))
         else:
-            self.seconds += perf_counter() - start
+            self.seconds[0] += perf_counter() - start
             await settled(self.record(out, result))
 
     def record(self, out: RowWriter, result: Any) -> Any:
         """Follow a step, whatever it returned."""
         if type(result) is CoroutineType:
             return self._await_step(out, result)
-        obs, reward, terminated, truncated, info = self._read_step(out, result)
+        if not self._is_native or type(result) is not tuple or len(result) != 5:
+            result = self._read_step(out, result)
+        obs, reward, terminated, truncated, info = result
         if type(terminated) is not bool or type(truncated) is not bool:
             flags, extras = self._read_flags(terminated, truncated)
         else:
-            flags, extras = _FLAGS[terminated, truncated], Extras()
+            flags, extras = _FLAGS[terminated, truncated], {}
         if flags & DONE:
             self._enter(ENDED)
         if type(reward) not in _NUMBERS:
@@ -161,7 +170,7 @@ class EnvRunner:
         self._raise_rebuild_error()
         if self.phase is not ENDING:
             raise WorkerDied(f"env {self.id} lost this step with its worker", ids=[self.id])
-        return self._step_between_episodes(out)
+        return self._give_ending(out)
 
     def effect_of(self, verb: Verb, path: str) -> Effect | None:
         """Whether a generic command loads, seeds, resets or steps the env. Only this decides."""
@@ -229,19 +238,19 @@ class EnvRunner:
             self.seeder.streams_key = env_id
 
     def progress(self) -> Progress:
-        return Progress(self.phase, self._ending, self._kept_options, self.seconds)
+        return Progress(self.phase, self._ending, self._kept_options, self.seconds[0])
 
     def take_over(self, state: EnvState) -> None:
         """Carry on from another env: as its copy, or else with its settings and its episode."""
-        self.latest, self.row = (state.latest, None), state.latest.data
-        self.seconds = state.latest.row(self.id).seconds
+        self.latest, self.row[:] = (state.latest, None), state.latest.data
+        self._use_dialect(self._dialect)
         if state.progress is None:
             return
         for command in state.commands:
             self._repeat(command)
         self.seed(state.seed)
         phase, ending, self._kept_options, seconds = state.progress
-        self.seconds = max(self.seconds, seconds)
+        self.seconds[0] = max(self.seconds[0], seconds)
         self._freeze_reward(state.latest.own_rewards()[0])  # For the shape of a reward of 0.
         if phase is RUNNING:  # Its episode was lost with its process.
             phase, ending = ENDING, self._cut_short(state.latest, CRASHED, state.tells_truncation)
@@ -264,13 +273,8 @@ class EnvRunner:
         is_plain = phase is RUNNING and self._is_plain
         self.phase, self._ending, self.plain_env = phase, ending, self.env if is_plain else None
 
-    def _step_between_episodes(self, out: RowWriter) -> Any:
-        ending = self._ending
-        if self.phase is ENDED and self._config.auto_reset:
-            if type(result := self._reset_env(self._kept_options)) is CoroutineType:
-                return then(result, partial(self._begin, out))
-            return self._begin(out, result)
-        if ending is None:
+    def _give_ending(self, out: RowWriter) -> Any:
+        if (ending := self._ending) is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
         if self.phase is ENDING:
             if ending.flags & CRASHED:
@@ -325,8 +329,11 @@ class EnvRunner:
 
     def _begin(self, out: RowWriter, result: Any, ending: Ending | None = None) -> None:
         """Add the first result of an episode, which may share its row with the last's `ending`."""
-        obs, info = self._dialect.read_reset(self.env, result)
-        out.needs_report |= self.seeder.note_used()
+        if not self._is_native or type(result) is not tuple or len(result) != 2:
+            result = self._dialect.read_reset(self.env, result)
+        obs, info = result
+        if self.seeder.is_new or self.seeder.is_due:
+            self.seeder.is_new, self.seeder.is_due, out.needs_report = False, False, True
         if self.api.name is None:
             self._learn_dialect(out)
         if ending is None:
@@ -351,26 +358,28 @@ class EnvRunner:
             reward = freeze(reward, self._local) if type(reward) in _NUMBERS else reward
             add_row(out, self, obs, _as_float(reward), flags, info)
             extras = (extras or {}) | {"reward": reward}
+        out.added[self.id] = True
         if extras:
             out.extras[self.id] = extras
 
     def _reset_env(self, options: Frozen) -> Any:
         if self._rebuild_errors:
             self._raise_rebuild_error()
-        kwargs = self.seeder.apply(self._dialect)
+        kwargs = self.seeder.apply(self._dialect) if self.seeder.is_due else {}
         if options is not None:
             kwargs["options"] = thaw(options)
         if self._required is None:
             is_default = type(self._dialect).reset is Dialect.reset
             self._required = required_by_reset(self.env) if is_default else {}
+        if self._is_native and not (kwargs or self._required):
+            return self.env.reset()
         return self._dialect.reset(self.env, **self._required | kwargs)
 
     def _read_step(self, out: RowWriter, result: Any) -> Transition:
-        if not self._is_native:
-            result = tuple(self._dialect.read_step(self.env, result))
-            if self.api.name is None:
-                self._learn_dialect(out)
-        return result if type(result) is tuple and len(result) == 5 else expect(result, 5, "step")
+        transition = tuple(self._dialect.read_step(self.env, result))
+        if self.api.name is None:
+            self._learn_dialect(out)
+        return expect(transition, 5, "step")  # type: ignore[no-any-return]
 
     def _learn_dialect(self, out: RowWriter) -> None:
         assert isinstance(self._dialect, Undecided)
@@ -379,8 +388,10 @@ class EnvRunner:
 
     def _use_dialect(self, dialect: Dialect) -> None:
         kind, self._dialect, self.api = type(dialect), dialect, api_of(dialect, self.env)
-        self.reward_is_total = bool(dialect.reward_is_total)
-        self._is_native = kind.step is Dialect.step and kind.read_step is Dialect.read_step
+        row = Row(*ROW.unpack(self.row))
+        self.row[:] = row._replace(reward_is_total=bool(dialect.reward_is_total)).pack()
+        methods = "step", "read_step", "reset", "read_reset"
+        self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
         self._is_plain = self._is_native and not (self._streams or self._config.truncates_on_error)
         self._enter(self.phase, self._ending)
 

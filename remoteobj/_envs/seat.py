@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import Host
 from remoteobj._step.loop import publish, spin
-from remoteobj._step.rows import ROW, Rows
+from remoteobj._step.rows import ROW
 from remoteobj._step.table import ASK, TURNS, Invitation
-from remoteobj._wire.exceptions import Failure
 
 
 class Seat:
@@ -18,16 +18,17 @@ class Seat:
         host: Host,
         invitation: Invitation,
         ids: Sequence[int],
-        step: Callable[[Sequence[Any], int], Any],
+        rows: memoryview,
+        step: Callable[[Any, int], RowWriter],
     ) -> None:
         table, bell, number, owner = invitation
         self._host, self._table, self._bell = host, table, bell
         self._number, self._owner, self._step = number, owner, step
         self._envs = slice(ids[0], ids[-1] + 1)
-        self._rows = table.rows[ids[0] * ROW.size : (ids[-1] + 1) * ROW.size]
+        self._own_rows, self._rows = rows, table.rows[ids[0] * ROW.size : (ids[-1] + 1) * ROW.size]
         self._spinner = bell.new_spinner()
         self._watched: Any = None
-        self._answer: Any = None  # That of the last turn.
+        self._outcome: RowWriter | BaseException | None = None  # That of the last turn.
         self._turn = (table.turn[0] + 1) % TURNS  # The one to wait for.
         table.marks[number] = table.turn[0]
 
@@ -36,44 +37,48 @@ class Seat:
         return int(self._watched.fileno())
 
     def listen(self, commands: int, seconds: float | None) -> bool:
-        turn, wanted = self._table.turn, self._turn
-        if seconds is not None or not self._spinner.run(spin, turn, wanted, commands):
-            if self._watched is None:
-                self.fileno(commands)
-            while True:  # The bell may also be that of a turn which was found by spinning.
-                events = self._watched.poll(seconds, 2)
-                if spin(turn, wanted, -1, 0.0):
-                    break
-                if seconds is not None or commands in dict(events):
-                    return commands in dict(events)
-        self._take_turn()
-        return False
+        self.fileno(commands)
+        turn, poll, spinner = self._table.turn, self._watched.poll, self._spinner
+        while True:
+            if seconds or not spinner.run(spin, turn, self._turn, commands):
+                events = poll(seconds, 2)
+                # The bell may also be that of a turn which was found by spinning.
+                while not spin(turn, self._turn, -1, 0.0):
+                    if seconds or commands in dict(events):
+                        return commands in dict(events)
+                    events = poll(None, 2)
+            self._take_turn()
+            if seconds or self._host.loop:
+                return False
 
-    def collect(self, turn: int) -> Any:
-        """The answer for `turn`, or `None` if Ctrl-C kept the caller from publishing that."""
+    def collect(self, turn: int) -> RowWriter | None:
+        """The outcome of `turn`, or `None` if Ctrl-C kept the caller from publishing that."""
         if spin(self._table.turn, self._turn, -1, 0.0):
             self._take_turn()
-        answer, self._answer = self._answer, None
-        return answer if self._table.turn[0] == turn else None
+        outcome, self._outcome = self._outcome if self._table.turn[0] == turn else None, None
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
     def _take_turn(self) -> None:
         table, number, turn, host = self._table, self._number, self._turn, self._host
-        self._turn = (turn + 1) % TURNS
+        self._turn, size = (turn + 1) % TURNS, ASK
         if table.owners[number] != self._owner:  # A copy has taken over, and this is closing.
             return
         try:
-            self._answer = answer = self._step(*table.read_order(self._envs))
+            actions, slot = table.read_order(self._envs)
+            self._outcome = out = self._step(actions, slot)
         except host.interruption:
             raise
         except BaseException as error:
-            self._answer = answer = Failure(error)
-        if host.listener is not self:  # This is a fork that the env has made.
-            raise EOFError
-        size = ASK
-        if type(answer) is Rows and not host.logs.has_notices:  # type: ignore[union-attr]
-            self._rows[:] = answer.data
-            has_mail = answer.infos or answer.obs or answer.extras
-            size = table.write_mail(number, answer[2:]) if has_mail else 0
+            self._outcome = error
+        else:
+            if host.listener is not self:  # This is a fork that the env has made.
+                raise EOFError
+            if not (out.needs_report or host.logs.has_notices):  # type: ignore[union-attr]
+                self._rows[:], size = self._own_rows, 0
+                if out.infos or out.obs or out.extras:
+                    size = table.write_mail(number, (out.obs, out.infos, out.extras))
         if table.mail_sizes[number] != size:  # Or it would take the cache line from the others.
             table.mail_sizes[number] = size
         if publish(table.marks, number, turn):

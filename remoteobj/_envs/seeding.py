@@ -18,39 +18,34 @@ class Seeder:
         self.is_ignored = False  # The env has no way to take it.
         self.streams_key = streams_key
         self._env, self._host = env, host
-        self._is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
+        self.is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
         self._streams_are_due = False
 
     def keep(self, seed: int | None, dialect: Dialect) -> None:
         """Keep `seed` for the next reset."""
         if seed is not None:
-            self.last, self.is_new, self._is_due, self._streams_are_due = seed, True, True, True
+            self.last, self.is_new, self.is_due, self._streams_are_due = seed, True, True, True
             self.is_ignored = dialect.seeded_by(self._env) is None
 
     def note_given(self, seed: Any, is_new: bool) -> None:
         """A generic call has seeded the env, in place of any seed that was waiting."""
-        self.last, self.is_new, self._is_due = seed, is_new, False
+        self.last, self.is_new, self.is_due = seed, is_new, False
 
     def note_forgotten(self) -> None:
-        self._is_due = self.last is not None
-
-    def note_used(self) -> bool:
-        """For each reset. Return whether that is news."""
-        is_news, self.is_new, self._is_due = self.is_new or self._is_due, False, False
-        return is_news
+        self.is_due = self.last is not None
 
     def seed_streams(self, seed: int) -> None:
         if self.streams_key is not None:
             seed_global_streams(seed, self.streams_key)
 
     def seed_streams_if_due(self) -> None:
-        if self._streams_are_due and self._is_due:
+        if self._streams_are_due and self.is_due:
             self.seed_streams(self.last)
         self._streams_are_due = False
 
     def apply(self, dialect: Dialect) -> Kwargs:
         """Seed the env if that is due, or return the argument with which its `reset` will."""
-        if not self._is_due:
+        if not self.is_due:
             return {}
         self.seed_streams_if_due()
         route = dialect.seeded_by(self._env)

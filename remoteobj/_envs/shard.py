@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,7 +36,7 @@ from remoteobj._step.messages import (
     SeedState,
 )
 from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
-from remoteobj._step.rows import Rows, join
+from remoteobj._step.rows import ROW, Rows, join, rows_from
 from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import PICKLING_ERRORS, dumps
@@ -44,8 +44,8 @@ from remoteobj._wire.serialize import PICKLING_ERRORS, dumps
 _WATCHED_STEPS = 8  # After the first seed, this many are watched for use of the global streams.
 _OVERDUE = 4
 
-T = TypeVar("T")
 Action = Callable[[EnvRunner, RowWriter, Any], Any]
+Runners = list[EnvRunner]
 Pairs = Iterator[tuple[EnvRunner, Any]]
 
 
@@ -59,7 +59,10 @@ class EnvShard:
         self._instances: dict[int, Any] = {}  # Those to close.
         self._buffer: ObsBuffer | None = None
         self._slots: dict[int, Slot] = {}
-        self._out = RowWriter(config.in_caller)  # That of the latest command.
+        self.rows = memoryview(bytearray(ROW.size * len(ids)))  # Each env's latest.
+        self._out = RowWriter(config.in_caller)  # That of the command that is running, if any.
+        self._last_step = RowWriter(config.in_caller)
+        self._env: int | None = None  # The one that is running, outside the loop of a step.
         self._streams = IsolatedStreams(ids) if config.isolates_rng else None
         may_share = config.warns_of_globals and len(ids) > 1 and not self._streams
         self._unwatched, self._steps_to_watch = set(ids if may_share else ()), 0
@@ -69,7 +72,7 @@ class EnvShard:
             self._host.logs.find_env = self._running_env
         owners: dict[int, int] = {}
         try:
-            for env, factory in zip(ids, factories):  # noqa: B905
+            for index, (env, factory) in enumerate(zip(ids, factories)):  # noqa: B905
                 self._enter(env)
                 instance = self._host.awaited(factory())
                 if (owner := owners.setdefault(id(layers(instance)[-1]), env)) != env:
@@ -78,53 +81,66 @@ class EnvShard:
                         "each call of a factory must build a new env"
                     )
                 self._instances[env] = instance
+                row = self.rows[index * ROW.size : (index + 1) * ROW.size]
                 self._runners[env] = EnvRunner(
-                    instance, env, config, self._host, self._streams, env == ids[0]
+                    instance, env, row, config, self._host, self._streams, env == ids[0]
                 )
         except BaseException as error:
-            add_note(error, f"Raised while building env {self._out.env}.")
+            add_note(error, f"Raised while building env {self._env}.")
             with suppress(Exception):
                 self.close()
             raise
         self._leave()
+        self._all = list(self._runners.values())
 
     def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
-        return self._hand_out(
-            self._step([*map(self._runners.__getitem__, ids)], thaw(actions), slot)
-        )
+        runners = [*map(self._runners.__getitem__, ids)]
+        return self.answer_step(self.take_step(thaw(actions), slot, runners), runners)
 
-    def step_all(self, actions: Sequence[Any], slot: int) -> Rows | Report:
-        """For a step of the whole batch, whose actions are copies already."""
-        return self._step(self._runners.values(), actions, slot)
-
-    def collect(self, turn: int) -> Rows | Report | Failure:
+    def collect(self, turn: int) -> Rows | Report:
         """The answer to a step that came by the table."""
-        seat = cast(Seat, self._host.listener)
-        return self._hand_out(seat.collect(turn) or join([]))
+        out = cast(Seat, self._host.listener).collect(turn)
+        return self.answer_step(out) if out else join([])
 
-    def _step(self, runners: Any, actions: Sequence[Any], slot: int) -> Rows | Report:
-        config = self._config
-        out = RowWriter(config.in_caller, self._slots.get(slot, NOWHERE))
+    def take_step(self, actions: Any, slot: int, runners: Runners | None = None) -> RowWriter:
+        """By default in all envs. `actions` are copies already."""
+        if self._out.runner is not None:
+            raise _reentry_error()
+        config, out = self._config, self._last_step
+        if runners or out.added or out.infos or out.obs or out.needs_report:  # Or it serves again.
+            out = RowWriter(config.in_caller)
+        if not runners:
+            runners, self._last_step = self._all, out
+        out.slot = self._slots.get(slot, NOWHERE)
         if config.recycle_after and config.auto_reset and self._is_due(runners):
-            if all(runner.phase is ENDED for runner in runners):
-                return self._spent()
-            out.holds_endings = config.auto_reset == "same_step"
-        # A seed that is still waiting would be given to the streams by us.
-        is_watched = self._steps_to_watch and not any(each.seeder.is_new for each in runners)
-        before = fingerprint_streams() if is_watched else None
-        # Not strict, because running an array to its end raises a slow IndexError.
-        self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
-        if out.holds_endings:
-            held = [runner for runner in runners if runner.phase is ENDING]
-            if len(held) == len(runners):
-                return self._spent()
-            out.holds_endings = out.is_in_order = False
-            self._run_all(out, step_rows, ((runner, None) for runner in held))
-        if before:
+            self._step_when_due(out, runners, actions)
+        elif self._steps_to_watch and not any(each.seeder.is_new for each in runners):
+            before = fingerprint_streams()  # Not with a new seed, which we would give to them.
+            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
             self._steps_to_watch -= 1
             self._note_use_of_globals(out, before)
-        rows = self._finish(out, runners)
-        return self._report(out, rows, runners) if out.errors or out.needs_report else rows
+        else:  # Not strict, because running an array to its end raises a slow IndexError.
+            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+        if config.truncates_on_error:
+            self._keep_latest(self._rows_of(out, runners, is_step=True))
+        return out
+
+    def answer_step(self, out: RowWriter, runners: Runners | None = None) -> Rows | Report:
+        if out.is_spent:
+            return self._spent()
+        rows = self._rows_of(out, runners := runners or self._all, is_step=True)
+        return self._report(out, rows, runners) if out.needs_report else rows
+
+    def _step_when_due(self, out: RowWriter, runners: Runners, actions: Any) -> None:
+        """With "same_step", the moment to recycle lies between the endings and their resets."""
+        if not all(runner.phase is ENDED for runner in runners):
+            out.holds_endings = self._config.auto_reset == "same_step"
+            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+            held, out.holds_endings = [each for each in runners if each.phase is ENDING], False
+            if len(held) < len(runners):
+                self._run_all(out, step_rows, ((runner, None) for runner in held))
+                return
+        out.is_spent = out.needs_report = True
 
     def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> Report:
         def reset(runner: EnvRunner, out: RowWriter, own: ResetArguments) -> Any:
@@ -138,17 +154,21 @@ class EnvShard:
             self._steps_to_watch = _WATCHED_STEPS
             return rest
 
+        if self._out.runner is not None:
+            raise _reentry_error()
         return self._spent_for_reset() if self._is_due(ids) else self._each(ids, arguments, reset)
 
     def seed(self, ids: list[int], seeds: list[int | None]) -> Report:
         return self._each(ids, seeds, lambda runner, _, seed: runner.seed(seed))
 
     def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
-        effects = {}
+        effects, is_nested = {}, self._out.runner is not None
 
         def run(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:
             if effect := runner.effect_of(command.verb, command.path):
                 effects[runner.id] = effect
+                if is_nested and effect in ("reset", "step"):
+                    raise _reentry_error()
             return then(runner.run(out, command, effect), partial(self._freeze_value, command))
 
         first = commands[0]
@@ -176,7 +196,9 @@ class EnvShard:
         if buffer:
             self._buffer, self._slots = buffer, buffer.slots
         if invitation:
-            self._host.listener = Seat(self._host, invitation, list(self._runners), self.step_all)
+            self._host.listener = Seat(
+                self._host, invitation, list(self._runners), self.rows, self.take_step
+            )
 
     def take_over(self, states: list[EnvState], *shared: Any) -> Report:
         """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""
@@ -213,8 +235,8 @@ class EnvShard:
     def _run_all(
         self, out: RowWriter, loop: Callable[[RowWriter, Pairs], None], pairs: Pairs
     ) -> Any:
-        """Run `loop` to its end, and then what it left waiting. Return the values of that."""
-        self._out = out
+        """Run `loop` to its end, and then what it left waiting. Return any values of that."""
+        outer, self._out = self._out, out  # A signal handler may send a command during another.
         try:
             while True:
                 try:
@@ -223,61 +245,72 @@ class EnvShard:
                 except self._host.interruption:
                     raise
                 except BaseException as error:
-                    out.errors[out.env] = Failure(error)  # type: ignore[index]
-            if not out.waiting:
-                return {}
-            outcomes, out.waiting = await_all(self._host, out.waiting, self._enter), {}
-            out.errors |= {env: each for env, each in outcomes.items() if type(each) is Failure}
-            out.is_in_order = False
-            return {env: each for env, each in outcomes.items() if env not in out.errors}
+                    out.fail(out.runner.id, Failure(error))
+            return self._await_all(out) if out.waiting else None
         finally:
-            out.env = None
-            if self._streams:
+            self._out, out.runner = outer, None
+            if self._streams or self._env is not None:
                 self._leave()
+            if out.episodes_begun and self._config.recycle_after:
+                self._count_episodes(out, self._config.recycle_after)
+
+    def _await_all(self, out: RowWriter) -> dict[int, Any]:
+        outcomes, out.waiting = await_all(self._host, out.waiting, self._enter), {}
+        for env in [env for env, each in outcomes.items() if type(each) is Failure]:
+            out.fail(env, outcomes.pop(env))
+        return outcomes
 
     def _each(self, ids: list[int], arguments: Sequence[Any], action: Action) -> Report:
         """`action` returns a frozen value, or a coroutine for one."""
 
         def loop(out: RowWriter, pairs: Pairs) -> None:
-            for runner, argument in pairs:
-                self._enter(runner.id)
-                value = action(runner, out, argument)
-                (out.waiting if type(value) is CoroutineType else values)[runner.id] = value
+            for out.runner, argument in pairs:
+                self._enter(env := out.runner.id)
+                value = action(out.runner, out, argument)
+                (out.waiting if type(value) is CoroutineType else values)[env] = value
 
         runners, out = [self._runners[env] for env in ids], RowWriter(self._config.in_caller)
         values: dict[int, Frozen] = {}
-        values.update(self._run_all(out, loop, zip(runners, arguments)))  # noqa: B905
-        report = self._report(out, self._finish(out, runners), runners)
+        values.update(self._run_all(out, loop, zip(runners, arguments)) or {})  # noqa: B905
+        report = self._report(out, rows := self._rows_of(out, runners, is_step=False), runners)
         report.values = values
+        if self._config.truncates_on_error:
+            self._keep_latest(rows)
         return report
 
     def _enter(self, env: int) -> None:
-        self._out.env = env
+        self._env = env
         if self._streams:
             self._streams.switch_to(env)
 
     def _leave(self) -> None:
-        self._out.env = None
+        self._env = None
         if self._streams and self._config.in_caller:
             self._streams.switch_to(None)
 
     def _running_env(self) -> int | None:
-        return self._out.env if running.host is self._host else None  # Not for another thread.
+        if running.host is not self._host:  # This is another thread.
+            return None
+        runner = self._out.runner
+        return runner.id if runner and self._env is None else self._env
 
-    def _finish(self, out: RowWriter, runners: Any) -> Rows:
-        if out.episodes_begun and (most := self._config.recycle_after):
-            self._episodes_begun += out.episodes_begun
-            if self._episodes_begun > _OVERDUE * (most + len(self._runners)):
-                self._find(out, "overdue")
-        if not out.is_in_order:
-            out.rows = {each.id: out.rows[each.id] for each in runners if each.id in out.rows}
-        rows = out.finish()
-        if self._config.truncates_on_error:
-            for env in rows.ids:
-                self._runners[env].latest = rows, self._buffer
-        return rows
+    def _rows_of(self, out: RowWriter, runners: Runners, is_step: bool) -> Rows:
+        if out.errors or not is_step:
+            has_row = out.added.keys() | ({r.id for r in runners if is_step} - out.errors.keys())
+            runners = [runner for runner in runners if runner.id in has_row]
+        ids, data = [each.id for each in runners], b"".join([each.row for each in runners])
+        return rows_from((ids, data, out.obs or {}, out.infos or {}, out.extras or {}))
 
-    def _report(self, out: RowWriter, rows: Rows, runners: Any) -> Report:
+    def _keep_latest(self, rows: Rows) -> None:
+        for env in rows.ids:
+            self._runners[env].latest = rows, self._buffer
+
+    def _count_episodes(self, out: RowWriter, most: int) -> None:
+        self._episodes_begun, out.episodes_begun = self._episodes_begun + out.episodes_begun, 0
+        if self._episodes_begun > _OVERDUE * (most + len(self._all)):
+            self._find(out, "overdue")
+
+    def _report(self, out: RowWriter, rows: Rows, runners: Runners) -> Report:
         report = Report(rows, findings=self._findings.copy())
         for runner in runners:
             env, seeder = runner.id, runner.seeder
@@ -307,18 +340,15 @@ class EnvShard:
         return bool(most and self._episodes_begun >= most and len(envs) == len(self._runners))
 
     def _spent(self) -> Report:
-        report = self._report(RowWriter(False), join([]), self._runners.values())
-        report.progress = {env: runner.progress() for env, runner in self._runners.items()}
+        report = self._report(RowWriter(False), join([]), self._all)
+        report.progress = {runner.id: runner.progress() for runner in self._all}
+        self._host.is_spent = True
         return report
 
     def _spent_for_reset(self) -> Report:
-        for runner in self._runners.values():
+        for runner in self._all:
             runner.abandon_episode()
-        return self._hand_out(self._spent())
-
-    def _hand_out(self, answer: T) -> T:
-        self._host.is_spent = isinstance(answer, Report) and bool(answer.progress)
-        return answer
+        return self._spent()
 
     def _space(self, runner: EnvRunner, name: str) -> Frozen:
         # A space is optional, and one that cannot travel must not stop the batch.
@@ -341,3 +371,10 @@ class EnvShard:
 
     def _frozen(self, value: Any) -> Frozen:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
+
+
+def _reentry_error() -> RuntimeError:
+    return RuntimeError(
+        "a signal handler cannot step or reset envs of your own process while those are running. "
+        "Set a flag there, and act on it afterwards"
+    )

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from remoteobj._step.frozen import RECORD, Frozen, freeze, freeze_info
-from remoteobj._step.obs_buffer import NOWHERE, Slot
+from remoteobj._step.obs_buffer import NOWHERE
 from remoteobj._step.records import form_of_schema
-from remoteobj._step.rows import Extras, Rows, rows_from
+from remoteobj._step.rows import Extras
 from remoteobj._wire.exceptions import Failure
 
 
@@ -17,25 +17,28 @@ def as_dict(info: Any) -> dict[Any, Any]:
 
 
 class RowWriter:
-    """Each result is copied at once, because the next env may reuse the same array or dict."""
+    """Each result is copied at once, because the next env may reuse the same array or dict.
 
-    env: int | None = None  # The one that is running.
+    The rows themselves are in the runners.
+    """
+
+    runner: Any = None  # The one that is running.
     needs_report = False  # The caller must hear of more than the rows.
     holds_endings = False  # An episode that ends gets neither a row nor a reset yet.
-    is_in_order = True  # That of the command's envs.
+    is_spent = False
     episodes_begun = 0
 
-    def __init__(self, is_local: bool, slot: Slot = NOWHERE) -> None:
-        self._is_local, self.slot = is_local, slot
-        self.rows: dict[int, bytes] = {}
+    def __init__(self, is_local: bool) -> None:
+        self._is_local, self.slot = is_local, NOWHERE
         self.obs: dict[int, Frozen] = {}
         self.infos: dict[int, Frozen] = {}
         self.extras: dict[int, Extras] = {}
+        self.added: dict[int, bool] = {}  # Envs that have a new row, if not from the loop itself.
         self.waiting: dict[int, Any] = {}
         self.errors: dict[int, Failure] = {}
 
-    def carry_obs(self, env: int, value: Any) -> None:
-        self.obs[env] = freeze(value, self._is_local)
+    def carry_obs(self, runner: Any, value: Any) -> None:
+        self.obs[runner.id] = freeze(value, self._is_local)
 
     def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen:
         frozen = freeze_info(info, self._is_local)
@@ -44,6 +47,5 @@ class RowWriter:
             runner.info_form = form if len(form.arrays) < 2 else None  # Two may be one array.
         return frozen
 
-    def finish(self) -> Rows:
-        rows = self.rows
-        return rows_from(([*rows], b"".join(rows.values()), self.obs, self.infos, self.extras))
+    def fail(self, env: int, failure: Failure) -> None:
+        self.errors[env], self.needs_report = failure, True

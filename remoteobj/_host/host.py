@@ -58,7 +58,10 @@ class Listener(Protocol):
         """A descriptor that is readable when there is such work, or `commands` is readable."""
 
     def listen(self, commands: int, seconds: float | None) -> bool:
-        """Wait, and do one piece of work if it comes. Return whether `commands` is readable."""
+        """Work as it comes, until `commands` is readable, and return whether it is.
+
+        With an event loop to run, return after one piece of work, or after `seconds`.
+        """
 
     def descriptors(self) -> list[int]: ...
 

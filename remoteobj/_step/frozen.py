@@ -37,7 +37,7 @@ _IMMUTABLE = ATOMS.union(_SCALAR_CODES)
 _NDARRAY = np.ndarray
 _DTYPES = {code: np.dtype(code) for code in [*SCALAR_TYPES, "F", "D"]}
 # By identity: a dtype that is merely equal to one of these may carry metadata.
-_ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
+ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _CONTAINERS = frozenset([dict, list, tuple])
 _SMALL_BYTES, _FEW_ITEMS, _FEW_PARTS = 16 * 1024, 256, 32
 
@@ -62,7 +62,7 @@ def freeze(
                 raise _NotSimple
             seen.add(id(value))
         if kind is _NDARRAY:
-            if id(value.dtype) in _ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
+            if id(value.dtype) in ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
                 return value.copy() if local else freeze_array(value)
         elif kind in _CONTAINERS and len(value) <= _FEW_ITEMS:
             if kind is not dict and kept.issuperset(map(type, value)):
@@ -138,14 +138,9 @@ def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]
     return [results[id(value)] for value in values]
 
 
-def is_numeric(array: Any) -> bool:
-    """Whether an array holds ordinary numbers, and so is whole in its bytes, shape and code."""
-    return id(array.dtype) in _ARRAY_CODES
-
-
 def freeze_array(array: Any) -> Frozen:
-    """For one that `is_numeric`, of any size."""
-    return _ARRAY, _ARRAY_CODES[id(array.dtype)], array.shape, array.tobytes()
+    """For one of any size whose dtype is in `ARRAY_CODES`."""
+    return _ARRAY, ARRAY_CODES[id(array.dtype)], array.shape, array.tobytes()
 
 
 def _culprit(value: Any, depth: int = 8) -> str:

@@ -16,15 +16,16 @@
 #include <stdint.h>
 #include <time.h>
 
-// As in rows.py, layout.py and obs_buffer.py.
+// As in rows.py, layout.py, records.py and obs_buffer.py.
 enum { DONE = 1, TERMINATED = 2, TRUNCATED = 4, REPLAYED = 8, WAS_RESET = 16, RAISED = 32 };
 enum { CRASHED = 64, COUNTED = 128, NO_SLOT = 255 };
 enum { KIND, KEYS, PARTS, BRANCH_FIELDS };
 enum { DTYPE = 1, SHAPE, START, SIZE };
+enum { INFO_LAYOUT, INFO_SCHEMA, INFO_SIZE };
 enum { SLOT_NUMBER, SLOT_LAYOUT, SLOT_WIDTH, SLOT_MEMORY };
 
 typedef struct {
-    uint8_t flags, slot, reward_type, unused;
+    uint8_t flags, slot, reward_type, reward_is_total;
     uint32_t env;
     double reward, total;
     int64_t length, steps, episodes;
@@ -32,15 +33,9 @@ typedef struct {
     int64_t padding;
 } Row;
 
-// What add_row needs of a writer, looked up once for all the rows of a step.
-typedef struct {
-    PyObject *object, *slot, *rows, *infos;
-} Writer;
-
 #define NAMES(X) \
-    X(carry_obs) X(copy) X(dtype) X(env) X(freeze_info) X(id) X(info_form) X(infos) X(layout) \
-    X(metadata) X(plain_env) X(record) X(reward_is_total) X(row) X(rows) X(schema) X(seconds) \
-    X(size) X(slot) X(step) X(waiting)
+    X(carry_obs) X(copy) X(dtype) X(freeze_info) X(id) X(info_form) X(infos) X(metadata) \
+    X(packing) X(plain_env) X(record) X(row) X(runner) X(slot) X(step) X(waiting)
 #define DECLARE(name) PyObject *name;
 static struct { NAMES(DECLARE) } names;
 
@@ -144,25 +139,30 @@ static int store(PyObject *layout, PyObject *value, char *base, PyObject **other
 
 // Rows.
 
+// `out.<table>[runner.id] = value`. Returns 0, or -1 on an error.
+static int put(PyObject *out, PyObject *table, PyObject *runner, PyObject *value) {
+    PyObject *by_env = PyObject_GetAttr(out, table);
+    PyObject *env = by_env ? PyObject_GetAttr(runner, names.id) : NULL;
+    int failed = !env || PyObject_SetItem(by_env, env, value);
+    Py_XDECREF(env);
+    Py_XDECREF(by_env);
+    return -failed;
+}
+
 // What `freeze_info` would return for an info of this form, or None if it is of another.
 static PyObject *pack_info(PyObject *form, PyObject *info) {
-    PyObject *layout = PyObject_GetAttr(form, names.layout);
-    PyObject *schema = layout ? PyObject_GetAttr(form, names.schema) : NULL;
-    PyObject *size = schema ? PyObject_GetAttr(form, names.size) : NULL;
-    PyObject *data = size ? PyBytes_FromStringAndSize(NULL, PyLong_AsSsize_t(size)) : NULL;
-    PyObject *others = NULL, *result = NULL;
-    int fits = data ? store(layout, info, PyBytes_AS_STRING(data), &others) : -1;
-    if (fits == 1) result = PyTuple_Pack(3, record_tag, schema, data);
+    PyObject *packing = PyObject_GetAttr(form, names.packing), *others = NULL, *result = NULL;
+    PyObject *data = packing ? PyBytes_FromStringAndSize(NULL, SIZE_AT(packing, INFO_SIZE)) : NULL;
+    int fits = data ? store(ITEM(packing, INFO_LAYOUT), info, PyBytes_AS_STRING(data), &others) : -1;
+    if (fits == 1) result = PyTuple_Pack(3, record_tag, ITEM(packing, INFO_SCHEMA), data);
     if (fits == 0) Py_INCREF(result = Py_None);
     Py_XDECREF(others);
     Py_XDECREF(data);
-    Py_XDECREF(size);
-    Py_XDECREF(schema);
-    Py_XDECREF(layout);
+    Py_XDECREF(packing);
     return result;
 }
 
-static PyObject *freeze_info(Writer *out, PyObject *runner, PyObject *info) {
+static PyObject *freeze_info(PyObject *out, PyObject *runner, PyObject *info) {
     PyObject *form = PyObject_GetAttr(runner, names.info_form), *frozen = form;
     if (form && form != Py_None) {
         frozen = pack_info(form, info);
@@ -170,134 +170,101 @@ static PyObject *freeze_info(Writer *out, PyObject *runner, PyObject *info) {
     }
     if (frozen != Py_None) return frozen;
     Py_DECREF(frozen);
-    return PyObject_CallMethodObjArgs(out->object, names.freeze_info, runner, info, NULL);
+    return PyObject_CallMethodObjArgs(out, names.freeze_info, runner, info, NULL);
 }
 
 // Returns the slot that has the observation, or -1 on an error.
-static int add_obs(Writer *out, PyObject *env, PyObject *obs) {
-    PyObject *layout = ITEM(out->slot, SLOT_LAYOUT), *others = NULL;
+static int add_obs(PyObject *out, PyObject *slot, PyObject *runner, Py_ssize_t env, PyObject *obs) {
+    PyObject *layout = ITEM(slot, SLOT_LAYOUT), *others = NULL;
     int fits = 0;
     if (layout != Py_None) {
-        Py_buffer *memory = PyMemoryView_GET_BUFFER(ITEM(out->slot, SLOT_MEMORY));
-        Py_ssize_t width = SIZE_AT(out->slot, SLOT_WIDTH), start = PyLong_AsSsize_t(env) * width;
-        if (start < 0 || start + width > memory->len) {
+        Py_buffer *memory = PyMemoryView_GET_BUFFER(ITEM(slot, SLOT_MEMORY));
+        Py_ssize_t width = SIZE_AT(slot, SLOT_WIDTH);
+        if ((env + 1) * width > memory->len) {
             PyErr_SetString(PyExc_IndexError, "this env has no place in the slot");
             return -1;
         }
-        fits = store(layout, obs, (char *)memory->buf + start, &others);
+        fits = store(layout, obs, (char *)memory->buf + env * width, &others);
     }
     if (fits == 0 || (fits == 1 && others)) {
         PyObject *carried = fits ? others : obs;
-        PyObject *none = PyObject_CallMethodObjArgs(out->object, names.carry_obs, env, carried, NULL);
+        PyObject *none = PyObject_CallMethodObjArgs(out, names.carry_obs, runner, carried, NULL);
         if (!none) fits = -1;
         Py_XDECREF(none);
     }
     Py_XDECREF(others);
-    return fits < 0 ? -1 : fits ? (int)SIZE_AT(out->slot, SLOT_NUMBER) : NO_SLOT;
+    return fits < 0 ? -1 : fits ? (int)SIZE_AT(slot, SLOT_NUMBER) : NO_SLOT;
 }
 
-// Returns 1 if `row` now has the reward, 0 if a float cannot stand for it, and -1 on an error.
-static int read_reward(PyObject *reward, Row *row) {
+// Returns the index of its type; or -1 if a float cannot stand for it.
+static int read_reward(PyObject *reward, double *number) {
     Py_ssize_t type = 0, types = PyTuple_GET_SIZE(reward_types);
     while (type < types && ITEM(reward_types, type) != (PyObject *)Py_TYPE(reward)) type++;
-    if (type == types) return 0;
-    row->reward_type = (uint8_t)type;
-    row->reward = PyFloat_AsDouble(reward);
-    if (row->reward == -1.0 && PyErr_Occurred()) {
-        if (!PyErr_ExceptionMatches(PyExc_OverflowError)) return -1;
+    if (type == types) return -1;
+    *number = PyFloat_AsDouble(reward);
+    if (*number == -1.0 && PyErr_Occurred()) {  // An integer that is too large.
         PyErr_Clear();
-        return 0;
+        return -1;
     }
-    return !type || fabs(row->reward) < 0x1p53;
+    return !type || fabs(*number) < 0x1p53 ? (int)type : -1;
 }
 
-static void count(Row *row, const Row *before, int reward_is_total) {
-    int flags = row->flags, ends_episode = 0;
-    row->total = before->total;
-    row->length = before->length;
-    row->steps = before->steps;
+static void count(Row *row, int flags) {
+    int was_over = row->flags & DONE, ends_episode = 0;
     if (flags == WAS_RESET) {
         row->total = 0;
         row->length = 0;
     } else if (flags & (REPLAYED | RAISED | CRASHED)) {
-        ends_episode = row->length && !(flags & REPLAYED || before->flags & DONE);
+        ends_episode = row->length && !(flags & REPLAYED || was_over);
     } else {
-        int goes_on = !(before->flags & DONE);
-        row->total = reward_is_total ? row->reward : (goes_on ? row->total : 0) + row->reward;
-        row->length = (goes_on ? row->length : 0) + 1;
+        row->total = row->reward_is_total ? row->reward : (was_over ? 0 : row->total) + row->reward;
+        row->length = (was_over ? 0 : row->length) + 1;
         row->steps++;
         ends_episode = flags & DONE;
     }
-    row->episodes = before->episodes + !!ends_episode;
-    if (ends_episode) row->flags |= COUNTED;
+    row->episodes += !!ends_episode;
+    row->flags = (uint8_t)(ends_episode ? flags | COUNTED : flags);
 }
 
-// Returns 0, or -1 on an error.
-static int finish_row(Writer *out, PyObject *runner, PyObject *env, Row *row) {
-    PyObject *latest = PyObject_GetAttr(runner, names.row), *packed = NULL;
-    PyObject *seconds = latest ? PyObject_GetAttr(runner, names.seconds) : NULL;
-    PyObject *is_total = seconds ? PyObject_GetAttr(runner, names.reward_is_total) : NULL;
-    if (is_total && !(PyBytes_Check(latest) && PyBytes_GET_SIZE(latest) == sizeof(Row))) {
-        PyErr_SetString(PyExc_TypeError, "a runner's row must be a packed Row");
-    } else if (is_total) {
-        Row before;
-        memcpy(&before, PyBytes_AS_STRING(latest), sizeof before);
-        count(row, &before, is_total == Py_True);
-        row->env = (uint32_t)PyLong_AsSsize_t(env);
-        row->seconds = PyFloat_AsDouble(seconds);
-        packed = PyBytes_FromStringAndSize((char *)row, sizeof *row);
-    }
-    int failed = !packed || PyDict_SetItem(out->rows, env, packed) ||
-                 PyObject_SetAttr(runner, names.row, packed);
-    Py_XDECREF(packed);
-    Py_XDECREF(is_total);
-    Py_XDECREF(seconds);
-    Py_XDECREF(latest);
-    return failed ? -1 : 0;
+// A runner has one row for life, so this is good for as long as the runner is.
+static Row *row_of(PyObject *runner) {
+    PyObject *view = PyObject_GetAttr(runner, names.row);
+    if (!view) return NULL;
+    int is_row = PyMemoryView_Check(view) && PyMemoryView_GET_BUFFER(view)->len == sizeof(Row);
+    Row *row = is_row ? PyMemoryView_GET_BUFFER(view)->buf : NULL;
+    if (!row) PyErr_SetString(PyExc_TypeError, "a runner's row must be a view of a packed Row");
+    Py_DECREF(view);
+    return row;
 }
 
 // Returns 1 if the row was added, 0 if its reward is unusual, and -1 on an error.
-static int write_row(Writer *out, PyObject *runner, PyObject *env, PyObject *obs, PyObject *reward,
-                     int flags, PyObject *info) {
-    Row row = {.flags = (uint8_t)flags};
-    int is_number = read_reward(reward, &row);
-    if (is_number != 1) return is_number;
+static int write_row(PyObject *out, PyObject *slot, PyObject *runner, Row *row, PyObject *obs,
+                     PyObject *reward, int flags, PyObject *info) {
+    double number;
+    int reward_type = read_reward(reward, &number);
+    if (reward_type < 0) return 0;
     PyObject *frozen_info = NULL;
     if (PyDict_GET_SIZE(info) && !(frozen_info = freeze_info(out, runner, info))) return -1;
-    int slot = add_obs(out, env, obs);
-    row.slot = (uint8_t)slot;
-    int failed = slot < 0 || (frozen_info && PyDict_SetItem(out->infos, env, frozen_info)) ||
-                 finish_row(out, runner, env, &row);
+    int used_slot = add_obs(out, slot, runner, row->env, obs);
+    int failed = used_slot < 0 || (frozen_info && put(out, names.infos, runner, frozen_info));
     Py_XDECREF(frozen_info);
-    return failed ? -1 : 1;
-}
-
-static void close_writer(Writer *out) {
-    Py_XDECREF(out->infos);
-    Py_XDECREF(out->rows);
-    Py_XDECREF(out->slot);
-}
-
-static int open_writer(Writer *out, PyObject *object) {
-    out->object = object;
-    out->slot = PyObject_GetAttr(object, names.slot);
-    out->rows = out->slot ? PyObject_GetAttr(object, names.rows) : NULL;
-    out->infos = out->rows ? PyObject_GetAttr(object, names.infos) : NULL;
-    if (!out->infos) close_writer(out);
-    return out->infos ? 0 : -1;
+    if (failed) return -1;
+    row->slot = (uint8_t)used_slot;
+    row->reward_type = (uint8_t)reward_type;
+    row->reward = number;
+    count(row, flags);
+    return 1;
 }
 
 static PyObject *add_row(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 6)) return NULL;
-    PyObject *runner = args[1], *obs = args[2], *reward = args[3], *info = args[5];
+    PyObject *out = args[0], *runner = args[1], *obs = args[2], *reward = args[3], *info = args[5];
     if (!PyDict_Check(info)) return PyErr_Format(PyExc_TypeError, "an info must be a dict");
-    long flags = PyLong_AsLong(args[4]);
-    Writer out;
-    if (flags < 0 || open_writer(&out, args[0])) return NULL;
-    PyObject *env = PyObject_GetAttr(runner, names.id);
-    int added = env ? write_row(&out, runner, env, obs, reward, (int)flags, info) : -1;
-    Py_XDECREF(env);
-    close_writer(&out);
+    int flags = (int)PyLong_AsLong(args[4]);
+    Row *row = PyErr_Occurred() ? NULL : row_of(runner);
+    PyObject *slot = row ? PyObject_GetAttr(out, names.slot) : NULL;
+    int added = slot ? write_row(out, slot, runner, row, obs, reward, flags, info) : -1;
+    Py_XDECREF(slot);
     return added < 0 ? NULL : PyBool_FromLong(added);
 }
 
@@ -305,68 +272,50 @@ static PyObject *add_row(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
 
 static int is_false(PyObject *flag) { return flag == Py_False || flag == numpy_false; }
 
-static int add_seconds(PyObject *runner, double more) {
-    PyObject *before = PyObject_GetAttr(runner, names.seconds);
-    PyObject *after = before ? PyFloat_FromDouble(PyFloat_AsDouble(before) + more) : NULL;
-    int failed = !after || PyObject_SetAttr(runner, names.seconds, after);
-    Py_XDECREF(after);
-    Py_XDECREF(before);
-    return failed ? -1 : 0;
-}
-
 // Returns what is left to await, or None.
-static PyObject *step_plain(Writer *out, PyObject *runner, PyObject *env, PyObject *plain_env,
+static PyObject *step_plain(PyObject *out, PyObject *slot, PyObject *runner, PyObject *env,
                             PyObject *action) {
+    Row *row = row_of(runner);
     double start = now();
-    PyObject *result = PyObject_CallMethodOneArg(plain_env, names.step, action), *rest = NULL;
+    PyObject *result = row ? PyObject_CallMethodOneArg(env, names.step, action) : NULL, *rest = NULL;
     if (!result) return NULL;
-    int added = add_seconds(runner, now() - start);
-    if (!added && PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 &&
-        is_false(ITEM(result, 2)) && is_false(ITEM(result, 3)) &&
-        PyDict_CheckExact(ITEM(result, 4))) {
-        added = write_row(out, runner, env, ITEM(result, 0), ITEM(result, 1), 0, ITEM(result, 4));
+    row->seconds += now() - start;
+    int added = 0;
+    if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 && is_false(ITEM(result, 2)) &&
+        is_false(ITEM(result, 3)) && PyDict_CheckExact(ITEM(result, 4))) {
+        added = write_row(out, slot, runner, row, ITEM(result, 0), ITEM(result, 1), 0, ITEM(result, 4));
     }
     if (added == 1) Py_INCREF(rest = Py_None);
-    if (added == 0) rest = PyObject_CallMethodObjArgs(runner, names.record, out->object, result, NULL);
+    if (added == 0) rest = PyObject_CallMethodObjArgs(runner, names.record, out, result, NULL);
     Py_DECREF(result);
     return rest;
 }
 
 // Returns 0, or -1 on an error.
-static int step_row(Writer *out, PyObject *runner, PyObject *action) {
-    PyObject *env = PyObject_GetAttr(runner, names.id), *rest = NULL, *waiting = NULL;
+static int step_row(PyObject *out, PyObject *slot, PyObject *runner, PyObject *action) {
+    if (PyObject_SetAttr(out, names.runner, runner)) return -1;
+    PyObject *env = PyObject_GetAttr(runner, names.plain_env);
     if (!env) return -1;
-    int failed = PyObject_SetAttr(out->object, names.env, env);
-    PyObject *plain_env = failed ? NULL : PyObject_GetAttr(runner, names.plain_env);
-    if (plain_env == Py_None) {
-        rest = PyObject_CallMethodObjArgs(runner, names.step, out->object, action, NULL);
-    } else if (plain_env) {
-        rest = step_plain(out, runner, env, plain_env, action);
-    }
-    if (rest && rest != Py_None) {
-        waiting = PyObject_GetAttr(out->object, names.waiting);
-        failed = !waiting || PyDict_SetItem(waiting, env, rest);
-    }
-    failed = failed || !rest;
-    Py_XDECREF(waiting);
+    PyObject *rest = env == Py_None
+                         ? PyObject_CallMethodObjArgs(runner, names.step, out, action, NULL)
+                         : step_plain(out, slot, runner, env, action);
+    int failed = !rest || (rest != Py_None && put(out, names.waiting, runner, rest));
     Py_XDECREF(rest);
-    Py_XDECREF(plain_env);
     Py_DECREF(env);
-    return failed ? -1 : 0;
+    return -failed;
 }
 
 static PyObject *step_rows(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 2)) return NULL;
-    if (!PyIter_Check(args[1])) return PyErr_Format(PyExc_TypeError, "steps must be an iterator");
-    Writer out;
-    if (open_writer(&out, args[0])) return NULL;
-    int failed = 0;
-    for (PyObject *pair; !failed && (pair = PyIter_Next(args[1]));) {
+    PyObject *out = args[0], *steps = args[1];
+    if (!PyIter_Check(steps)) return PyErr_Format(PyExc_TypeError, "steps must be an iterator");
+    PyObject *slot = PyObject_GetAttr(out, names.slot), *pair;
+    for (int failed = !slot; !failed && (pair = PyIter_Next(steps));) {
         // Envs that are compiled themselves would never let Ctrl-C in.
-        failed = step_row(&out, ITEM(pair, 0), ITEM(pair, 1)) || PyErr_CheckSignals();
+        failed = step_row(out, slot, ITEM(pair, 0), ITEM(pair, 1)) || PyErr_CheckSignals();
         Py_DECREF(pair);
     }
-    close_writer(&out);
+    Py_XDECREF(slot);
     if (PyErr_Occurred()) return NULL;
     Py_RETURN_NONE;
 }

@@ -34,7 +34,7 @@ _NDARRAY, _NUMPY_FALSE = np.ndarray, np.False_
 _REWARD_TYPES = {kind: index for index, kind in enumerate(REWARD_TYPES)}
 _EXACT = 2.0**53  # A float holds every integer that is smaller.
 _SMALL_BYTES = 2048  # For these, two copies are faster than making a view.
-_pack_row, _unpack_row = ROW.pack, ROW.unpack
+_pack_row, _unpack_row = ROW.pack_into, ROW.unpack
 
 
 class Runner(Protocol):
@@ -42,9 +42,8 @@ class Runner(Protocol):
 
     id: int
     plain_env: Any  # The env, if nothing but its own `step` is to be called now; or else `None`.
-    row: bytes  # Its latest.
-    seconds: float
-    reward_is_total: bool
+    row: memoryview  # Its latest, which each result overwrites.
+    seconds: "memoryview[float]"  # A view of that field.
     info_form: Form | None  # What its next info is likely to fit, which C tries first.
 
     def step(self, out: Any, action: Any) -> Any: ...
@@ -55,28 +54,27 @@ class Writer(Protocol):
     """The results of one command, by env."""
 
     slot: Slot
-    env: int | None  # The one that is running.
-    rows: dict[int, bytes]
+    runner: Any  # The one that is running.
     infos: dict[int, Frozen]
     waiting: dict[int, Any]  # Coroutines that will add the row.
 
-    def carry_obs(self, env: int, value: Any) -> None: ...
+    def carry_obs(self, runner: Any, value: Any) -> None: ...
     def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen: ...
 
 
 def step_rows(out: Writer, steps: Iterator[tuple[Runner, Any]]) -> None:
     """Step each env with its action, and leave to its runner only what is unusual.
 
-    An error is `out.env`'s. Another call with the same iterator goes on with the next env.
+    An error is `out.runner`'s. Another call with the same iterator goes on with the next env.
     """
     for runner, action in steps:
-        out.env, env = runner.id, runner.plain_env
+        out.runner, env = runner, runner.plain_env
         if env is None:
             rest = runner.step(out, action)
         else:
             start = perf_counter()
             result = env.step(action)
-            runner.seconds += perf_counter() - start
+            runner.seconds[0] += perf_counter() - start
             if type(result) is tuple and len(result) == 5:
                 obs, reward, terminated, truncated, info = result
                 if (
@@ -107,17 +105,17 @@ def add_row(
     others: list[Any] = []
     if layout is None or not _store(layout, obs, memory, env * width, others):
         slot = NO_SLOT
-        out.carry_obs(env, obs)
+        out.carry_obs(runner, obs)
     elif others:
-        out.carry_obs(env, others)
+        out.carry_obs(runner, others)
     if frozen_info is not None:
         out.infos[env] = frozen_info
 
-    before, _, _, _, _, total, length, steps, episodes, _ = _unpack_row(runner.row)
+    before, _, _, is_total, _, _, total, length, steps, episodes, seconds = _unpack_row(runner.row)
     if not flags or was_stepped(flags):
         if before & DONE:
             total, length = 0.0, 0
-        total = reward if runner.reward_is_total else total + reward
+        total = reward if is_total else total + reward
         length += 1
         steps += 1
         ends_episode = flags & DONE
@@ -127,9 +125,8 @@ def add_row(
         ends_episode = length and not (flags & REPLAYED or before & DONE)
     if ends_episode:
         flags, episodes = flags | COUNTED, episodes + 1
-    out.rows[env] = runner.row = _pack_row(
-        flags, slot, reward_type, env, reward, total, length, steps, episodes, runner.seconds
-    )
+    counts = total, length, steps, episodes, seconds
+    _pack_row(runner.row, 0, flags, slot, reward_type, is_total, env, reward, *counts)
     return True
 
 

@@ -47,7 +47,8 @@ class Form:
             kind, size = _NDARRAY if shape else self._makers[-1], self.dtype[index].itemsize
             leaves.append(Leaf(kind, dtype, shape, struct.calcsize(codes) - size, size))
         self.struct = struct.Struct(codes)
-        self.layout, self.size = Branch(dict, tuple(self.keys), tuple(leaves)), self.struct.size
+        # For `loop_c.c`.
+        self.packing = Branch(dict, tuple(self.keys), tuple(leaves)), schema, self.struct.size
 
     def unpack(self, data: bytes) -> dict[str, Any]:
         return dict(zip(self.keys, map(call, self._makers, self.struct.unpack(data))))  # noqa: B905

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     flags: int = 0
     slot: int = NO_SLOT
     reward_type: int = 0  # An index of REWARD_TYPES.
+    reward_is_total: bool = False  # See `Dialect`.
     env: int = 0
     reward: float = 0.0
     total: float = 0.0  # The return of the episode that is under way or has just ended.
@@ -42,11 +43,12 @@ class Row(NamedTuple):
         return ROW.pack(*self)
 
 
-ROW = struct.Struct("=BBBxIddqqqd8x")  # A cache line, so that no two workers write to the same.
+ROW = struct.Struct("=BBB?Iddqqqd8x")  # A cache line, so that no two workers write to the same.
 ROW_DTYPE = np.dtype(
-    {"names": Row._fields, "formats": [*"BBBIddqqqd"], "itemsize": ROW.size}, align=True
+    {"names": Row._fields, "formats": [*"BBB?Iddqqqd"], "itemsize": ROW.size}, align=True
 )
 FLAGS_COLUMN, SLOT_COLUMN, TYPE_COLUMN = (slice(start, None, ROW.size) for start in range(3))
+SECONDS_BYTES = slice(48, 56)
 _HAS = {1 << bit: bytes(flags >> bit & 1 for flags in range(256)) for bit in range(8)}
 
 

@@ -66,14 +66,15 @@ class Table:
         return True
 
     def read_order(self, envs: slice) -> tuple[Any, int]:
-        """Copies of the actions of `envs`, and the slot."""
+        """The actions of `envs`, which are always the same ones, and the slot."""
         head = self._head
         if head[_NOTE_NUMBER] != self._note_number:
             note = marshal.loads(self._note[: head[_NOTE_SIZE]])
             if type(note) is list:
                 return thaw(note[envs]), head[_SLOT]
-            self._note_number, self._array = head[_NOTE_NUMBER], self._view(*note)
-        return self._array[envs].copy(), head[_SLOT]
+            self._note_number, self._array = head[_NOTE_NUMBER], self._view(*note)[envs]
+        # An env may keep its action. A number is a copy anyway, but a row is not.
+        return self._array if self._array.ndim == 1 else self._array.copy(), head[_SLOT]
 
     def write_mail(self, seat: int, mail: Frozen) -> int:
         """Return what belongs in `mail_sizes`."""

@@ -7,12 +7,12 @@ import os
 import select
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from io import FileIO
 from typing import Any, ClassVar
 
-from remoteobj._wire.poll import LONG_SPIN, Spinner
+from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Spinner
 
 _ONE = (1).to_bytes(8, sys.byteorder)
 
@@ -23,13 +23,15 @@ class Bell:
     inherited: ClassVar["Bell | None"] = None
 
     def __init__(self, has_enough_cores: bool, fds: Sequence[int] = ()) -> None:
-        self._spin_seconds = LONG_SPIN if has_enough_cores else 0
+        self._spin_seconds = LONG_SPIN if has_enough_cores else SHORT_SPIN
         new = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
         with ExitStack() as opened:
             # As files, which raise once closed, where a bare number might have been reused.
             files = (FileIO(fd, "r+", closefd=not fds) for fd in fds or new)
             self._workers, self._caller = map(opened.enter_context, files)
             opened.pop_all()
+        self._answers = select.poll()
+        self._answers.register(self._caller, select.POLLIN)
         self.wake_workers = partial(self._workers.write, _ONE)
         self.wake_caller = partial(self._caller.write, _ONE)
 
@@ -43,11 +45,11 @@ class Bell:
         return Spinner(self._spin_seconds)
 
     def sleep_in_caller(self, seconds: float) -> None:
-        with suppress(ValueError):  # Another thread has closed it.
-            watched = select.poll()
-            watched.register(self._caller, select.POLLIN)
-            watched.poll(seconds * 1000)
+        try:
+            self._answers.poll(seconds * 1000)
             self._caller.read(8)
+        except ValueError:  # Another thread has closed it.
+            pass
 
     def watch_in_worker(self, other_fd: int) -> "select.epoll":
         """Edge-triggered, so that each worker hears each ring, and none need read it."""
