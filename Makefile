@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOOP := remoteobj/_step/loop_c.c
 PIP := $(BIN)/python -m pip install --quiet
 HERMETIC := $(BIN)/python tools/hermetic.py
 # More jobs than cores, because most tests wait for a process or a time limit.
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
+INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+COMPILE = $(CC) -shared -fPIC -I$(INCLUDE)
 CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults tests/workers tests/copies
 
 .PHONY: demo test test-all test-rest test-core test-bounds test-windows lint soak stress bench bench-ray
@@ -69,6 +72,7 @@ stress: $(VENV)/.test-core
 	$(BIN)/python tools/stress.py $(ARGS)
 
 bench: $(VENV)/.bench $(VENV)/.pufferlib
+	$(COMPILE) -O2 benchmarks/floor_loop.c -o benchmarks/floor_loop.so
 	$(BIN)/python -m compileall -q remoteobj # As an installed package is.
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -79,7 +83,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 EXTRAS := demo test-core test test-all bench
-$(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: setup.cfg | $(BIN)/python
+$(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: setup.cfg $(LOOP) | $(BIN)/python
 	$(PIP) --editable '.[$*]'
 	touch $@
 

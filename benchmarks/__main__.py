@@ -1,8 +1,10 @@
 import argparse
+import logging
 from pathlib import Path
 
 from benchmarks import footprint, racing, report
 from benchmarks.races import races
+from remoteobj._step.loop import IN_USE
 
 
 def main() -> None:
@@ -12,6 +14,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the JSON and chart")
     options = parser.parse_args()
     results = []
+    logging.getLogger("remoteobj").setLevel(logging.ERROR)  # Slow layouts are raced on purpose.
+    print(f"The step loop is {IN_USE}.\n")
     print(report.HEADER)
     for race in races():
         if options.only in race.name:

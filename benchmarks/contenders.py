@@ -22,7 +22,7 @@ from unittest import mock
 import numpy as np
 
 import remoteobj
-from benchmarks.bare import BareLoop
+from benchmarks.floor import Floor
 from benchmarks.workloads import Target, Workload
 from remoteobj._timing import seconds_per_call
 from remoteobj._wire.system import usable_cores
@@ -143,8 +143,8 @@ def pufferlib(workload: Workload, workers: int) -> Iterator[Timer]:
 
 
 @contextmanager
-def bare_loop(workload: Workload) -> Iterator[Timer]:
-    with closing(BareLoop(workload)) as loop:
+def floor(workload: Workload, workers: int, use_caller: bool) -> Iterator[Timer]:
+    with closing(Floor(workload, workers, use_caller)) as loop:
         yield _stepping(loop.step, workload)
 
 
@@ -188,8 +188,10 @@ def limit(workload: Workload) -> Iterator[Timer]:
 
 
 @contextmanager
-def our_call(method: str, **options: Any) -> Iterator[Timer]:
-    with remoteobj.ChildProxy(Target, **options) as proxy:
+def our_call(method: str, after_async: bool = False) -> Iterator[Timer]:
+    with remoteobj.ChildProxy(Target) as proxy:
+        if after_async:
+            proxy.call_sync("pause")
         yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))
 
 

@@ -27,7 +27,7 @@ def measure() -> dict[str, float]:
         figures[f"{name} worker: resident MiB, with shared pages"] = memory.rss / _MIB
     figures["growth over 1,000,000 steps, caller and workers: MiB"] = _growth(gym("CartPole-v1", 2))
     figures["200 idle TextWorld snapshots: private MiB"] = private_mib_of_snapshots()
-    for workers in 2, 16, 128:
+    for workers in 2, 16, 64:
         figures[f"caller µs for each worker and step, {workers} workers"] = _caller_time(workers)
     return {name: round(value, 2) for name, value in figures.items()}
 

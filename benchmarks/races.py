@@ -21,13 +21,21 @@ from remoteobj._wire.system import usable_cores
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 
 ASYNC, SYNC, PUFFER = "AsyncVectorEnv", "SyncVectorEnv", "PufferLib"
-TWO, CALLER, EACH, BEST = "workers=2", "caller and one worker", "default layout", "best"
+TWO, CALLER, EACH = "workers=2", "caller and one worker", "default layout"
 DROP_IN, SB3_DROP_IN, DUMMY = "Gymnasium drop-in", "SB3 drop-in", "DummyVecEnv"
-VIEWS, LIMIT, BARE = "copy=False", "the limit", "bare loop"
+VIEWS, LIMIT = "copy=False", "the limit"
 Comparisons = list[tuple[str, str, float | None]]
 
-ORDINARY_ENVS = (
-    *("CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1", "minigrid:MiniGrid-DoorKey-8x8-v0"),
+# For each layout, the floor's that it is held against, and the share of that speed to reach.
+SHARES_OF_FLOOR = {
+    CALLER: (CALLER, 0.85),
+    DROP_IN: (CALLER, 0.75),
+    TWO: (TWO, 0.8),
+    EACH: (EACH, 0.75),
+    "SyncBatch": ("serial", 0.85),
+}
+OTHER_ENVS = (
+    *("Pendulum-v1", "Blackjack-v1", "minigrid:MiniGrid-DoorKey-8x8-v0"),
     *("LunarLander-v3", "Ant-v5", "Humanoid-v5"),
 )
 
@@ -49,6 +57,11 @@ def _calls() -> Iterator[Race]:
             managers: c.manager_call(method),
         }
         yield Race(name, contenders, [("call_sync", peer, target) for peer in (managers, child)])
+    contenders = {
+        "call_sync": c.our_call("small", after_async=True),
+        managers: c.manager_call("small"),
+    }
+    yield Race("small call, after an async one", contenders, [("call_sync", managers, 3)])
     contenders = {"ChildProxy": c.starting_proxy(), "a spawned manager": c.starting_manager()}
     yield Race("start and close", contenders, [("ChildProxy", "a spawned manager", 0.67)])
     for name, use in ("call through obj", "call"), ("item of a stream", "next"):
@@ -63,36 +76,46 @@ def _calls() -> Iterator[Race]:
 
 
 def _batches() -> Iterator[Race]:
-    for name, work, on_two, with_caller in (
-        ("CartPole x8", gym("CartPole-v1", 8), 0.9, 1.3),
-        ("CartPole x64", gym("CartPole-v1", 64), 1.6, 1.8),
-        ("HalfCheetah x16", gym("HalfCheetah-v5", 16), 1.5, 1.7),
-    ):
-        comparisons: Comparisons = [(TWO, SYNC, on_two), (CALLER, SYNC, with_caller)]
-        comparisons += [(CALLER, ASYNC, None), (BEST, PUFFER, 1), (BARE, SYNC, None)]
-        yield _batch_race(name, work, [*comparisons, (LIMIT, SYNC, None)])
+    for name, work in {
+        "CartPole x8": gym("CartPole-v1", 8),
+        "CartPole x64": gym("CartPole-v1", 64),
+        "Taxi x16": gym("Taxi-v4", 16),
+        "HalfCheetah x16": gym("HalfCheetah-v5", 16),
+        "Pong x8": gym("ale_py:ALE/Pong-v5", 8),
+    }.items():
+        comparisons: Comparisons = []
+        for layout, (floor, share) in SHARES_OF_FLOOR.items():
+            comparisons += [(layout, f"floor, {floor}", share), (layout, SYNC, None)]
+        comparisons += [(CALLER, ASYNC, None), (EACH, ASYNC, None), (CALLER, PUFFER, 1)]
+        yield _batch_race(name, work, comparisons)
     comparisons = [(CALLER, SYNC, 1.1), (CALLER, ASYNC, None), (VIEWS, PUFFER, 1)]
     yield _batch_race("100 KB frames x16", Workload(Frames, 16), comparisons)
-    comparisons = [(BEST, SYNC, None), (BEST, ASYNC, None), (BEST, PUFFER, 1)]
-    yield _batch_race("Pong x8", gym("ale_py:ALE/Pong-v5", 8), comparisons)
-    for env in ORDINARY_ENVS:
-        comparisons = [("SyncBatch", SYNC, 1), (BEST, SYNC, 1.3), (DROP_IN, SYNC, 1.25)]
-        comparisons += [(EACH, ASYNC, 1.3), (BEST, ASYNC, None)]
+    for env in OTHER_ENVS:
+        comparisons = [("SyncBatch", SYNC, 1), (CALLER, SYNC, 1.3), (DROP_IN, SYNC, 1.25)]
+        comparisons += [(EACH, ASYNC, None), (CALLER, ASYNC, None)]
         if "MiniGrid" not in env and "Blackjack" not in env:  # PufferLib fails on their spaces.
-            comparisons.append((BEST, PUFFER, 1))
+            comparisons.append((CALLER, PUFFER, 1))
         name = env.rpartition(":")[2].partition("-")[0]
         yield _batch_race(f"{name} x16", gym(env, 16), comparisons)
     for env in "CartPole-v1", "HalfCheetah-v5":
-        comparisons = [(BEST, SYNC, 1), (SB3_DROP_IN, DUMMY, 1)]
+        comparisons = [(CALLER, SYNC, 1), (SB3_DROP_IN, DUMMY, 1)]
         name = env.partition("-")[0]
-        yield _batch_race(f"{name} x16 with a policy", with_policy(env, 16), comparisons)
-    comparisons = [(BEST, "TextWorld AsyncBatchEnv", 1.1), (EACH, "TextWorld AsyncBatchEnv", None)]
-    yield _batch_race("TextWorld x16", textworld(16), [*comparisons, (BEST, LIMIT, 0.85)], 0.6)
+        yield _batch_race(f"{name} x16 with a policy", with_policy(env, 16, 1), comparisons)
+    work = with_policy("Ant-v5", 16, threads=usable_cores())  # Which is torch's default.
+    yield _batch_race("Ant x16 with a policy on every core", work, [(CALLER, SYNC, 1.25)], 0.2)
+    comparisons = [
+        (CALLER, "TextWorld AsyncBatchEnv", 1.1),
+        (EACH, "TextWorld AsyncBatchEnv", None),
+    ]
+    yield _batch_race("TextWorld x16", textworld(16), [*comparisons, (CALLER, LIMIT, 0.85)], 0.6)
 
 
 def _drop_ins() -> Iterator[Race]:
     """Each as it comes, and on its best layout, beside its original and a serial loop."""
     caller = {"workers": 1, "use_caller": True}
+    yield _batch_race(
+        "SB3 drop-in, CartPole x16", gym("CartPole-v1", 16), [(SB3_DROP_IN, DUMMY, 1)]
+    )
     for env in "CartPole-v1", "minigrid:MiniGrid-DoorKey-8x8-v0", "HalfCheetah-v5":
         name, work = env.rpartition(":")[2].partition("-")[0], gym(env, 16)
         ours = partial(c.tianshou, work, "remoteobj.compat.tianshou:SubprocVectorEnv")
@@ -108,7 +131,7 @@ def _drop_ins() -> Iterator[Race]:
         ours = partial(c.torch_ac, work, "remoteobj.compat.torch_ac:ParallelEnv")
         contenders = {EACH: ours(), CALLER: ours(**caller)}
         contenders["ParallelEnv"] = c.torch_ac(work, "torch_ac.utils:ParallelEnv")
-        contenders["a serial loop"] = c.torch_ac(work, "benchmarks.bare:SerialEnvs")
+        contenders["a serial loop"] = c.torch_ac(work, "benchmarks.serial:SerialEnvs")
         comparisons = [
             (EACH, "ParallelEnv", 1),
             (CALLER, "ParallelEnv", 1),
@@ -147,10 +170,7 @@ def _special_cases() -> Iterator[Race]:
 
 
 def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: float = 0.06) -> Race:
-    layouts: dict[str, dict[str, Any]] = {
-        TWO: {"workers": 2},
-        CALLER: {"workers": 1, "use_caller": True},
-    }
+    caller = {"workers": 1, "use_caller": True}
     can_share = "MiniGrid" not in name  # Gymnasium cannot put its text in shared memory.
     everyone = {
         EACH: c.ours(work),
@@ -161,19 +181,16 @@ def _batch_race(name: str, work: Workload, comparisons: Comparisons, seconds: fl
         **{f"{PUFFER} / workers={n}": c.pufferlib(work, n) for n in (0, 1, 2)},
         "TextWorld AsyncBatchEnv": c.textworld_batch(work),
         LIMIT: c.limit(work),
-        BARE: c.bare_loop(work),
-        f"{BEST} / SyncBatch": c.ours(work, remoteobj.SyncBatch),
+        TWO: c.ours(work, workers=2),
+        CALLER: c.ours(work, **caller),
+        VIEWS: c.ours(work, copy=False, **caller),
+        DROP_IN: c.gymnasium_vector(work, AsyncVectorEnv, **caller),
+        SB3_DROP_IN: c.sb3(work, "remoteobj.compat.sb3:SubprocVecEnv", **caller),
+        "floor, serial": c.floor(work, 0, use_caller=True),
+        f"floor, {CALLER}": c.floor(work, 1, use_caller=True),
+        f"floor, {TWO}": c.floor(work, 2, use_caller=False),
+        f"floor, {EACH}": c.floor(work, work.envs, use_caller=False),
     }
-    for layout, options in layouts.items():
-        everyone |= {
-            layout: c.ours(work, **options),
-            f"{BEST} / {layout}": c.ours(work, **options),
-            f"{VIEWS} / {layout}": c.ours(work, copy=False, **options),
-            f"{DROP_IN} / {layout}": c.gymnasium_vector(work, AsyncVectorEnv, **options),
-            f"{SB3_DROP_IN} / {layout}": c.sb3(
-                work, "remoteobj.compat.sb3:SubprocVecEnv", **options
-            ),
-        }
     named = {each.partition(" / ")[0] for comparison in comparisons for each in comparison[:2]}
     wanted = {key: value for key, value in everyone.items() if key.partition(" / ")[0] in named}
     return Race(name, wanted, comparisons, seconds)

@@ -23,6 +23,9 @@ class Target:
     def small(self, number: int) -> int:
         return number
 
+    async def pause(self) -> None:
+        pass
+
     def count(self) -> Iterator[int]:
         yield from range(10**12)
 
@@ -104,7 +107,7 @@ def gym(name: str, envs: int) -> Workload:
     return Workload(partial(gymnasium.make, name), envs)
 
 
-def with_policy(name: str, envs: int) -> Workload:
+def with_policy(name: str, envs: int, threads: int) -> Workload:
     """A small torch network chooses each step's actions from the last observations."""
 
     def build() -> Callable[[Any], Any]:
@@ -114,7 +117,7 @@ def with_policy(name: str, envs: int) -> Workload:
             (inputs,), space = env.observation_space.shape or (), env.action_space
         outputs = int(space.n) if isinstance(space, Discrete) else space.sample().size
         torch.manual_seed(0)
-        torch.set_num_threads(1)  # Or its idle threads spin on the workers' cores.
+        torch.set_num_threads(threads)
         linear, tanh = torch.nn.Linear, torch.nn.Tanh
         net = torch.nn.Sequential(
             linear(inputs, 64), tanh(), linear(64, 64), tanh(), linear(64, outputs)

@@ -12,7 +12,7 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._envs.dialects import SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._step.frozen import map_distinct
-from remoteobj._step.rows import CRASHED, DONE, FLAGS_COLUMN
+from remoteobj._step.rows import CRASHED, DONE, marks_of
 from remoteobj._workers.group import OnCrash
 from remoteobj._workers.wait import Started, deadline_after, drive
 
@@ -83,6 +83,8 @@ class DropInBatch(AsyncBatch):
 
     def needing_reset(self) -> list[int]:
         """The envs that have had no successful reset since the start or a load."""
+        if self._scheduler.stepper.lockstep.is_settled():
+            return []
         return sorted([env for shard in self._scheduler.shards for env in shard.needs_reset])
 
     def ended(self) -> list[int]:
@@ -98,14 +100,16 @@ def env_rewards(step: Step) -> list[Any]:
 
 def info_arrays(step: Step) -> dict[str, Any] | None:
     """For each key of the infos an array by env, if they are all that regular."""
-    return step._arrays
+    if step._records is None:
+        return None if step.infos else {}
+    form, data = step._records
+    return form.arrays_of(data)
 
 
 def unusual_rows(step: Step) -> list[int]:
     """The rows that have a `final_obs`, or that `crashed`."""
     rows = step._rows
-    flags = rows.data[FLAGS_COLUMN]
-    if not rows.extras and max(flags) < CRASHED:
-        return []
-    pairs = enumerate(zip(rows.ids, flags, strict=True))
-    return [row for row, (env, own) in pairs if own & CRASHED or env in rows.extras]
+    crashed = marks_of(CRASHED, rows.data)
+    if 1 not in crashed:
+        return [*map(rows.index_of, rows.extras)]
+    return [row for row, env in enumerate(rows.ids) if crashed[row] or env in rows.extras]

@@ -7,7 +7,7 @@ from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall
 from remoteobj._step.rows import Rows, join
 from remoteobj._wire.exceptions import add_note
-from remoteobj._workers.call import LOST
+from remoteobj._workers.call import DONE, LOST
 from remoteobj._workers.wait import Operation, Wait, until_done
 
 _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other workers' replies.
@@ -16,7 +16,7 @@ _STRAGGLER_SECONDS = 0.5  # How long a lost worker's error waits for the other w
 def gather(selection: Selection, calls: list[ShardCall], is_step: bool = False) -> Operation[None]:
     """Wait for all `calls` and raise their errors. A step that was lost is recovered in place."""
     yield Wait(calls)
-    while any(call.error is not None or not call.done for call in calls):
+    while any([call.state is not DONE for call in calls]):  # noqa: C419  # A generator is slower.
         for index, call in enumerate(calls):
             if call.state is LOST:
                 calls[index] = call.shard.recover(call, call.ids if is_step else [])

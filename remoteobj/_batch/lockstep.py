@@ -174,12 +174,16 @@ class Lockstep:
             self._hand_over(step)
         return None
 
+    def is_settled(self) -> bool:
+        return self._state is SETTLED
+
     def unsettle(self) -> None:
         """Must come before any command to a worker, which may not overtake an open step."""
-        with self._mutex.lock:
-            if self._state is OPEN:
-                self._hand_over(self._step)
-            self._state = UNSETTLED
+        if self._state is not UNSETTLED:  # It settles only under every worker's lock.
+            with self._mutex.lock:
+                if self._state is OPEN:
+                    self._hand_over(self._step)
+                self._state = UNSETTLED
 
     def catch_up(self) -> Operation[None]:
         """Fetch the results of an open step that nobody waits for, if they are ready."""

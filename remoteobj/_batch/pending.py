@@ -19,9 +19,10 @@ class PendingStep:
         self.selection = selection
 
     def needs_its_slot(self) -> bool:
+        if self.is_wanted or not self.calls:
+            return self.is_wanted
         # A call that was interrupted before it was sent is never done.
-        calls = self.calls or ()
-        return self.is_wanted or any(c.state is SENT or c.worker.queue for c in calls if not c.done)
+        return any(call.state is SENT or call.worker.queue for call in self.calls if not call.done)
 
 
 class Slots:
@@ -51,8 +52,9 @@ class Slots:
             self.of_whole, held = step, self._latest
         else:
             ids = step.selection.ids
-            if any(each and each.needs_its_slot() for each in set(map(self._of_env.get, ids))):
-                return NO_SLOT
+            for earlier in set(map(self._of_env.get, ids)):
+                if earlier and earlier.needs_its_slot():
+                    return NO_SLOT
             self._of_env.update(dict.fromkeys(ids, step))
             held = bytearray(map(self._latest.__getitem__, ids))
         for slot in buffer.slots:

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from remoteobj._batch.agents import AgentMask, by_agent
 from remoteobj._step.collate import dict_of_lists
-from remoteobj._step.frozen import thaw, thaw_columns
+from remoteobj._step.frozen import join_records, thaw
+from remoteobj._step.records import Form
 from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, having
 
 _RESET_FIELDS = "obs", "infos"
@@ -26,20 +27,15 @@ class _Result:
     obs: Any
     """Arrays and numbers stacked, also inside dicts and tuples; all else a tuple by env."""
 
-    infos: dict[Any, list[Any]]
-    """A list for each key, with `None` where an env lacks it."""
-
     agent_mask: AgentMask | None
     """For PettingZoo, which envs have an observation for each agent."""
 
     _unpacks_as: tuple[str, ...] = _RESET_FIELDS
-    # The infos by key, as arrays and as lists, if all envs have the same keys and kinds of number.
-    _arrays: dict[str, Any] | None = None
-    _columns: Mapping[str, list[Any]] = {}
+    _records: tuple[Form, bytes] | None = None  # The infos, if they are all of one form.
 
     def __init__(self, rows: Rows, obs: Any, agent_mask: AgentMask | None) -> None:
         self._rows, self.obs, self.agent_mask = rows, obs, agent_mask
-        self.infos = self._read_infos()
+        self._read_infos()
 
     @cached_property
     def ids(self) -> NDArray[np.intp]:
@@ -47,18 +43,30 @@ class _Result:
         return np.array(self._rows.ids, np.intp)
 
     @cached_property
+    def infos(self) -> dict[Any, list[Any]]:
+        """A list for each key, with `None` where an env lacks it."""
+        form, data = cast("tuple[Form, bytes]", self._records)
+        return form.lists_of(data)
+
+    @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
-        rows = zip(*self._columns.values(), strict=True) if self._columns else [()] * len(self.ids)
-        return [dict(zip(self._columns, row, strict=True)) for row in rows]
+        if self._records is None:
+            return [{} for _ in self._rows.ids]
+        form, data = self._records
+        lists = form.lists_of(data)
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
-    def _read_infos(self) -> dict[Any, list[Any]]:
+    def _read_infos(self) -> None:
+        """Records are left for later, for they can neither change nor fail to be read."""
         frozen = list(map(self._rows.infos.get, self._rows.ids, repeat({})))
-        if not frozen or (columns := thaw_columns(frozen)) is None:
+        self._records = join_records(frozen) if frozen else None
+        if self._records is None:
             self.env_infos = thaw(frozen)
-            return dict_of_lists(self.env_infos)
-        self._arrays, self._columns = columns
-        return {key: column.copy() for key, column in self._columns.items()}
+            self.infos = dict_of_lists(self.env_infos)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"infos": self.infos, "env_infos": self.env_infos} | vars(self) | {"_records": None}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_GETTERS[self._unpacks_as](self))
@@ -104,7 +112,10 @@ class Step(_Result):
     ) -> None:
         self._rows, self.obs, self.agent_mask, self.rewards = rows, obs, agent_mask, rewards
         self.terminated, self.truncated = terminated, truncated
-        self.infos = self._read_infos() if rows.infos else {}
+        if rows.infos:
+            self._read_infos()
+        else:
+            self.infos = {}
         if rows.extras:
             self._extras = thaw(rows.extras)
         if not tells_truncation:

@@ -32,7 +32,7 @@ from remoteobj._step.rows import (
     REPLAYED,
     REWARD_TYPES,
     ROW,
-    SECONDS_BYTES,
+    SECONDS_AT,
     TERMINATED,
     TRUNCATED,
     WAS_RESET,
@@ -88,9 +88,9 @@ class EnvRunner:
         is_first: bool,
     ) -> None:
         self.env, self.id, self.phase = env, env_id, NEEDS_RESET
-        self.row, self.seconds = row, row[SECONDS_BYTES].cast("d")
+        self.row, self.floats, self.integers = row, row.cast("d"), row.cast("q")
         row[:] = Row(env=env_id).pack()
-        self.plain_env: Any = None  # For these four, see `_step/loop_py.py`.
+        self.plain_env: Any = None  # For these, see `_step/loop_py.py`.
         self.info_form: Form | None = None
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
         self._config, self._host, self._local, self._streams = (
@@ -131,7 +131,7 @@ class EnvRunner:
             result = self._dialect.step(self.env, action)
         except Exception as error:
             return self._truncate(out, error)
-        self.seconds[0] += perf_counter() - start
+        self.floats[SECONDS_AT] += perf_counter() - start
         return self.record(out, result)
 
     async def _await_step(self, out: RowWriter, coroutine: Any) -> None:
@@ -141,7 +141,7 @@ class EnvRunner:
         except Exception as error:
             await settled(self._truncate(out, error))
         else:
-            self.seconds[0] += perf_counter() - start
+            self.floats[SECONDS_AT] += perf_counter() - start
             await settled(self.record(out, result))
 
     def record(self, out: RowWriter, result: Any) -> Any:
@@ -238,7 +238,7 @@ class EnvRunner:
             self.seeder.streams_key = env_id
 
     def progress(self) -> Progress:
-        return Progress(self.phase, self._ending, self._kept_options, self.seconds[0])
+        return Progress(self.phase, self._ending, self._kept_options, self.floats[SECONDS_AT])
 
     def take_over(self, state: EnvState) -> None:
         """Carry on from another env: as its copy, or else with its settings and its episode."""
@@ -250,7 +250,7 @@ class EnvRunner:
             self._repeat(command)
         self.seed(state.seed)
         phase, ending, self._kept_options, seconds = state.progress
-        self.seconds[0] = max(self.seconds[0], seconds)
+        self.floats[SECONDS_AT] = max(self.floats[SECONDS_AT], seconds)
         self._freeze_reward(state.latest.own_rewards()[0])  # For the shape of a reward of 0.
         if phase is RUNNING:  # Its episode was lost with its process.
             phase, ending = ENDING, self._cut_short(state.latest, CRASHED, state.tells_truncation)

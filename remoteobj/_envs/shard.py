@@ -91,10 +91,10 @@ class EnvShard:
                 self.close()
             raise
         self._leave()
-        self._all = list(self._runners.values())
+        self._ids, self._all = list(ids), list(self._runners.values())
 
     def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
-        runners = [*map(self._runners.__getitem__, ids)]
+        runners = None if ids == self._ids else [*map(self._runners.__getitem__, ids)]
         return self.answer_step(self.take_step(thaw(actions), slot, runners), runners)
 
     def collect(self, turn: int) -> Rows | Report:
@@ -196,15 +196,14 @@ class EnvShard:
         if buffer:
             self._buffer, self._slots = buffer, buffer.slots
         if invitation:
-            self._host.listener = Seat(
-                self._host, invitation, list(self._runners), self.rows, self.take_step
-            )
+            self._host.listener = Seat(self._host, invitation, self._ids, self.rows, self.take_step)
 
     def take_over(self, states: list[EnvState], *shared: Any) -> Report:
         """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""
         ids = [env for state in states for env in state.latest.ids]
         for old, new in zip(self._runners, ids) if self._streams else ():  # noqa: B905
             self._streams.renumber(old, new)  # type: ignore[union-attr]
+        self._ids = ids
         self._runners = dict(zip(ids, self._runners.values()))  # noqa: B905
         self._instances = {env: runner.env for env, runner in self._runners.items()}
         for env, runner in self._runners.items():
@@ -245,6 +244,8 @@ class EnvShard:
                 except self._host.interruption:
                     raise
                 except BaseException as error:
+                    if out.runner is None:  # From a signal handler.
+                        raise
                     out.fail(out.runner.id, Failure(error))
             return self._await_all(out) if out.waiting else None
         finally:
@@ -298,7 +299,10 @@ class EnvShard:
         if out.errors or not is_step:
             has_row = out.added.keys() | ({r.id for r in runners if is_step} - out.errors.keys())
             runners = [runner for runner in runners if runner.id in has_row]
-        ids, data = [each.id for each in runners], b"".join([each.row for each in runners])
+        if runners is self._all:
+            ids, data = self._ids, self.rows.tobytes()
+        else:
+            ids, data = [each.id for each in runners], b"".join([each.row for each in runners])
         return rows_from((ids, data, out.obs or {}, out.infos or {}, out.extras or {}))
 
     def _keep_latest(self, rows: Rows) -> None:

@@ -29,7 +29,7 @@ class RowWriter:
     episodes_begun = 0
 
     def __init__(self, is_local: bool) -> None:
-        self._is_local, self.slot = is_local, NOWHERE
+        self.is_local, self.slot = is_local, NOWHERE
         self.obs: dict[int, Frozen] = {}
         self.infos: dict[int, Frozen] = {}
         self.extras: dict[int, Extras] = {}
@@ -38,10 +38,10 @@ class RowWriter:
         self.errors: dict[int, Failure] = {}
 
     def carry_obs(self, runner: Any, value: Any) -> None:
-        self.obs[runner.id] = freeze(value, self._is_local)
+        self.obs[runner.id] = freeze(value, self.is_local)
 
     def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen:
-        frozen = freeze_info(info, self._is_local)
+        frozen = freeze_info(info, self.is_local)
         if type(frozen) is tuple and frozen[0] == RECORD:
             form = form_of_schema(frozen[1])
             runner.info_form = form if len(form.arrays) < 2 else None  # Two may be one array.

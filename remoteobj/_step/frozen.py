@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._errors import ClosedError
-from remoteobj._step.records import form_of_schema, known_forms, learn_form
+from remoteobj._step.records import Form, form_of_schema, known_forms, learn_form
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
@@ -93,7 +93,7 @@ def freeze(
 
 
 def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
-    """`freeze`, for a dict that others like it will be thawed with, by `thaw_columns`."""
+    """`freeze`, for a dict that others like it will be thawed with, by `join_records`."""
     values = [*info.values()]
     signature = *info, *map(type, values)
     try:
@@ -112,15 +112,12 @@ def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
         return freeze(info, local)
 
 
-def thaw_columns(frozen: list[Frozen]) -> tuple[dict[str, Any], dict[str, list[Any]]] | None:
-    """For each key an array, and a list; if all are dicts of numbers with the same form."""
+def join_records(frozen: list[Frozen]) -> tuple[Form, bytes] | None:
+    """The form of some infos, and all of them packed end to end; if they have one form."""
     if type(first := frozen[0]) is not tuple or first[0] != RECORD:
         return None
     rows = [each[2] for each in frozen if type(each) is tuple and each[1] == first[1]]
-    if len(rows) < len(frozen):
-        return None
-    form = form_of_schema(first[1])
-    return (arrays := form.arrays_of(rows)), form.lists_of(arrays)
+    return (form_of_schema(first[1]), b"".join(rows)) if len(rows) == len(frozen) else None
 
 
 def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:

@@ -4,6 +4,7 @@ A layout has the value's dicts and tuples as `Branch`es, a `Leaf` for each array
 `None` for each other part. `loop_c.c` reads both kinds of tuple by position.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,11 @@ def leaves_of(layout: Layout) -> list[Leaf]:
     if isinstance(layout, Branch):
         return [leaf for each in layout.parts for leaf in leaves_of(each)]
     return [layout] if layout else []
+
+
+def strides_of(leaf: Leaf) -> list[int]:
+    inner_shapes = (leaf.shape[axis + 1 :] for axis in range(len(leaf.shape)))
+    return [math.prod(shape) * leaf.dtype.itemsize for shape in inner_shapes]
 
 
 def usual_dtype(dtype: Any) -> Any:

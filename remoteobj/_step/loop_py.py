@@ -13,17 +13,27 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from remoteobj._step.frozen import Frozen
+from remoteobj._step.frozen import Frozen, freeze_info
+from remoteobj._step.layout import Leaf
 from remoteobj._step.obs_buffer import NO_SLOT, Slot
 from remoteobj._step.records import Form
 from remoteobj._step.rows import (
     COUNTED,
     DONE,
+    FLAGS_AT,
+    IS_TOTAL_AT,
+    LENGTH_AT,
     REPLAYED,
+    REWARD_AT,
     REWARD_TYPES,
     ROW,
+    SECONDS_AT,
+    SLOT_AT,
+    STEPS_AT,
     TERMINATED,
+    TOTAL_AT,
     TRUNCATED,
+    TYPE_AT,
     WAS_RESET,
     having,
     rewards_in,
@@ -43,7 +53,8 @@ class Runner(Protocol):
     id: int
     plain_env: Any  # The env, if nothing but its own `step` is to be called now; or else `None`.
     row: memoryview  # Its latest, which each result overwrites.
-    seconds: "memoryview[float]"  # A view of that field.
+    floats: "memoryview[float]"  # Two more views of that.
+    integers: memoryview
     info_form: Form | None  # What its next info is likely to fit, which C tries first.
 
     def step(self, out: Any, action: Any) -> Any: ...
@@ -53,13 +64,16 @@ class Runner(Protocol):
 class Writer(Protocol):
     """The results of one command, by env."""
 
+    is_local: bool
     slot: Slot
     runner: Any  # The one that is running.
     infos: dict[int, Frozen]
     waiting: dict[int, Any]  # Coroutines that will add the row.
 
     def carry_obs(self, runner: Any, value: Any) -> None: ...
-    def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen: ...
+
+    def freeze_info(self, runner: Any, info: dict[Any, Any]) -> Frozen:
+        """For C: also set the runner's `info_form`."""
 
 
 def step_rows(out: Writer, steps: Iterator[tuple[Runner, Any]]) -> None:
@@ -67,6 +81,9 @@ def step_rows(out: Writer, steps: Iterator[tuple[Runner, Any]]) -> None:
 
     An error is `out.runner`'s. Another call with the same iterator goes on with the next env.
     """
+    slot, layout, width, memory = out.slot
+    is_small_array = type(layout) is Leaf and layout.kind is _NDARRAY and width <= _SMALL_BYTES
+    shape, dtype = (layout.shape, layout.dtype) if is_small_array else (None, None)  # type: ignore[union-attr]
     for runner, action in steps:
         out.runner, env = runner, runner.plain_env
         if env is None:
@@ -74,16 +91,31 @@ def step_rows(out: Writer, steps: Iterator[tuple[Runner, Any]]) -> None:
         else:
             start = perf_counter()
             result = env.step(action)
-            runner.seconds[0] += perf_counter() - start
+            floats, row = runner.floats, runner.row
+            floats[SECONDS_AT] += perf_counter() - start
             if type(result) is tuple and len(result) == 5:
                 obs, reward, terminated, truncated, info = result
                 if (
                     (terminated is False or terminated is _NUMPY_FALSE)
                     and (truncated is False or truncated is _NUMPY_FALSE)
                     and type(info) is dict
-                    and add_row(out, runner, obs, reward, 0, info)
                 ):
-                    continue
+                    if (
+                        type(obs) is _NDARRAY
+                        and obs.dtype is dtype
+                        and obs.shape == shape
+                        and type(reward) is float
+                        and not (info or row[FLAGS_AT] or row[TYPE_AT] or row[IS_TOTAL_AT])
+                    ):  # What `add_row` would do, at half the cost.
+                        place, integers = runner.id * width, runner.integers
+                        memory[place : place + width] = obs.tobytes()
+                        row[SLOT_AT], floats[REWARD_AT] = slot, reward
+                        floats[TOTAL_AT] += reward
+                        integers[LENGTH_AT] += 1
+                        integers[STEPS_AT] += 1
+                        continue
+                    if add_row(out, runner, obs, reward, 0, info):
+                        continue
             rest = runner.record(out, result)
         if rest is not None:
             out.waiting[runner.id] = rest
@@ -100,7 +132,7 @@ def add_row(
             return False
         if not -_EXACT < (reward := float(reward)) < _EXACT:
             return False
-    frozen_info = out.freeze_info(runner, info) if info else None
+    frozen_info = freeze_info(info, out.is_local) if info else None
     env, (slot, layout, width, memory) = runner.id, out.slot
     others: list[Any] = []
     if layout is None or not _store(layout, obs, memory, env * width, others):
@@ -125,8 +157,10 @@ def add_row(
         ends_episode = length and not (flags & REPLAYED or before & DONE)
     if ends_episode:
         flags, episodes = flags | COUNTED, episodes + 1
-    counts = total, length, steps, episodes, seconds
-    _pack_row(runner.row, 0, flags, slot, reward_type, is_total, env, reward, *counts)
+    _pack_row(
+        runner.row, 0,
+        flags, slot, reward_type, is_total, env, reward, total, length, steps, episodes, seconds,
+    )  # fmt: skip
     return True
 
 

@@ -7,14 +7,21 @@ Each env has several slots. A step never writes the slot that holds an env's lat
 result survives a worker that is killed in the middle of a write.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from remoteobj._step.collate import DICTS
-from remoteobj._step.layout import NUMBER_CODES, Branch, Layout, Leaf, leaves_of, usual_dtype
+from remoteobj._step.layout import (
+    NUMBER_CODES,
+    Branch,
+    Layout,
+    Leaf,
+    leaves_of,
+    strides_of,
+    usual_dtype,
+)
 from remoteobj._step.spaces import can_vary, part
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
@@ -80,8 +87,7 @@ class ObsBuffer:
         }
         self._columns: dict[int, Any] = {}  # By a leaf's start, its values by slot and env.
         for leaf in leaves_of(layout):
-            steps = [math.prod(leaf.shape[axis + 1 :]) for axis in range(len(leaf.shape))]
-            strides = size, width, *(step * leaf.dtype.itemsize for step in steps)
+            strides = size, width, *strides_of(leaf)
             shape = SLOTS, envs, *leaf.shape
             self._columns[leaf.start] = np.ndarray(shape, leaf.dtype, data, leaf.start, strides)
 

@@ -4,17 +4,18 @@ Packing one takes a single call into C, and many of one schema are read back by 
 """
 
 import marshal
+import math
 import struct
-from collections.abc import Sequence
-from functools import lru_cache, partial
-from operator import call
+from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from remoteobj._step.layout import NUMBER_CODES, Branch, Leaf
+from remoteobj._step.layout import NUMBER_CODES, Branch, Leaf, strides_of
 
 _NDARRAY, _SMALL_BYTES, _MOST_FORMS = np.ndarray, 1024, 1000
+_PYTHON_NUMBERS = bool, int, float
 _STANDARD_CODES = {"l": "q", "L": "Q"} if np.dtype("l").itemsize == 8 else {}  # For `struct`.
 
 
@@ -29,41 +30,48 @@ class Form:
     """How to pack and unpack the dicts of one schema, which is a marshalled list of fields."""
 
     def __init__(self, schema: bytes) -> None:
-        self.schema, self.fields = schema, [Field(*each) for each in marshal.loads(schema)]
-        self.keys = [field.key for field in self.fields]
-        self.dtype = np.dtype([(f"f{i}", f.code, f.shape) for i, f in enumerate(self.fields)])
+        self.schema, fields = schema, [Field(*each) for each in marshal.loads(schema)]
         self.arrays: list[tuple[int, tuple[int, ...], Any]] = []  # Index, shape and dtype.
-        self._makers: list[Any] = []  # From what `struct` gives, each value in its own type.
-        codes, leaves = "=", []
-        for index, (_, code, shape, is_python) in enumerate(self.fields):
+        self._leaves: dict[str, Leaf] = {}
+        codes, start = "=", 0
+        for index, (key, code, shape, is_python) in enumerate(fields):
             dtype = np.dtype(code)
+            size = math.prod(shape) * dtype.itemsize
+            kind = _NDARRAY if shape else type(dtype.type().item()) if is_python else dtype.type
+            self._leaves[key] = Leaf(kind, dtype, shape, start, size)
+            codes += f"{size}s" if shape else _STANDARD_CODES.get(code, code)
+            start += size
             if shape:
-                codes += f"{self.dtype[index].itemsize}s"
                 self.arrays.append((index, shape, dtype))
-                self._makers.append(partial(_make_array, shape, dtype))
-            else:
-                codes += _STANDARD_CODES.get(code, code)
-                self._makers.append(type(dtype.type().item()) if is_python else dtype.type)
-            kind, size = _NDARRAY if shape else self._makers[-1], self.dtype[index].itemsize
-            leaves.append(Leaf(kind, dtype, shape, struct.calcsize(codes) - size, size))
         self.struct = struct.Struct(codes)
-        # For `loop_c.c`.
-        self.packing = Branch(dict, tuple(self.keys), tuple(leaves)), schema, self.struct.size
+        self._strides = {key: (start, *strides_of(leaf)) for key, leaf in self._leaves.items()}
+        layout = Branch(dict, tuple(self._leaves), tuple(self._leaves.values()))
+        self.packing = layout, schema, start  # For `loop_c.c`.
 
     def unpack(self, data: bytes) -> dict[str, Any]:
-        return dict(zip(self.keys, map(call, self._makers, self.struct.unpack(data))))  # noqa: B905
-
-    def arrays_of(self, rows: Sequence[bytes]) -> dict[str, Any]:
-        """For each key, a new array of its values in all `rows`."""
-        table = np.frombuffer(b"".join(rows), self.dtype)
-        return {key: table[f"f{index}"].copy() for index, key in enumerate(self.keys)}
-
-    def lists_of(self, arrays: dict[str, Any]) -> dict[str, list[Any]]:
-        """Those values in the types that they had."""
         return {
-            key: arrays[key].tolist() if is_python else [*arrays[key]]
-            for key, _, _, is_python in self.fields
+            key: _NDARRAY(shape, dtype, bytearray(value)) if shape else kind(value)
+            for (key, (kind, dtype, shape, _, _)), value in zip(  # noqa: B905
+                self._leaves.items(), self.struct.unpack(data)
+            )
         }
+
+    def arrays_of(self, data: bytes) -> dict[str, Any]:
+        """For each key, a new array of its values in several dicts that are packed end to end."""
+        count, strides = len(data) // self.struct.size, self._strides
+        return {
+            key: _NDARRAY((count, *shape), dtype, data, start, strides[key]).copy()
+            for key, (_, dtype, shape, start, _) in self._leaves.items()
+        }
+
+    def lists_of(self, data: bytes) -> dict[str, list[Any]]:
+        """Those values in the types that they had."""
+        lists, count = self.arrays_of(data), len(data) // self.struct.size
+        for key, leaf in self._leaves.items():
+            # Not to its end, where an array raises a slow IndexError.
+            is_python = leaf.kind in _PYTHON_NUMBERS
+            lists[key] = lists[key].tolist() if is_python else [*islice(lists[key], count)]
+        return lists
 
 
 form_of_schema = lru_cache(_MOST_FORMS)(Form)
@@ -86,8 +94,4 @@ def _field(key: Any, value: Any) -> tuple[Any, ...] | None:
         kind, shape = value.dtype.type, value.shape
     code = NUMBER_CODES.get(kind)
     is_fit = code and type(key) is str
-    return tuple(Field(key, str(code), shape, kind in (bool, int, float))) if is_fit else None
-
-
-def _make_array(shape: tuple[int, ...], dtype: Any, data: bytes) -> Any:
-    return _NDARRAY(shape, dtype, bytearray(data))
+    return tuple(Field(key, str(code), shape, kind in _PYTHON_NUMBERS)) if is_fit else None

@@ -47,8 +47,9 @@ ROW = struct.Struct("=BBB?Iddqqqd8x")  # A cache line, so that no two workers wr
 ROW_DTYPE = np.dtype(
     {"names": Row._fields, "formats": [*"BBB?Iddqqqd"], "itemsize": ROW.size}, align=True
 )
+FLAGS_AT, SLOT_AT, TYPE_AT, IS_TOTAL_AT = range(4)  # Among a row's bytes.
+REWARD_AT, TOTAL_AT, LENGTH_AT, STEPS_AT, _, SECONDS_AT = range(1, 7)  # Among its words.
 FLAGS_COLUMN, SLOT_COLUMN, TYPE_COLUMN = (slice(start, None, ROW.size) for start in range(3))
-SECONDS_BYTES = slice(48, 56)
 _HAS = {1 << bit: bytes(flags >> bit & 1 for flags in range(256)) for bit in range(8)}
 
 
@@ -140,11 +141,16 @@ def was_stepped(flags: int) -> bool:
     return not flags & (REPLAYED | RAISED | CRASHED) and flags != WAS_RESET
 
 
+def marks_of(flag: int, data: bytes) -> bytes:
+    """For each packed row 1 if it has `flag`, or else 0."""
+    return data[FLAGS_COLUMN].translate(_HAS[flag])
+
+
 def having(flag: int, data: bytes) -> NDArray[np.bool_]:
     """A new array that says which of the packed rows have `flag`."""
-    return np.frombuffer(bytearray(data[FLAGS_COLUMN].translate(_HAS[flag])), BOOL)
+    return np.frombuffer(bytearray(marks_of(flag, data)), BOOL)
 
 
 def rewards_in(data: bytes) -> Any:
     """A view of the packed rows' rewards."""
-    return np.frombuffer(data, FLOAT)[1::8]
+    return np.frombuffer(data, FLOAT)[REWARD_AT :: ROW.size // 8]

@@ -57,16 +57,16 @@ class Lease:
         weakref.finalize(self, group.close).atexit = False
 
 
-def weakly(method: Callable[..., None]) -> Callable[..., None]:
+def weakly(method: Any) -> Callable[..., None]:
     """For a callback of a group or worker, which outlives the `Lease`.
 
     What the method's object holds may lead to that, as the traceback of a call's error does.
     """
-    reference = weakref.WeakMethod(method)
+    reference, function = weakref.ref(method.__self__), method.__func__
 
     def call(*arguments: Any) -> None:
-        if alive := reference():
-            alive(*arguments)
+        if (owner := reference()) is not None:
+            function(owner, *arguments)
 
     return call
 

@@ -211,11 +211,9 @@ class AsyncVectorEnv(_Original[ObsType, ActType]):
         return obs, step.rewards, step.terminated, step.truncated, self._infos(step)
 
     def _infos(self, step: Step) -> dict[str, Any]:
-        if not (rows := unusual_rows(step)):
-            if not step.infos:
-                return {}
-            if "final_obs" not in step.infos and (arrays := info_arrays(step)):
-                return with_full_masks(arrays, self.num_envs)
+        rows = unusual_rows(step)
+        if not rows and (arrays := info_arrays(step)) is not None and "final_obs" not in arrays:
+            return with_full_masks(arrays, self.num_envs) if arrays else {}
         infos = step.env_infos
         for env in rows:
             if (final_info := step.final_infos[env]) is not None:

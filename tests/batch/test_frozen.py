@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from remoteobj import SerializationError
-from remoteobj._step.frozen import freeze, freeze_info, thaw, thaw_columns
+from remoteobj._step.frozen import freeze, freeze_info, join_records, thaw
 from tests.support.compare import assert_same
 from tests.support.values import arrays, arrays_in, nested_values
 
@@ -56,9 +56,10 @@ def test_an_info_is_the_same_alone_and_by_column(info):
     frozen = marshal.loads(marshal.dumps(freeze_info(info, local=False)))
     assert_same(thaw(frozen), info)
     assert list(thaw(frozen)) == list(info)
-    if columns := thaw_columns([frozen] * 2):
-        assert_same(columns[1], {key: [value] * 2 for key, value in info.items()})
-        assert all(each.flags.writeable and each.flags.aligned for each in arrays_in(columns[1]))
+    if records := join_records([frozen] * 2):
+        lists = records[0].lists_of(records[1])
+        assert_same(lists, {key: [value] * 2 for key, value in info.items()})
+        assert all(each.flags.writeable and each.flags.aligned for each in arrays_in(lists))
 
 
 def test_only_infos_of_one_kind_make_a_table():
@@ -70,6 +71,6 @@ def test_only_infos_of_one_kind_make_a_table():
         {"mask": np.ones(2)},
         {"y": 1},
     )
-    assert thaw_columns([freeze_info(first, local) for local in (False, True)])
+    assert join_records([freeze_info(first, local) for local in (False, True)])
     for other in others:
-        assert not thaw_columns([freeze_info(info, False) for info in (first, first | other)])
+        assert not join_records([freeze_info(info, False) for info in (first, first | other)])
