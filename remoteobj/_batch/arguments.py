@@ -164,6 +164,8 @@ def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[
         if len(wanted) > len(ids):  # Go through the shorter.
             return sorted(filter(wanted.__contains__, ids), reverse=wanted.step < 0)
         return [env for env in wanted if env in members]
+    if type(key) is list and {*map(type, key)} == {int} and len(members & {*key}) == len(key):
+        return key  # The usual case, quickly.
     if type(key) is tuple and len(key) == 1:  # As from `np.where`.
         (key,) = key
     if hasattr(type(key), "__array__"):

@@ -27,6 +27,8 @@ from remoteobj._step.rows import ROW, Rows, rows_from
 from remoteobj._step.table import ASK, TURNS, Invitation, Table
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Spinner
+from remoteobj._wire.system import usable_cores
 from remoteobj._workers.connection import LocalConnection, State
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.log_replay import current_settings
@@ -76,11 +78,14 @@ class Lockstep:
             shard.worker.before_command = weakly(self.unsettle)
 
     def _invite(self, table: Table, bell: Bell) -> None:
-        seats = enumerate(self._seated)
-        calls = [shard.share(Invitation(table, bell, seat, owner=0)) for seat, shard in seats]
+        seconds = LONG_SPIN if len(self._seated) < usable_cores() else SHORT_SPIN
+        calls = [
+            shard.share(Invitation(table, bell, seconds, seat))
+            for seat, shard in enumerate(self._seated)
+        ]
         drive(until_done(calls))
         if not any(call.error for call in calls):
-            self.table, self._bell, self._spinner = table, bell, bell.new_spinner()
+            self.table, self._bell, self._spinner = table, bell, Spinner(seconds)
             self._no_mail = table.mail_sizes.tobytes()
 
     def begin(self, step: PendingStep, actions: Any) -> bool:

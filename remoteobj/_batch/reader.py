@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ class Reader:
         self.is_local = is_local
         self._ids, self._stack, self._copy = self.latest.ids, stack, copy
         self._stacks_parts = stacks_parts
+        self._hand_out = _copy_each if not stack else np.ndarray.copy if copy else np.ndarray.view
         self._buffers: list[ObsBuffer] = []  # Buffer i has the slots from i * SLOTS.
         # If observations are one array: by the slots of all envs' rows, those that are stacked.
         self._stacked: dict[bytes, Any] = {}
@@ -108,7 +110,7 @@ class Reader:
         try:
             obs = self._stacked.get(data[SLOT_COLUMN])
             if obs is not None and (ids is self._ids or ids == self._ids):
-                obs, mask, self._misses = obs.copy() if self._copy else obs[...], None, 0
+                obs, mask, self._misses = self._hand_out(obs), None, 0
             else:
                 obs, mask = self._observations(rows)
                 if is_new:
@@ -220,9 +222,10 @@ class Reader:
 
     def _stack_all(self, buffer: ObsBuffer) -> dict[bytes, Any]:
         layout, envs = buffer.layout, len(self._ids)
-        if type(layout) is not Leaf or not self._stack or self.api.by_agent:
+        if type(layout) is not Leaf or self.api.by_agent:
             return {}
-        if not self._copy and layout.kind is not np.ndarray:  # Numbers are always copied.
+        # The rest take more than `_hand_out`: numbers are never views, and keep their own types.
+        if not ((self._stack and self._copy) or (layout.shape and (self._stack or self._copy))):
             return {}
         return {bytes([slot]) * envs: read_only(buffer.whole(slot)) for slot in buffer.slots}
 
@@ -246,6 +249,10 @@ class Reader:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             log.warning("%s", message)
+
+
+def _copy_each(stacked: Any) -> tuple[Any, ...]:
+    return tuple(map(np.ndarray.copy, islice(stacked, len(stacked))))
 
 
 def _blame(rows: Rows, error: SerializationError) -> SerializationError:

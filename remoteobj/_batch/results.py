@@ -1,10 +1,9 @@
 """`Reset` and `Step`: results as users want them. Each is the caller's own copy."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from itertools import repeat
 from operator import attrgetter
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,22 @@ _FIVE_FIELDS = "obs", "rewards", "terminated", "truncated", "infos"
 _GETTERS: dict[tuple[str, ...], Callable[[Any], tuple[Any, ...]]] = {
     names: attrgetter(*names) for names in (_RESET_FIELDS, _FOUR_FIELDS, _FIVE_FIELDS)
 }
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        """That of Python 3.11 takes a lock, which costs more than most of these do."""
+
+        def __init__(self, method: Callable[[Any], Any]) -> None:
+            self._method, self.__doc__ = method, method.__doc__
+
+        def __get__(self, result: Any, _: Any = None) -> Any:
+            if result is None:
+                return self
+            setattr(result, self._method.__name__, value := self._method(result))
+            return value
 
 
 class _Result:

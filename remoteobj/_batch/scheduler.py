@@ -27,7 +27,7 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Arguments, Verb, describe
-from remoteobj._step.frozen import map_distinct
+from remoteobj._step.frozen import freeze, map_distinct
 from remoteobj._step.messages import EnvCommand, ResetArguments
 from remoteobj._step.rows import join
 from remoteobj._workers.call import NEW
@@ -35,6 +35,7 @@ from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.wait import Operation, drive, until_done
 
+_NO_ARGUMENTS = freeze(((), {}))
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
 
 
@@ -130,6 +131,8 @@ class Scheduler:
         self, verb: Verb, path: str, arguments: Sequence[Arguments], keep: int = 0
     ) -> list[EnvCommand]:
         check_path(path)
+        if len(arguments) == 1 and not any(arguments[0]):
+            return [EnvCommand(verb, path, _NO_ARGUMENTS, keep)]
         frozen = self.reader.freeze_each(arguments, describe(verb, path))
         return map_distinct(partial(EnvCommand, verb, path, keep=keep), frozen)
 

@@ -18,7 +18,7 @@ from remoteobj._errors import SerializationError
 from remoteobj._host.paths import names_a_layer
 from remoteobj._host.verbs import describe
 from remoteobj._step.frozen import thaw
-from remoteobj._step.messages import EnvCommand, EnvState, Phase, Progress, Report
+from remoteobj._step.messages import Api, EnvCommand, EnvState, Phase, Progress, Report, SeedState
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
 from remoteobj._step.table import Invitation
@@ -124,13 +124,13 @@ class ShardProxy:
 
     def apply(self, call: ShardCall, answer: Any) -> Any:
         """Take in a reply. Each change can be repeated, in case it is interrupted."""
-        if type(answer) is not Report:
+        if len(answer) == len(Rows._fields):
             self._note_rows(call, rows_from(answer))
             return None
-        self._note_states(call.ids, answer)
+        self._note_states(call.ids, answer := Report(*answer))
         if answer.progress:
             return self._recycle_for(call, answer.progress)
-        self._note_rows(call, answer.rows)
+        self._note_rows(call, rows_from(answer.rows))
         for env, command in zip(call.ids, call.commands, strict=False):
             if env not in answer.errors:
                 self.journals[env].note_command(command, answer.effects.get(env), call.is_setting)
@@ -148,13 +148,13 @@ class ShardProxy:
     def _note_states(self, ids: list[int], report: Report) -> None:
         self.needs_reset.update(report.needs_reset)
         self.needs_reset -= set(ids).difference(report.needs_reset)
-        self._reader.note_apis(report.apis)
+        self._reader.note_apis({Api(*api): env for api, env in report.apis.items()})
         for env, seed in report.seeds.items():
-            self.journals[env].note_seed(seed)
+            self.journals[env].note_seed(SeedState(*seed))
         for finding in report.findings:
             self._warn(finding, self.ids)
         for env in report.unseedable:
-            if env in report.seeds and report.seeds[env].value == self.journals[env].derived_seed:
+            if env in report.seeds and report.seeds[env][0] == self.journals[env].derived_seed:
                 self._warn("takes_no_seed", [env])
             else:
                 self.unseedable.add(env)
@@ -247,4 +247,4 @@ class ShardProxy:
             invitation.table.owners[invitation.seat] = invitation.owner
         setup.arguments = (EnvShard.take_over, states, self._reader.buffer, invitation), {}
         setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
-        setup.on_reply = lambda _, report: self._note_states(self.ids, report)
+        setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))

@@ -96,7 +96,7 @@ def api_of(dialect: Dialect, env: Any) -> Api:
     by_agent = isinstance(dialect, PettingZoo)
     is_async = inspect.iscoroutinefunction(getattr(env, "step", None))
     known = None if kind is Undecided else name
-    return Api(known, dialect.tells_truncation, by_agent, dialect.reward_is_total, is_async)
+    return Api(known, bool(dialect.tells_truncation), by_agent, is_async)
 
 
 def _is_first_time_step(value: Any) -> bool:

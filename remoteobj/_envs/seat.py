@@ -8,6 +8,7 @@ from remoteobj._host.host import Host
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.rows import ROW
 from remoteobj._step.table import ASK, TURNS, Invitation
+from remoteobj._wire.poll import Spinner
 
 
 class Seat:
@@ -21,12 +22,12 @@ class Seat:
         rows: memoryview,
         step: Callable[[Any, int], RowWriter],
     ) -> None:
-        table, bell, number, owner = invitation
+        table, bell, spin_seconds, number, owner = invitation
         self._host, self._table, self._bell = host, table, bell
         self._number, self._owner, self._step = number, owner, step
         self._envs = slice(ids[0], ids[-1] + 1)
         self._own_rows, self._rows = rows, table.rows[ids[0] * ROW.size : (ids[-1] + 1) * ROW.size]
-        self._spinner = bell.new_spinner()
+        self._spinner = Spinner(spin_seconds)
         self._watched: Any = None
         self._outcome: RowWriter | BaseException | None = None  # That of the last turn.
         self._turn = (table.turn[0] + 1) % TURNS  # The one to wait for.

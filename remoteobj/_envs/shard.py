@@ -33,7 +33,6 @@ from remoteobj._step.messages import (
     Finding,
     Report,
     ResetArguments,
-    SeedState,
 )
 from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
@@ -107,8 +106,10 @@ class EnvShard:
         if self._out.runner is not None:
             raise _reentry_error()
         config, out = self._config, self._last_step
-        if runners or out.added or out.infos or out.obs or out.needs_report:  # Or it serves again.
+        if runners or out.infos or out.obs or out.extras or out.needs_report:
             out = RowWriter(config.in_caller)
+        elif out.added:  # Otherwise the last writer serves again.
+            out.added.clear()
         if not runners:
             runners, self._last_step = self._all, out
         out.slot = self._slots.get(slot, NOWHERE)
@@ -175,7 +176,7 @@ class EnvShard:
         if first.verb == "call" and first.path in ("load", "reset") and self._is_due(ids):
             return self._spent_for_reset()
         report = self._each(ids, commands, run)
-        report.effects = effects
+        report.effects.update(effects)
         return report
 
     def resume(self, ids: list[int]) -> Report:
@@ -274,7 +275,7 @@ class EnvShard:
         values: dict[int, Frozen] = {}
         values.update(self._run_all(out, loop, zip(runners, arguments)) or {})  # noqa: B905
         report = self._report(out, rows := self._rows_of(out, runners, is_step=False), runners)
-        report.values = values
+        report.values.update(values)
         if self._config.truncates_on_error:
             self._keep_latest(rows)
         return report
@@ -315,10 +316,10 @@ class EnvShard:
             self._find(out, "overdue")
 
     def _report(self, out: RowWriter, rows: Rows, runners: Runners) -> Report:
-        report = Report(rows, findings=self._findings.copy())
+        report = Report(tuple(rows), {}, {}, {}, {}, [], [], {}, self._findings.copy(), {})
         for runner in runners:
             env, seeder = runner.id, runner.seeder
-            report.apis.setdefault(runner.api, env)
+            report.apis.setdefault(tuple(runner.api), env)
             if env in out.errors:
                 report.errors[env] = out.errors[env]
             if runner.phase is NEEDS_RESET:
@@ -326,7 +327,7 @@ class EnvShard:
             if seeder.is_ignored:
                 report.unseedable.append(env)
             if isinstance(seeder.last, (int, np.integer)):
-                report.seeds[env] = SeedState(int(seeder.last), seeder.is_new)
+                report.seeds[env] = int(seeder.last), seeder.is_new
         return report
 
     def _note_use_of_globals(self, out: RowWriter, before: bytes) -> None:
@@ -345,7 +346,7 @@ class EnvShard:
 
     def _spent(self) -> Report:
         report = self._report(RowWriter(False), join([]), self._all)
-        report.progress = {runner.id: runner.progress() for runner in self._all}
+        report.progress.update({runner.id: runner.progress() for runner in self._all})
         self._host.is_spent = True
         return report
 

@@ -8,14 +8,14 @@
 Every value of the user's in here is frozen (see `frozen.py`), so a message can be kept.
 """
 
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from remoteobj._host.verbs import Verb
 from remoteobj._step.frozen import Frozen
 from remoteobj._step.rows import Extras, Rows
 from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.serialize import plain
 
 Effect = Literal["load", "seed", "reset", "step"]
 Finding = Literal["shares_globals", "overdue"]  # What the caller warns of, once.
@@ -55,7 +55,6 @@ class Api(NamedTuple):
     name: str | None  # `None` until a plain class has shown which it is.
     tells_truncation: bool
     by_agent: bool
-    reward_is_total: bool = False
     is_async: bool = False
 
 
@@ -64,21 +63,24 @@ class SeedState(NamedTuple):
     is_new: bool  # No reset has used it yet.
 
 
-@dataclass
-class Report:
-    """The answer to anything but a clean step. It speaks of the envs that the command was for."""
+@plain
+class Report(NamedTuple):
+    """The answer to anything but a clean step. It speaks of the envs that the command was for.
 
-    rows: Rows
-    values: dict[int, Frozen] = field(default_factory=dict)
-    errors: dict[int, Failure] = field(default_factory=dict)
-    effects: dict[int, Effect] = field(default_factory=dict)  # What a generic command really did.
-    seeds: dict[int, SeedState] = field(default_factory=dict)
-    needs_reset: list[int] = field(default_factory=list)
-    unseedable: list[int] = field(default_factory=list)
-    apis: dict[Api, int] = field(default_factory=dict)  # With the first env that has each.
-    findings: list[Finding] = field(default_factory=list)
+    Its named tuples are bare ones, so that it can be marshalled unless it has errors or progress.
+    """
+
+    rows: tuple[Any, ...]  # `Rows`.
+    values: dict[int, Frozen]
+    errors: dict[int, Failure]
+    effects: dict[int, Effect]  # What a generic command really did.
+    seeds: dict[int, tuple[int, bool]]  # `SeedState`s.
+    needs_reset: list[int]
+    unseedable: list[int]
+    apis: dict[tuple[Any, ...], int]  # Each `Api`, with the first env that has it.
+    findings: list[Finding]
     # Unless this is empty, the shard is spent: the command is for the one that replaces it.
-    progress: dict[int, Progress] = field(default_factory=dict)
+    progress: dict[int, Progress]
 
 
 class EnvCommand(NamedTuple):

@@ -50,6 +50,7 @@ ROW_DTYPE = np.dtype(
 FLAGS_AT, SLOT_AT, TYPE_AT, IS_TOTAL_AT = range(4)  # Among a row's bytes.
 REWARD_AT, TOTAL_AT, LENGTH_AT, STEPS_AT, _, SECONDS_AT = range(1, 7)  # Among its words.
 FLAGS_COLUMN, SLOT_COLUMN, TYPE_COLUMN = (slice(start, None, ROW.size) for start in range(3))
+_REWARDS = slice(REWARD_AT, None, ROW.size // 8)
 _HAS = {1 << bit: bytes(flags >> bit & 1 for flags in range(256)) for bit in range(8)}
 
 
@@ -104,7 +105,7 @@ class Rows(NamedTuple):
 
     def own_rewards(self) -> list[Any]:
         """The rewards in the types that the envs gave them."""
-        rewards: list[Any] = rewards_in(self.data).tolist()
+        rewards: list[Any] = memoryview(self.data).cast("d")[_REWARDS].tolist()
         if any(types := self.data[TYPE_COLUMN]):
             rewards = [REWARD_TYPES[types[index]](each) for index, each in enumerate(rewards)]
         for env, extras in self.extras.items():
@@ -153,4 +154,4 @@ def having(flag: int, data: bytes) -> NDArray[np.bool_]:
 
 def rewards_in(data: bytes) -> Any:
     """A view of the packed rows' rewards."""
-    return np.frombuffer(data, FLOAT)[REWARD_AT :: ROW.size // 8]
+    return np.frombuffer(data, FLOAT)[_REWARDS]

@@ -105,8 +105,9 @@ class Invitation(NamedTuple):
 
     table: Table
     bell: Bell
+    spin_seconds: float
     seat: int
-    owner: int
+    owner: int = 0
 
 
 def _marshalled(value: Frozen, most_bytes: int) -> bytes | None:

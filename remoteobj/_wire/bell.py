@@ -12,8 +12,6 @@ from functools import partial
 from io import FileIO
 from typing import Any, ClassVar
 
-from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Spinner
-
 _ONE = (1).to_bytes(8, sys.byteorder)
 
 
@@ -22,8 +20,7 @@ class Bell:
 
     inherited: ClassVar["Bell | None"] = None
 
-    def __init__(self, has_enough_cores: bool, fds: Sequence[int] = ()) -> None:
-        self._spin_seconds = LONG_SPIN if has_enough_cores else SHORT_SPIN
+    def __init__(self, fds: Sequence[int] = ()) -> None:
         new = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
         with ExitStack() as opened:
             # As files, which raise once closed, where a bare number might have been reused.
@@ -40,9 +37,6 @@ class Bell:
 
     def fds(self) -> list[int]:
         return [self._workers.fileno(), self._caller.fileno()]
-
-    def new_spinner(self) -> Spinner:
-        return Spinner(self._spin_seconds)
 
     def sleep_in_caller(self, seconds: float) -> None:
         try:

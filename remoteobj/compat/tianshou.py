@@ -72,6 +72,14 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv):
         layouts = set(map(_layout, self._spaces))
         self._common_layout = layouts.pop() if len(layouts) == 1 else (None, None)
 
+    # The original's is written in Python, and would take a tenth of a small step.
+    __getattribute__ = object.__getattribute__
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in venvs.GYM_RESERVED_KEYS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self.get_env_attr(name)
+
     @property
     def waiting_id(self) -> list[int]:  # type: ignore[override]
         return self._batch.in_flight()

@@ -39,7 +39,7 @@ class _Child:
             os.set_inheritable(fd, False)
         self._group, self._supervisor = group, os.getppid()
         self._transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
-        Bell.inherited = Bell(group.has_enough_cores, group.bell) if group.bell else None
+        Bell.inherited = Bell(group.bell) if group.bell else None
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group)
         if self._copier:

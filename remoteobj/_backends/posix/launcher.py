@@ -61,7 +61,7 @@ class ProcessLauncher(CopyingLauncher):
             self.notices = _Notices()
             stack.callback(self.notices.close)
             if on_linux():
-                self.bell = Bell(options.has_enough_cores)
+                self.bell = Bell()
                 stack.callback(self.bell.close)
             self._files = stack.pop_all()
 
