@@ -9,21 +9,36 @@ PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMPILE = $(CC) -shared -fPIC -I$(INCLUDE)
 CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults tests/workers tests/copies
+LOOP_TESTS := tests/batch tests/faults/test_interrupts.py tests/faults/test_restarts.py \
+	tests/compat/test_gymnasium.py
 
-.PHONY: demo test test-all test-rest test-core test-bounds test-windows lint soak stress bench bench-ray
+.PHONY: demo test test-all test-rest test-core test-bounds test-windows \
+	test-sanitized lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
 
 test: $(VENV)/.test
 	$(BIN)/python -c 'from examples.games import make_games; make_games()'
+	$(BIN)/python -m compileall -q remoteobj tests # Or each new worker may compile them again.
 	$(PYTEST)
 
-test-all: test test-rest test-windows
+test-all: test test-rest test-sanitized test-windows
 
 test-rest: $(VENV)/.test-all
+	REMOTEOBJ_PURE_PYTHON=1 $(PYTEST) $(LOOP_TESTS)
 	$(PYTEST) --extended
 	$(HERMETIC) $(BIN)/pytest -q --ray
+
+# The compiled loop under AddressSanitizer, in a copy of the package.
+SANITIZED := build/sanitized
+test-sanitized: $(VENV)/.test
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r remoteobj tests pyproject.toml $(SANITIZED)
+	rm -f $(SANITIZED)/remoteobj/_step/*.so
+	$(COMPILE) -g -fsanitize=address,undefined -fno-sanitize-recover=all $(LOOP) \
+		-o $(SANITIZED)/$(LOOP:.c=.so)
+	cd $(SANITIZED) && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q tests/batch/test_loop.py
 
 # Windows CPython under Wine. Needs wine and micromamba.
 WINDOWS := .venv-windows
@@ -64,9 +79,11 @@ lint: $(VENV)/.test-all
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --follow-imports silent remoteobj/_backends/windows
 	$(BIN)/lint-imports
+	$(COMPILE) -Wall -Wextra -Werror -fsyntax-only $(LOOP) benchmarks/floor_loop.c
 
 soak: $(VENV)/.test-core
 	$(BIN)/python -m tests.soak
+	REMOTEOBJ_SOAK=1 $(PYTEST) tests/faults -k 'soak or test_replacing'
 
 stress: $(VENV)/.test-core
 	$(BIN)/python tools/stress.py $(ARGS)

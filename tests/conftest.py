@@ -3,6 +3,9 @@
 There are three suites, which share no test. Plain `pytest` runs the quick one. `--extended` runs
 `tests/extended` and the fixtures' slow variants, and `--ray` their Ray variants and `tests/on_ray`.
 On Windows, plain `pytest` runs `tests/on_windows`, and the quick tests that are not marked `posix`.
+
+A batch's logic is the same on every backend. So slow variants, Ray and Windows get the tests of
+proxies and backends, and of the tests of batches only those that are marked `contract`.
 """
 
 import contextlib
@@ -55,6 +58,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "not_on_ray(reason): a guarantee that Ray cannot give")
     config.addinivalue_line("markers", "not_forked(reason): needs workers that start afresh")
+    config.addinivalue_line("markers", "contract: a test of batches that every backend must pass")
+    config.addinivalue_line("markers", "soak: a very large case, which only `make soak` runs")
     config.addinivalue_line("markers", "posix: does not apply on Windows, or is too slow in Wine")
     if config.option.suite == "on_ray":
         require_hermetic()
@@ -88,15 +93,23 @@ def pytest_collection_modifyitems(config, items):
     suite = config.option.suite
 
     def belongs(item):
+        if item.get_closest_marker("soak"):
+            return "REMOTEOBJ_SOAK" in os.environ
+        if suite == "quick" and not IS_WINDOWS:
+            return True
+        is_logic = {"make_batch", "make_async"} & {
+            *item.fixturenames
+        } or "batch" in item.path.parts[-2:]
+        if is_logic and not any(map(item.get_closest_marker, ["contract", "not_forked"])):
+            return item.path.parent.name == suite
         if IS_WINDOWS:
             return not item.get_closest_marker("posix")
         if suite == "on_ray" and item.get_closest_marker("not_on_ray"):
             return False
         return VARIANTS[suite].keys() & item.fixturenames or item.path.parent.name == suite
 
-    if suite != "quick" or IS_WINDOWS:
-        config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-        items[:] = filter(belongs, items)
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 @pytest.fixture(autouse=True)

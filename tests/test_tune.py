@@ -28,6 +28,7 @@ def test_it_recommends_the_fastest_row(env):
     assert {"SyncBatch(env_fns)", "AsyncBatch(env_fns, workers=3)"} < rows.keys()
     assert "AsyncBatch(env_fns, workers=1, use_caller=True)" in rows
     best = result.stdout.split("remoteobj.")[-1].strip()
+    assert re.search(r"cores \((compiled|pure Python)\)", result.stdout)
     assert float(rows[best]) == max(map(float, rows.values())) and "#" * 30 in result.stderr
 
 

@@ -9,6 +9,7 @@ from remoteobj._batch.arguments import Workers, is_integer, name_envs, one_per_e
 from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
+from remoteobj._batch.stats import Stats
 from remoteobj._envs.dialects import SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._step.frozen import map_distinct
@@ -20,6 +21,7 @@ __all__ = [
     "Backend",
     "Batch",
     "DropInBatch",
+    "HasStats",
     "OnCrash",
     "Proxy",
     "SeededByReset",
@@ -32,6 +34,16 @@ __all__ = [
     "one_per_env",
     "unusual_rows",
 ]
+
+
+class HasStats:
+    """For a drop-in of a batch."""
+
+    _batch: Batch
+
+    def stats(self) -> Stats:
+        """Each env's steps, episodes, returns, speed and memory, as a batch gives them."""
+        return self._batch.stats()
 
 
 class DropInBatch(AsyncBatch):

@@ -38,8 +38,11 @@ class Snapshot(Unique):
 
     def close(self) -> None:
         """End its processes."""
-        self._dismiss()
         drive(retire([part.worker for part in self._parts]))
+        self._dismiss.detach()  # Only now, in case that is interrupted.
+
+    def _is_closed(self) -> bool:
+        return not self._dismiss.alive or any(part.worker.connection.ending for part in self._parts)
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -52,7 +55,7 @@ class Snapshot(Unique):
 
     def __repr__(self) -> str:
         ids = [env for part in self._parts for env in part.saved.latest.ids]
-        is_open = self._dismiss.alive and not self._group.closed
+        is_open = not (self._is_closed() or self._group.closed)
         return f"<Snapshot of {name_envs(ids)}: {'open' if is_open else 'closed'}>"
 
 
@@ -107,7 +110,7 @@ def _parts_for(snapshot: Snapshot, group: WorkerGroup, count: int) -> Sequence[_
         raise TypeError(f"restore() takes what snapshot() returned, not {snapshot!r:.80}")
     if snapshot._group is not group:
         raise ValueError("this snapshot is of another batch, and can be restored only in that one")
-    if not snapshot._dismiss.alive:
+    if snapshot._is_closed():
         raise ClosedError("this snapshot is closed; take a new one")
     if len(snapshot) not in (1, count):
         raise ValueError(

@@ -42,7 +42,7 @@ def await_all(host: Host, waiting: dict[int, Any], enter: Enter) -> dict[int, An
     async def gather() -> list[Any]:
         return await asyncio.gather(*map(await_one, waiting))
 
-    return dict(zip(waiting, host.awaited(gather())))  # noqa: B905
+    return dict(zip(waiting, host.awaited(gather())))
 
 
 @coroutine

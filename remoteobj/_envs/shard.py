@@ -71,7 +71,7 @@ class EnvShard:
             self._host.logs.find_env = self._running_env
         owners: dict[int, int] = {}
         try:
-            for index, (env, factory) in enumerate(zip(ids, factories)):  # noqa: B905
+            for index, (env, factory) in enumerate(zip(ids, factories)):
                 self._enter(env)
                 instance = self._host.awaited(factory())
                 if (owner := owners.setdefault(id(layers(instance)[-1]), env)) != env:
@@ -117,16 +117,18 @@ class EnvShard:
             self._step_when_due(out, runners, actions)
         elif self._steps_to_watch and not any(each.seeder.is_new for each in runners):
             before = fingerprint_streams()  # Not with a new seed, which we would give to them.
-            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+            self._run_all(out, step_rows, zip(runners, actions))
             self._steps_to_watch -= 1
             self._note_use_of_globals(out, before)
-        else:  # Not strict, because running an array to its end raises a slow IndexError.
-            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+        else:
+            self._run_all(out, step_rows, zip(runners, actions))
         if config.truncates_on_error:
             self._keep_latest(self._rows_of(out, runners, is_step=True))
         return out
 
     def answer_step(self, out: RowWriter, runners: Runners | None = None) -> Rows | Report:
+        if out.errors:  # They will lead to the user's frames, which we must not keep alive.
+            self._last_step = RowWriter(self._config.in_caller)
         if out.is_spent:
             return self._spent()
         rows = self._rows_of(out, runners := runners or self._all, is_step=True)
@@ -136,7 +138,7 @@ class EnvShard:
         """With "same_step", the moment to recycle lies between the endings and their resets."""
         if not all(runner.phase is ENDED for runner in runners):
             out.holds_endings = self._config.auto_reset == "same_step"
-            self._run_all(out, step_rows, zip(runners, actions))  # noqa: B905
+            self._run_all(out, step_rows, zip(runners, actions))
             held, out.holds_endings = [each for each in runners if each.phase is ENDING], False
             if len(held) < len(runners):
                 self._run_all(out, step_rows, ((runner, None) for runner in held))
@@ -202,10 +204,10 @@ class EnvShard:
     def take_over(self, states: list[EnvState], *shared: Any) -> Report:
         """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""
         ids = [env for state in states for env in state.latest.ids]
-        for old, new in zip(self._runners, ids) if self._streams else ():  # noqa: B905
+        for old, new in zip(self._runners, ids) if self._streams else ():
             self._streams.renumber(old, new)  # type: ignore[union-attr]
         self._ids = ids
-        self._runners = dict(zip(ids, self._runners.values()))  # noqa: B905
+        self._runners = dict(zip(ids, self._runners.values()))
         self._instances = {env: runner.env for env, runner in self._runners.items()}
         for env, runner in self._runners.items():
             runner.renumber(env)
@@ -273,7 +275,7 @@ class EnvShard:
 
         runners, out = [self._runners[env] for env in ids], RowWriter(self._config.in_caller)
         values: dict[int, Frozen] = {}
-        values.update(self._run_all(out, loop, zip(runners, arguments)) or {})  # noqa: B905
+        values.update(self._run_all(out, loop, zip(runners, arguments)) or {})
         report = self._report(out, rows := self._rows_of(out, runners, is_step=False), runners)
         report.values.update(values)
         if self._config.truncates_on_error:

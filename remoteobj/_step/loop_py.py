@@ -175,7 +175,7 @@ def _store(layout: Any, value: Any, memory: memoryview, base: int, others: list[
         kind, keys, parts = layout
         if len(value) != len(keys) or (kind is not tuple and tuple(value) != keys):
             return False
-        for key, part in zip(keys, parts):  # noqa: B905, SIM110  # A generator is slower.
+        for key, part in zip(keys, parts):  # noqa: SIM110  # A generator is slower.
             if not _store(part, value[key], memory, base, others):
                 return False
         return True

@@ -112,7 +112,7 @@ class ObsBuffer:
             return column.copy() if copy or layout.kind is not np.ndarray else column
         values = {
             key: self._read(each, index, copy, others, stack, part(space, key))
-            for key, each in zip(layout.keys, layout.parts)  # noqa: B905
+            for key, each in zip(layout.keys, layout.parts)
         }
         return tuple(values.values()) if layout.kind is tuple else layout.kind(values)
 
@@ -124,10 +124,10 @@ class ObsBuffer:
         if layout is None:
             return next(others)
         if isinstance(layout, Branch):
-            rows = zip(*[self._read_each(each, index, others) for each in layout.parts])  # noqa: B905
+            rows = zip(*[self._read_each(each, index, others) for each in layout.parts])
             if layout.kind is tuple:
                 return rows
-            return [layout.kind(zip(layout.keys, row)) for row in rows]  # noqa: B905
+            return [layout.kind(zip(layout.keys, row)) for row in rows]
         column = self._columns[layout.start][index]
         if layout.kind is not np.ndarray:
             return column if issubclass(layout.kind, np.generic) else column.tolist()

@@ -51,7 +51,7 @@ class Form:
     def unpack(self, data: bytes) -> dict[str, Any]:
         return {
             key: _NDARRAY(shape, dtype, bytearray(value)) if shape else kind(value)
-            for (key, (kind, dtype, shape, _, _)), value in zip(  # noqa: B905
+            for (key, (kind, dtype, shape, _, _)), value in zip(
                 self._leaves.items(), self.struct.unpack(data)
             )
         }

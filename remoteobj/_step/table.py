@@ -41,7 +41,7 @@ class Table:
         starts = np.cumsum([0, *(size + -size % 64 for size in sizes)]).tolist()
         self.end = starts[-1] + -starts[-1] % OFFSET_UNIT
         data = memoryview(memory.map(0, self.end))
-        parts = (data[start : start + size] for start, size in zip(starts, sizes))  # noqa: B905
+        parts = (data[start : start + size] for start, size in zip(starts, sizes))
         self.turn, head, self.marks, mail_sizes, owners, self.rows, self._note, self._mail = parts
         self._head, self.mail_sizes, self.owners = (
             each.cast("i") for each in (head, mail_sizes, owners)

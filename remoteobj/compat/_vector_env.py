@@ -26,6 +26,7 @@ from remoteobj import Reset, Step
 from remoteobj._batch.drop_in import (
     Backend,
     DropInBatch,
+    HasStats,
     OnCrash,
     SeededByReset,
     Started,
@@ -63,12 +64,14 @@ else:
     ObsType = ActType = Any
 
 
-class AsyncVectorEnv(_Original[ObsType, ActType]):
+class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
     """Gymnasium's `AsyncVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
 
     `shared_memory`, `daemon` and `max_concurrency` are accepted and change nothing: observations
     use shared memory whenever they can, envs may start processes, and `workers` limits the load.
     """
+
+    _batch: DropInBatch
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from remoteobj._batch.drop_in import (
     Backend,
     Batch,
     DropInBatch,
+    HasStats,
     OnCrash,
     SeededByReset,
     Workers,
@@ -38,8 +39,10 @@ from remoteobj.compat._by_space import as_rows
 __all__ = ["SubprocVecEnv"]
 
 
-class SubprocVecEnv(subproc_vec_env.SubprocVecEnv):
+class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
     """Stable-Baselines3's `SubprocVecEnv`. The keyword-only arguments are those of `AsyncBatch`."""
+
+    _batch: DropInBatch
 
     def __init__(
         self,

@@ -10,10 +10,11 @@ import numpy as np
 import textworld
 from textworld.gym.envs.textworld_batch import TextworldBatchGymEnv, _make_env
 
-from remoteobj import AsyncBatch, SyncBatch, WorkerDied
+from remoteobj import AsyncBatch, Stats, SyncBatch, WorkerDied
 from remoteobj._batch.drop_in import (
     Backend,
     DropInBatch,
+    HasStats,
     OnCrash,
     Workers,
     env_rewards,
@@ -26,7 +27,7 @@ _Infos = dict[str, list[Any]]
 _Column = tuple[Any, ...]
 
 
-class _BatchEnv(textworld.Environment):  # type: ignore[misc]
+class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
     def __init__(
         self, kind: Any, env_fns: Iterable[Callable[[], Any]], auto_reset: bool, **options: Any
     ) -> None:
@@ -146,7 +147,10 @@ def make_gym_env(
 
 
 class _GymEnv(TextworldBatchGymEnv):  # type: ignore[misc]
-    batch_env: Any
+    batch_env: _BatchEnv
+
+    def stats(self) -> Stats:
+        return self.batch_env.stats()
 
     def close(self, timeout: float | None = None) -> None:
         self.batch_env.shutdown(timeout)

@@ -13,6 +13,7 @@ from remoteobj._batch.drop_in import (
     Backend,
     Batch,
     DropInBatch,
+    HasStats,
     OnCrash,
     Workers,
     env_rewards,
@@ -26,12 +27,14 @@ from remoteobj.compat._beside_env import set_unwrapped
 __all__ = ["ShmemVectorEnv", "SubprocVectorEnv"]
 
 
-class SubprocVectorEnv(venvs.SubprocVectorEnv):
+class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
     """Tianshou's `SubprocVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
 
     `timeout` is Tianshou's: how long a step waits for `wait_num` envs. `call_timeout` is what a
     batch calls `timeout`: how long a worker may take before it is killed.
     """
+
+    _batch: DropInBatch
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from gymnasium import Env
 from remoteobj._batch.drop_in import (
     Backend,
     DropInBatch,
+    HasStats,
     OnCrash,
     Workers,
     env_rewards,
@@ -22,12 +23,14 @@ from remoteobj.compat._by_space import as_rows
 __all__ = ["ParallelEnv"]
 
 
-class ParallelEnv(Env[Any, Any]):
+class ParallelEnv(Env[Any, Any], HasStats):
     """torch-ac's `ParallelEnv`. The keyword arguments are those of `AsyncBatch`.
 
     As in the original, workers are forks of this process, and env 0 stays here: `use_caller` is
     true by default, unless `timeout` or `on_crash` needs every env in a worker.
     """
+
+    _batch: DropInBatch
 
     def __init__(
         self,

@@ -54,6 +54,7 @@ def test_async_envs_give_the_results_of_plain_ones(make_batch, mode, tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n" * 4
 
 
+@pytest.mark.contract
 def test_the_envs_of_one_worker_wait_together(make_async, caplog):
     class Meeting(Remote):
         async def step(self, action):

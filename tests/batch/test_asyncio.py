@@ -10,6 +10,7 @@ from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, hang, kill_self, wait_for
 
 
+@pytest.mark.contract
 def test_each_env_can_have_its_own_coroutine(make_batch):
     async def play(env):
         first = await env.areset()
@@ -42,6 +43,7 @@ def test_a_slow_env_stalls_neither_the_loop_nor_other_envs(make_async, tmp_path)
     assert asyncio.run(main()).obs[0, TIME] == 1
 
 
+@pytest.mark.contract
 def test_after_a_cancelled_step_the_next_gets_its_own_answer(make_async, tmp_path):
     batch = make_async(echoes())
 
@@ -57,6 +59,7 @@ def test_after_a_cancelled_step_the_next_gets_its_own_answer(make_async, tmp_pat
     assert asyncio.run(main()).obs[:, [TIME, ACTION]].tolist() == [[2, 2]] * 4
 
 
+@pytest.mark.contract
 @pytest.mark.not_on_ray("Ray takes a message whole")
 def test_the_loop_runs_while_a_large_message_is_in_transit(backend):
     async def main():
@@ -72,6 +75,7 @@ def test_the_loop_runs_while_a_large_message_is_in_transit(backend):
     assert turns > 1000 and total == 10**8
 
 
+@pytest.mark.contract
 def test_deadlines_and_restarts_work_while_awaiting(make_async):
     restarting = make_async(echoes(), True, timeout=2, on_crash="restart")
     raising = make_async(echoes(), timeout=2)

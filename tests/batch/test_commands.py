@@ -9,6 +9,7 @@ from remoteobj import AsyncBatch, ClosedError, SyncBatch
 from tests.support.envs import ACTION, ID, Echo, echoes
 
 
+@pytest.mark.contract
 def test_commands_give_a_row_per_env(make_batch):
     batch = make_batch(echoes(9, 9, 9))
     assert batch.call("arguments", 1, path=2) == [((1,), {"path": 2})] * 3
@@ -64,6 +65,7 @@ def test_an_empty_view_does_nothing(make_batch):
     assert view.get("id") == [] and batch.get("episode") == [0] * 4
 
 
+@pytest.mark.contract
 def test_one_env_has_the_proxy_interface(make_batch):
     batch = make_batch(echoes())
     batch.envs[1].call("add", "x")
@@ -83,6 +85,7 @@ def test_parts_cannot_close_workers(make_batch):
     assert batch.get("id") == [0, 1, 2, 3]
 
 
+@pytest.mark.contract
 def test_use_after_close(make_batch, tmp_path):
     with make_batch(echoes(log=tmp_path / "log")) as batch:
         view, env = batch[1:], batch.envs[0]

@@ -7,6 +7,7 @@ from tests.support.compare import assert_same, fields
 from tests.support.envs import ACTION, EPISODE, ID, TIME, OldGym, echoes
 
 
+@pytest.mark.contract
 def test_a_step(make_batch):
     batch = make_batch(echoes(1, 5, 5))
     obs, infos = batch.reset()
@@ -121,6 +122,7 @@ def test_a_generic_seed_replaces_a_pending_one(make_batch):
     assert batch.get("calls") == [[("seed", 2), "reset"]]
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_kept_results_never_change(make_batch, mode):
     batch = make_batch(echoes(2, 3, 4), mode)
@@ -139,6 +141,7 @@ def test_kept_results_never_change(make_batch, mode):
     assert_same(fields(batch.last), fields(steps[-1]))
 
 
+@pytest.mark.contract
 def test_views_without_a_copy_are_read_only_and_outlive_the_batch(make_async):
     batch = make_async(echoes(), copy=False)
     batch.reset()

@@ -28,6 +28,7 @@ def test_recv_returns_exactly_count_rows_in_the_order_sent(make_batch):
     assert rest.obs[:, ACTION].tolist() == [10, 12, 11]
 
 
+@pytest.mark.contract
 def test_a_slow_env_holds_nobody_up_and_is_not_starved(stalled, tmp_path):
     for time in range(1, 20):
         step = stalled.recv(3)
@@ -38,6 +39,7 @@ def test_a_slow_env_holds_nobody_up_and_is_not_starved(stalled, tmp_path):
     assert stalled.recv(1).ids.tolist() == [0]
 
 
+@pytest.mark.contract
 def test_a_timeout_or_cancellation_consumes_nothing(stalled, tmp_path):
     with pytest.raises(TimeoutError):
         stalled.recv(timeout=0.1)
@@ -91,6 +93,7 @@ def test_an_error_consumes_only_the_env_that_raised(make_batch):
     assert batch.recv().ids.tolist() == [0, 2, 3]
 
 
+@pytest.mark.contract
 def test_a_waiting_recv_sees_a_step_that_is_sent_later(stalled):
     stalled.recv(3)
 

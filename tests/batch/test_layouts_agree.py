@@ -1,5 +1,7 @@
 """Every layout gives the same trajectory, whatever is done in whatever order."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from remoteobj import Reset, Step, SyncBatch
 from tests.support.compare import assert_same, fields
-from tests.support.envs import echoes
+from tests.support.envs import Echo, echoes
 
 LENGTHS = 1, 2, 3, 4, 7
 ids = st.just(range(5)) | st.lists(st.integers(0, 4), min_size=1, unique=True)
@@ -21,7 +23,7 @@ moves = st.tuples(
 
 
 def play(batch, name, ids, number):
-    view = batch[ids]
+    view = batch if ids == range(5) else batch[ids]
     actions = [number + env for env in ids]
     try:
         result = {
@@ -78,5 +80,30 @@ def test_envs_without_infos_give_the_same_results(mode):
         for move in [("reset", range(5), 1), *script]:
             assert_same(*(without_infos(play(batch, *move)) for batch in batches))
         assert_same(*(without_infos(fields(batch.last)) for batch in batches))
+
+    check()
+
+
+class Memoryless(Echo):
+    """Nothing outlasts its episodes but its settings."""
+
+    def _observe(self, action):
+        self.episode, self.np_random = 0, np.random.default_rng(self.level)
+        return super()._observe(action)
+
+
+@pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
+def test_recycling_does_not_show(make_async, mode):
+    envs = [partial(Memoryless, env, length) for env, length in enumerate([1, 1, 2, 1, 3])]
+    serial, recycled = SyncBatch(envs, mode), make_async(envs, mode, recycle_after=3)
+
+    @settings(max_examples=5)
+    @given(st.lists(moves, min_size=15, max_size=20))
+    def check(script):
+        for move in ("reset", range(5), 1), *script:
+            assert_same(play(recycled, *move), play(serial, *move))
+        recycled.get("id")
+        assert_same(fields(recycled.last), fields(serial.last))
+        assert_same(recycled.stats().mean_returns, serial.stats().mean_returns)
 
     check()

@@ -25,6 +25,7 @@ def pids(batch):
     return [env.pid for env in batch.envs]
 
 
+@pytest.mark.contract
 def test_recycling_keeps_games_settings_and_counts(make_batch, tmp_path):
     batch = make_batch(echoes(2, 2, 2, 2, log=tmp_path / "log"), True)
     batch.load(list("abcd"))

@@ -4,6 +4,7 @@ import tracemalloc
 from collections import namedtuple
 
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Dict, Sequence, Tuple
 
 from remoteobj import SyncBatch
@@ -22,6 +23,7 @@ def observe(batch, observations):
     return first
 
 
+@pytest.mark.contract
 def test_arrays_and_numbers_are_stacked_inside_dicts_and_tuples(make_batch):
     def obs(n):
         return {
@@ -38,6 +40,7 @@ def test_arrays_and_numbers_are_stacked_inside_dicts_and_tuples(make_batch):
     assert_same(observe(make_batch([Scripted] * 2), [obs(1), obs(2)]), expected)
 
 
+@pytest.mark.contract
 def test_awkward_arrays_keep_their_values_and_dtypes(make_batch):
     obs = observe(make_batch([Scripted] * 2), [AWKWARD_ARRAYS] * 2)
     for name, array in AWKWARD_ARRAYS.items():
@@ -62,6 +65,7 @@ def test_what_cannot_be_stacked_stays_a_tuple(make_batch):
         assert_same(observe(batch, pair), pair)
 
 
+@pytest.mark.contract
 def test_shapes_and_dtypes_may_change_between_steps(make_batch):
     batch = make_batch([Scripted] * 2)
     for array in np.ones(2, np.int8), np.full(2, 300.5), np.ones((3, 3)), np.zeros(2, np.int8):
@@ -99,6 +103,7 @@ def test_stack_false_never_stacks(make_batch):
     assert_same(observe(make_batch([Scripted] * 2, stack=False), pair), pair)
 
 
+@pytest.mark.contract
 def test_infos_arrive_unchanged(make_batch):
     batch = make_batch([Scripted] * 3)
     observe(batch, [0] * 3)

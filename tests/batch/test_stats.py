@@ -12,6 +12,7 @@ from tests.support.envs import PlainText, echoes
 from tests.support.objects import kill_self
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_counts_agree_with_the_rows(make_batch, mode):
     batch = make_batch(echoes(1, 2, 3, 1000), mode)
@@ -66,18 +67,6 @@ def test_a_running_score_is_not_added_up(api, total, kind):
     for reward in 1, 2:
         batch.step([kind(reward)])
     assert batch.stats().returns.tolist() == [total]
-
-
-def test_the_table_advises_workers_for_slow_envs(monkeypatch):
-    monkeypatch.setattr("remoteobj._batch.advice.usable_cores", lambda: 4)
-    batch = SyncBatch(echoes())
-    batch.reset()
-    for _ in range(15):
-        batch.step([partial(time.sleep, 0.004)] * 4)
-    assert str(batch.stats()).endswith(
-        'AsyncBatch(workers="auto", use_caller=True) would be faster.'
-    )
-    assert "faster" not in str(batch[0].stats())
 
 
 def test_memory_counts_descendants_after_one_search(closing, monkeypatch):

@@ -41,6 +41,7 @@ def test_a_single_env_needs_no_process():
         assert batch.step([4]).obs[0, ACTION] == 4 and descendants() == before
 
 
+@pytest.mark.contract
 def test_the_caller_steps_while_the_worker_does(make, tmp_path):
     batch = make(echoes(9, 9))
     batch.reset()
@@ -73,6 +74,7 @@ def test_values_from_the_callers_share_are_copies_and_its_streams_are_left_alone
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
+@pytest.mark.contract
 def test_a_lost_worker_leaves_the_callers_share_usable(make):
     batch = make(echoes(9, 9))
     batch.reset()

@@ -20,9 +20,12 @@ def run(*command, cwd):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_readmes_examples_run_once_installed(tmp_path, origin):
+def test_the_readmes_examples_run_once_installed(tmp_path, origin, monkeypatch):
+    monkeypatch.delenv("REMOTEOBJ_PURE_PYTHON", raising=False)
+    if origin == "git":
+        monkeypatch.setenv("CC", "no-such-compiler")
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "remoteobj", source / "remoteobj")
+    shutil.copytree(ROOT / "remoteobj", source / "remoteobj", ignore=shutil.ignore_patterns("*.so"))
     for name in "README.rst", "pyproject.toml", "setup.cfg", "setup.py":
         shutil.copy(ROOT / name, source)
     if origin == "wheel":
@@ -47,7 +50,8 @@ def test_the_readmes_examples_run_once_installed(tmp_path, origin):
     assert where.startswith(str(tmp_path / "venv")) and Path(where).with_name("py.typed").exists()
 
     run(python, "-m", "pip", "install", f"remoteobj-toolkit[gymnasium] @ {url}", cwd=tmp_path)
-    assert run(python, "-c", batch_example + "print(obs.shape)", cwd=tmp_path) == "(8, 4)\n"
+    shown = run(python, "-c", batch_example + "print(obs.shape, batch.stats())", cwd=tmp_path)
+    assert shown.startswith("(8, 4)") and ("(compiled)" in shown) == (origin == "wheel")
 
 
 def test_nothing_is_public_by_accident():

@@ -131,6 +131,7 @@ def test_a_cancelled_reference_is_not_kept(tmp_path):
         assert proxy.apply_sync(lambda obj: __import__("sys").getrefcount(obj.items)) == count
 
 
+@pytest.mark.contract
 @local_only
 def test_an_env_s_calls_can_be_cancelled_but_not_its_steps(make_async, tmp_path):
     batch = make_async([Echo] * 2)

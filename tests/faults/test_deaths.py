@@ -78,6 +78,7 @@ def test_a_death_is_seen_while_a_grandchild_holds_the_pipes(backend):
             grandchild.kill()
 
 
+@pytest.mark.contract
 def test_other_workers_stay_usable(make_async):
     batch = make_async(echoes())
     batch.reset()
@@ -90,6 +91,7 @@ def test_other_workers_stay_usable(make_async):
         batch.reset()
 
 
+@pytest.mark.contract
 def test_a_death_does_not_wait_for_a_worker_that_hangs(make_async):
     batch = make_async(echoes())
     batch.reset()

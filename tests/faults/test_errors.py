@@ -62,6 +62,7 @@ def test_an_exception_keeps_type_message_and_traceback(make_proxy):
     assert proxy.call_sync("echo", 1) == 1
 
 
+@pytest.mark.contract
 def test_an_env_error_names_the_env_and_keeps_the_other_results(make_batch):
     batch = make_batch(echoes())
     batch.reset()
@@ -118,6 +119,7 @@ def test_an_exception_that_cannot_be_rebuilt_is_described(backend):
             proxy.apply_sync(lambda _: raise_(KeyboardInterrupt()))
 
 
+@pytest.mark.contract
 def test_system_exit_ends_neither_side(make_batch):
     batch = make_batch(echoes(9, 9))
     with pytest.raises(RemoteError, match="SystemExit: 3"):
@@ -143,6 +145,7 @@ def test_pickling_failures_fail_one_command(backend):
         assert proxy.call_sync("add", 2) == 2
 
 
+@pytest.mark.contract
 def test_pickling_failures_in_a_batch(make_async):
     batch = make_async(echoes())
     batch[1].apply(lambda env: setattr(env, "value", threading.Lock()))
@@ -171,6 +174,7 @@ def test_an_unpicklable_info_fails_only_its_env(make_async):
     assert batch.last.obs.tolist() == [0, -1, 2, 3]
 
 
+@pytest.mark.contract
 def test_an_action_that_cannot_be_unpickled_fails_as_such(make_async):
     batch = make_async(echoes())
     batch.reset()
@@ -179,6 +183,7 @@ def test_an_action_that_cannot_be_unpickled_fails_as_such(make_async):
     assert batch.step([1] * 4).obs[:, ACTION].tolist() == [1] * 4
 
 
+@pytest.mark.contract
 def test_a_factory_error_is_raised_and_siblings_are_closed(make_batch, tmp_path):
     def late_failure():
         while len(list(tmp_path.glob("built*"))) < 2:

@@ -6,24 +6,27 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, SyncBatch
+from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, SyncBatch, WorkerDied
 from tests.support.envs import ACTION, ID, TIME, echoes
-from tests.support.objects import Thing
-from tests.support.processes import finish, start_script
+from tests.support.objects import Thing, kill_self
+from tests.support.processes import descendants, eventually, finish, start_script
+
+# Each point of a replacement takes a new process, so only `make soak` tries them all.
+STRIDE = 1 if "REMOTEOBJ_SOAK" in os.environ else 17
 
 
-def interrupted_everywhere(work):
+def interrupted_everywhere(work, stride=1):
     """Run `work` again and again, interrupted one point later each time, until it gets through.
 
     The points are where CPython delivers signals: on entering a function, and after a call.
     """
-    for point in itertools.count():
+    for point in itertools.count(0, stride):
         countdown = itertools.count(point, -1)
 
         def profile(frame, event, argument, countdown=countdown):
@@ -66,6 +69,32 @@ class TestAtEveryPoint:
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
+
+    @pytest.mark.posix
+    @pytest.mark.timeout(180)
+    @pytest.mark.parametrize(
+        "name", ["a step that recycles", "recycle", "restart", "snapshot", "restore"]
+    )
+    def test_replacing(self, name):
+        options = {"recycle_after": 1} if "step" in name else {"on_crash": "restart"}
+        backend = ProcessBackend(start="fork")
+        with AsyncBatch(echoes(1), "same_step", backend=backend, **options) as batch:
+            batch.reset()
+            snapshot = batch.snapshot() if name == "restore" else None
+            work = {
+                "a step that recycles": lambda: batch.step([0]),
+                "recycle": batch.recycle,
+                "restart": lambda: batch.step([kill_self]),
+                "snapshot": lambda: batch.snapshot().close(),
+                "restore": lambda: batch.restore(snapshot),
+            }[name]
+            processes = len(descendants())
+            for point in interrupted_everywhere(work, stride=STRIDE):
+                with suppress(WorkerDied) if name == "restart" else nullcontext():
+                    batch.get("id")
+                assert batch.reset().obs[0, TIME] == 0
+                assert batch.step([point]).final_obs[0][ACTION] == point
+                assert eventually(lambda: len(descendants()) == processes), point
 
     @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
     def test_reset_works_after(self, name):
@@ -128,6 +157,7 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.contract
 def test_real_interrupts_never_leave_a_stale_reply(make_async, ctrl_c_raises):
     batch = make_async(echoes(*[10**9] * 4))
     for turn in range(20):

@@ -51,6 +51,7 @@ def test_threads_and_coroutines_share_a_proxy(make_proxy):
         assert [each.result() for each in running] == [None] * 10
 
 
+@pytest.mark.contract
 def test_threads_step_separate_envs(make_batch):
     batch = make_batch(echoes(*[1000] * 8))
 
@@ -64,6 +65,7 @@ def test_threads_step_separate_envs(make_batch):
             assert seen == [[env, time, time] for time in range(1, 100)]
 
 
+@pytest.mark.contract
 def test_threads_that_share_a_lost_worker_restart_it_once(make_async, caplog):
     batch = make_async(echoes(), "same_step", workers=1, on_crash="restart")
     batch.reset()
@@ -89,6 +91,7 @@ def test_close_from_another_thread_releases_a_waiter(backend, tmp_path, monkeypa
         assert isinstance(waiter.exception(), ClosedError)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(300)
 def test_a_result_larger_than_2_gib(make_proxy):
     def huge(_):

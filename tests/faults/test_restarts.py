@@ -24,6 +24,7 @@ def mates(batch, env):
     return [other.pid == batch.envs[env].pid for other in batch.envs]
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("fault", [segfault, hang])
 def test_a_lost_env_returns_with_its_game_and_curriculum(make, fault, caplog):
     batch = make(True, timeout=2)
@@ -93,6 +94,7 @@ def test_a_worker_lost_in_another_command_is_rebuilt_and_the_command_raises(make
     assert batch.step([0] * 4).crashed.tolist() == mates(batch, 0)
 
 
+@pytest.mark.contract
 def test_a_worker_killed_while_idle(make):
     batch = make(True)
     batch.reset()
@@ -100,6 +102,7 @@ def test_a_worker_killed_while_idle(make):
     assert batch.step([0] * 4).crashed[0]
 
 
+@pytest.mark.contract
 def test_a_crash_during_first_ready_stepping(make):
     batch = make(True)
     batch.reset()
@@ -121,6 +124,7 @@ def test_only_restarts_without_a_good_step_count(make):
         batch.step([kill_self])
 
 
+@pytest.mark.contract
 def test_a_factory_that_now_fails_uses_up_the_restarts(make, tmp_path):
     def only_once():
         (tmp_path / "built").touch(exist_ok=False)

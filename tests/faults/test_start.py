@@ -145,6 +145,7 @@ def test_registered_envs_carry_over(backend, closing, monkeypatch):
     assert batch.get("unwrapped.__class__") == [Echo, Local, Echo]
 
 
+@pytest.mark.contract
 def test_a_factory_runs_once_and_never_in_the_caller(make_async, tmp_path):
     def factory():
         objects.append_line(tmp_path / "builds", os.getpid())
@@ -237,6 +238,7 @@ def test_the_callers_terminal_never_stops_a_worker(tmp_path, start, can_leave):
     )
 
 
+@pytest.mark.contract
 @pytest.mark.posix
 def test_descriptors_above_1024(make_async):
     import resource

@@ -125,6 +125,7 @@ def test_dropping_the_last_reference_closes(backend, tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
+@pytest.mark.contract
 def test_close_after_a_crash_closes_the_living(make_async, tmp_path, caplog):
     batch = make_async(echoes(log=tmp_path / "log"))
     with pytest.raises(WorkerDied) as caught:
@@ -135,7 +136,10 @@ def test_close_after_a_crash_closes_the_living(make_async, tmp_path, caplog):
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize(("start", "count"), [("fork", 200), ("fresh", 5)])
+@pytest.mark.parametrize(
+    ("start", "count"),
+    [("fork", 10), ("fresh", 3), pytest.param("fork", 200, marks=pytest.mark.soak)],
+)
 @pytest.mark.posix
 def test_closed_batches_hold_nothing(start, count):
     def held():
@@ -215,6 +219,18 @@ def test_errors_do_not_keep_a_batch_alive(tmp_path):
     use()
     gc.collect()
     assert (tmp_path / "log").read_text() == "closed\n"
+
+
+def test_a_steps_error_does_not_keep_a_batch_alive(tmp_path):
+    def use():
+        batch = AsyncBatch(echoes(9, 9, log=tmp_path / "log"), use_caller=True)
+        batch.reset()
+        with contextlib.suppress(ZeroDivisionError):
+            batch.step([lambda: 1 / 0] * 2)
+
+    use()
+    gc.collect()
+    assert (tmp_path / "log").read_text() == "closed\n" * 2
 
 
 def test_exit_does_not_wait_for_a_daemon_thread_in_a_local_command(tmp_path):

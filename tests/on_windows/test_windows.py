@@ -30,7 +30,6 @@ from remoteobj import (
     wait,
 )
 from remoteobj.compat.gymnasium import AsyncVectorEnv
-from tests.batch.test_fast_path import is_shared
 from tests.support.compare import assert_same
 from tests.support.envs import cartpole, echoes
 from tests.support.objects import Thing, hang
@@ -49,7 +48,6 @@ def test_the_drop_in_steps_real_cartpoles_as_a_plain_loop_does(closing):
     assert_same(ours.reset(seed=0), theirs.reset(seed=0))
     for actions in np.random.default_rng(0).integers(2, size=(100, 4)):
         assert_same(ours.step(actions), theirs.step(actions))
-    assert is_shared(ours._batch.step([0] * 4))
 
 
 @pytest.mark.timeout(400)

@@ -80,6 +80,7 @@ def test_a_reference_reaches_its_object_and_lets_go_of_it(make_proxy):
     check_references(make_proxy(Machine))
 
 
+@pytest.mark.contract
 def test_an_env_has_references_too(make_batch):
     batch = make_batch([Machine] * 2)
     for env in batch.envs:

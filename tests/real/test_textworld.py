@@ -50,6 +50,7 @@ def test_set_reaches_a_middle_wrapper(make_batch, games):
     assert batch.step(["look"]).dones.tolist() == [True]
 
 
+@pytest.mark.contract
 def test_a_killed_worker_comes_back_with_its_games(make_async, games):
     batch = make_async([make_text_env] * 3, True, on_crash="restart")
     batch.load(games)
@@ -59,6 +60,7 @@ def test_a_killed_worker_comes_back_with_its_games(make_async, games):
     assert batch.step(["look"] * 3).obs[2] == first[2]
 
 
+@pytest.mark.contract
 def test_registered_games_carry_over(make_async, games, monkeypatch):
     registry = {}
     for module in "textworld.gym", "textworld.gym.utils":  # Leave the real registry empty.

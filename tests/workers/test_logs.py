@@ -48,6 +48,7 @@ def test_a_logged_exception_keeps_its_traceback(backend, caplog):
     assert "in fail_quietly" in caplog.text and "KeyError: 'key'" in caplog.text
 
 
+@pytest.mark.contract
 def test_records_and_warnings_say_which_env(make_async, caplog):
     def build():
         log.warning("built")
@@ -72,6 +73,7 @@ def complain(*_):
     warnings.warn("outdated", Outdated, stacklevel=1)
 
 
+@pytest.mark.contract
 def test_warnings_go_through_the_callers_filters(make_async):
     batch = make_async(echoes(9))
     batch.reset()
