@@ -17,9 +17,10 @@ from typing import Any, cast
 from remoteobj._batch.latest import Latest
 from remoteobj._batch.pending import PendingStep, Slots
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
-from remoteobj._envs.shard import EnvShard
+from remoteobj._envs.shard import EnvShard, nested_step_error
 from remoteobj._envs.writer import RowWriter
-from remoteobj._host.host import running
+from remoteobj._errors import CallCancelled
+from remoteobj._host.host import Host, running
 from remoteobj._step.frozen import thaw
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.obs_buffer import NO_SLOT
@@ -29,6 +30,7 @@ from remoteobj._wire.bell import Bell
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Spinner
 from remoteobj._wire.system import usable_cores
+from remoteobj._workers.call import CANCELLED, quiet
 from remoteobj._workers.connection import LocalConnection, State
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.log_replay import current_settings
@@ -63,11 +65,9 @@ class Lockstep:
         self._slot = self._next_slot = NO_SLOT
         self._row_parts: list[memoryview] = []
         self._own = None if shards[0].worker.is_remote else shards[0]  # The caller's share.
-        self._own_lock, self._own_envs = (
-            shards[0].worker.mutex.lock,
-            slice(len(self._own.ids) if self._own else 0),
-        )
-        self._own_shard: EnvShard | None = None
+        self._own_lock = shards[0].worker.mutex.lock
+        self._own_envs = slice(len(self._own.ids) if self._own else 0)
+        self._own_host = self._find_own_host()
         self._seated = shards[1:] if self._own else shards
         self._patience = min(_PATIENCE_SECONDS, group.timeout / 10)
         self.table: Table | None = None
@@ -95,6 +95,8 @@ class Lockstep:
             with mutex.lock:
                 if mutex.is_busy:
                     raise reentry_error()
+                if self._own_host and self._own_host.depth:
+                    raise nested_step_error()
                 if (
                     self._state is not SETTLED
                     or self._step.is_wanted
@@ -114,27 +116,25 @@ class Lockstep:
                         self._bell.wake_workers()
                 finally:
                     mutex.is_busy = False
-            if own := self._own_shard:
+            if host := self._own_host:
                 try:
-                    if type(actions) is list:
-                        actions = self._thaw(actions[self._own_envs])
-                    elif actions.ndim > 1:  # An env may keep its row.
-                        actions = actions[self._own_envs].copy()
-                    step.own_outcome = own.take_step(actions, slot)
-                except Exception as error:
-                    step.own_outcome = Failure(error)
-                if step.calls is not None:  # Handed over meanwhile, without this part.
-                    self._hand_over(step)
+                    host.depth = 1
+                    try:
+                        if type(actions) is list:
+                            actions = _thaw_in(host, actions[self._own_envs])
+                        elif actions.ndim > 1:  # An env may keep its row.
+                            actions = actions[self._own_envs].copy()
+                        step.own_outcome = host.obj.take_step(actions, slot)
+                    except Exception as error:
+                        step.own_outcome = Failure(error)
+                    if step.calls is not None:  # Handed over meanwhile, without this part.
+                        self._hand_over(step)
+                finally:
+                    host.depth = 0
         return True
 
-    def _thaw(self, actions: list[Any]) -> Any:
-        """As in a command, where references stand for their objects."""
-        outer = running.host
-        try:
-            running.host = cast(LocalConnection, self._shards[0].worker.connection).host
-            return thaw(actions)
-        finally:
-            running.host = outer
+    def _find_own_host(self) -> Host | None:
+        return cast(LocalConnection, self._own.worker.connection).host if self._own else None
 
     def wait(self, give_up: float) -> None:
         """A short wait for the workers."""
@@ -225,9 +225,9 @@ class Lockstep:
             return False
         self._slot, self._next_slot = slot, slot if slot == NO_SLOT else slot ^ 1
         self._row_parts = [self.table.rows[self._own_envs.stop * ROW.size :]] if self.table else []
-        if self._own:
-            self._own_shard = shard = cast(LocalConnection, self._own.worker.connection).host.obj
-            self._row_parts.insert(0, shard.rows)
+        self._own_host = host = self._find_own_host()  # A recycling gives it another.
+        if host:
+            self._row_parts.insert(0, host.obj.rows)
         # These two must travel with the next command.
         self._logger_settings = settings
         self._dropped = [shard.worker.dropped for shard in self._shards if shard.worker.referenced]
@@ -250,15 +250,32 @@ class Lockstep:
                 for call in step.calls:
                     if call.shard is not own and call.connection is None:
                         call.worker.connection.send(call)
-                    elif call.shard is own and (answer := step.own_outcome) and not call.done:
-                        connection = cast(LocalConnection, call.worker.connection)
-                        if type(answer) is RowWriter:
-                            answer = connection.host.obj.answer_step(answer)
-                        connection.deliver(call, answer)
+                    elif call.shard is own and not call.done:
+                        _answer_own(call, step)
                 if step is self._step:
                     self._state = UNSETTLED
             finally:
                 mutex.is_busy = False
+
+
+def _thaw_in(host: Host, actions: list[Any]) -> Any:
+    """As in a command, where references stand for their objects."""
+    outer = running.host
+    try:
+        running.host = host
+        return thaw(actions)
+    finally:
+        running.host = outer
+
+
+def _answer_own(call: ShardCall, step: PendingStep) -> None:
+    connection = cast(LocalConnection, call.worker.connection)
+    if type(outcome := step.own_outcome) is RowWriter:
+        connection.deliver(call, cast(EnvShard, connection.host.obj).answer_step(outcome))
+    elif outcome:
+        connection.deliver(call, outcome)
+    elif not step.is_wanted:
+        quiet(call).fail(CallCancelled("the step was interrupted"), CANCELLED)
 
 
 def _with_mail(rows: Rows, table: Table) -> Rows | None:

@@ -33,7 +33,7 @@ from remoteobj._step.rows import join
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
-from remoteobj._workers.wait import Operation, drive, until_done
+from remoteobj._workers.wait import Operation, drive
 
 _NO_ARGUMENTS = freeze(((), {}))
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
@@ -169,8 +169,6 @@ class Scheduler:
         if self.group.is_inherited:  # The buffer goes on changing, and our rows do not.
             self.group.check_open()
         self.catch_up(selection)
-        # Without a recycling, these would have been answered by now.
-        drive(until_done([shard.declined for shard in selection.shards if shard.declined]))
         rows = join(map(self.reader.latest_of, selection.ids))
         try:
             return self.reader.make_step(rows, is_new=False)

@@ -85,7 +85,6 @@ class ShardProxy:
         self.in_flight: OrderedDict[int, Flight] = OrderedDict()
         self.journals = {env: Journal() for env in ids}
         self.invitation: Invitation | None = None
-        self.declined: Call | None = None  # The last call that was sent on to a new worker.
         self._group, self._reader, self._latest = group, reader, reader.latest
         self._seed_root = seed_root
         worker.prepare = partial(weakly(self._prepare_new), Phase.RUNNING)
@@ -214,7 +213,6 @@ class ShardProxy:
     def _recycle_for(self, call: ShardCall, progress: dict[int, Progress]) -> None:
         if call.path == "collect":  # No env is running, so none needs its action.
             call.path, call.arguments = "step", ((call.ids, [None] * len(call.ids), NO_SLOT), {})
-        self.declined = call
         self.worker.recycle_first(partial(self._prepare_new, Phase.RUNNING, handed_on=progress))
 
     def _prepare_new(

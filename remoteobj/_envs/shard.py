@@ -22,7 +22,7 @@ from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRun
 from remoteobj._envs.seat import Seat
 from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import running
-from remoteobj._host.paths import get_path, layers
+from remoteobj._host.paths import get_path, has_path, layers
 from remoteobj._host.refs import check_copyable
 from remoteobj._host.verbs import close_object
 from remoteobj._step.frozen import Frozen, freeze, thaw
@@ -93,6 +93,7 @@ class EnvShard:
         self._ids, self._all = list(ids), list(self._runners.values())
 
     def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
+        self._check_not_nested()
         runners = None if ids == self._ids else [*map(self._runners.__getitem__, ids)]
         return self.answer_step(self.take_step(thaw(actions), slot, runners), runners)
 
@@ -103,8 +104,6 @@ class EnvShard:
 
     def take_step(self, actions: Any, slot: int, runners: Runners | None = None) -> RowWriter:
         """By default in all envs. `actions` are copies already."""
-        if self._out.runner is not None:
-            raise _reentry_error()
         config, out = self._config, self._last_step
         if runners or out.infos or out.obs or out.extras or out.needs_report:
             out = RowWriter(config.in_caller)
@@ -157,25 +156,25 @@ class EnvShard:
             self._steps_to_watch = _WATCHED_STEPS
             return rest
 
-        if self._out.runner is not None:
-            raise _reentry_error()
+        self._check_not_nested()
         return self._spent_for_reset() if self._is_due(ids) else self._each(ids, arguments, reset)
 
     def seed(self, ids: list[int], seeds: list[int | None]) -> Report:
         return self._each(ids, seeds, lambda runner, _, seed: runner.seed(seed))
 
     def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
-        effects, is_nested = {}, self._out.runner is not None
+        effects = {}
 
         def run(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:
             if effect := runner.effect_of(command.verb, command.path):
                 effects[runner.id] = effect
-                if is_nested and effect in ("reset", "step"):
-                    raise _reentry_error()
+                if effect in ("reset", "step"):
+                    self._check_not_nested()
             return then(runner.run(out, command, effect), partial(self._freeze_value, command))
 
-        first = commands[0]
-        if first.verb == "call" and first.path in ("load", "reset") and self._is_due(ids):
+        verb, path = commands[0].verb, commands[0].path
+        begins_episodes = verb == "call" and path in ("load", "reset")
+        if begins_episodes and self._is_due(ids) and all(has_path(r.env, path) for r in self._all):
             return self._spent_for_reset()
         report = self._each(ids, commands, run)
         report.effects.update(effects)
@@ -282,6 +281,11 @@ class EnvShard:
             self._keep_latest(rows)
         return report
 
+    def _check_not_nested(self) -> None:
+        """Its rows would overwrite those of the command that it has interrupted."""
+        if self._host.depth > 1:
+            raise nested_step_error()
+
     def _enter(self, env: int) -> None:
         self._env = env
         if self._streams:
@@ -380,7 +384,7 @@ class EnvShard:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
 
 
-def _reentry_error() -> RuntimeError:
+def nested_step_error() -> RuntimeError:
     return RuntimeError(
         "a signal handler cannot step or reset envs of your own process while those are running. "
         "Set a flag there, and act on it afterwards"

@@ -96,6 +96,7 @@ class Host:
     def __init__(self, logs: LogCapture | None = None) -> None:
         self.finished = False
         self.is_spent = False  # It is to be recycled, and runs no further command but "close".
+        self.depth = 0  # Commands under way in the caller: two, if a signal handler has sent one.
         self.listener: Listener | None = None
         self.refs = RefTable()
         self.loop: EventLoop | None = None

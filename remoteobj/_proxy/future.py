@@ -31,7 +31,7 @@ class Future(Unique, Generic[T]):
     def __init__(self, call: Call, uncollected: Uncollected, lease: Lease) -> None:
         self._call, self._convert = call, uncollected.get(call)
         self._uncollected = uncollected
-        self._lease = lease
+        self._lease, call.has_future = lease, True
 
     def result(self, timeout: float | None = None) -> T:
         """Return the command's value or raise its error.

@@ -96,8 +96,9 @@ def send(call: Call) -> Call:
         except (ClosedError, ReferenceError) as error:
             call.fail(error)
             return call
-    if worker.submit(call).state is not NEW:
-        call.arguments = None
+    with worker.mutex.lock:  # Or a recycling could queue it again in between.
+        if worker.submit(call).state is not NEW:
+            call.arguments = None
     return call
 
 

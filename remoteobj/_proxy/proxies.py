@@ -156,7 +156,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         try:
             with new_spares(group) as copies:
                 drive(copy_workers(group, [CopyOrder(source, source.connection.label)], copies))
-                group.workers[0].replace(Reason.RESTORE, source=copies[0])
+                group.workers[0].replace(Reason.RESTORE, copy=copies[0])
         except BaseException:
             group.close()
             raise

@@ -34,6 +34,7 @@ class Call:
     done = False  # It is past SENT.
     value: Any = None
     error: Exception | None = None
+    warning_error: Exception | None = None  # A filter raised it, so it takes the value's place.
 
     connection: Any = None  # The last that it was sent on,
     id = 0  # and its number there.
@@ -45,6 +46,7 @@ class Call:
     # whether or not anybody still waits, and again if it is interrupted.
     on_reply: Callable[[Any, Any], Any] | None = None
     can_cancel = True
+    has_future = False  # So it is still owed its turn after `close`, even behind a start-up.
     logs_if_unread = True
     wakers: tuple[Callable[[], None], ...] = ()
     _unread_key: object = None

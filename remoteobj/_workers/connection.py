@@ -118,14 +118,16 @@ class LocalConnection(Connection):
         if self.exit is not None:
             self.lose(call)
             return False
-        outer, (args, kwargs) = running.host, call.arguments
+        host, (args, kwargs) = self.host, call.arguments
+        outer, depth = running.host, host.depth
         try:
-            running.host = self.host
-            result = self.host.execute(call.verb, call.path, args, kwargs, call.target, call.keep)
+            running.host, host.depth = host, depth + 1
+            self.deliver(
+                call, host.execute(call.verb, call.path, args, kwargs, call.target, call.keep)
+            )
         finally:
-            running.host = outer
-        self.deliver(call, result)
-        if self.host.finished:
+            running.host, host.depth = outer, depth
+        if host.finished:
             self.disown()
         return False
 

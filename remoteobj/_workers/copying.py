@@ -26,7 +26,7 @@ def new_spares(group: WorkerGroup) -> Iterator[list[Worker]]:
         yield copies
     except BaseException:
         entries = [entry for worker in group.workers for entry in worker.queue.copy()]
-        wanted = {entry.source for entry in entries if isinstance(entry, Replacement)}
+        wanted = {entry.copy for entry in entries if isinstance(entry, Replacement)}
         unused = [each for each in copies if each not in wanted and not each.connection.ending]
         for copy in unused:
             copy.connection.kill()

@@ -247,7 +247,7 @@ class WorkerGroup:
 def started(replacements: Sequence[Replacement]) -> Operation[None]:
     """Wait for new objects, raising the first error as soon as it is known."""
     for calls in (
-        [each.build for each in replacements if each.source is None],
+        [each.build for each in replacements if each.copy is None],
         [each.setup for each in replacements],
     ):
         yield Wait(calls)
@@ -259,7 +259,9 @@ def started(replacements: Sequence[Replacement]) -> Operation[None]:
 def retire(workers: Sequence[Worker], timeout: float | None = None) -> Operation[None]:
     """Close the objects and end the processes, in bounded time."""
     try:
-        yield from until_done([worker.close(timeout) for worker in workers])
+        # Again, if a worker has gone on to a new process for the sake of its futures.
+        while endings := [call for each in workers if not (call := each.close(timeout)).done]:
+            yield from until_done(endings)
     finally:
         for worker in workers:
             worker.end()

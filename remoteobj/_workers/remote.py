@@ -154,11 +154,14 @@ class RemoteConnection(Connection):
                 self._explain(call, result)
             elif call.on_reply:
                 result = call.on_reply(call, result)
-                if pending is not self.pending:  # The worker has taken its calls back.
-                    return
-            if self._warning_error is not None:
-                result = result if type(result) is Failure else Failure(self._warning_error)
-                self._warning_error = None
+            call.warning_error, self._warning_error = (
+                call.warning_error or self._warning_error,
+                None,
+            )
+            if pending is not self.pending:  # The worker has taken its calls back.
+                return
+            if call.warning_error is not None and type(result) is not Failure:
+                result = Failure(call.warning_error)
             if not call.done:
                 self._finish(call, result)
         if len(pending) > 1:
@@ -194,6 +197,9 @@ class RemoteConnection(Connection):
 
     def _check_state(self) -> None:
         self._note_if_closing()
+        is_starting = self.state is State.FINISHING and self.pending[0].verb in ("build", "setup")
+        if is_starting and any(call.has_future and not call.done for call in self.pending):
+            self._enter(State.FINISHING, _FINISH_SECONDS)  # Their time has not begun yet.
         if monotonic() < self._state_ends:
             return
         if self.state is State.FINISHING:

@@ -6,6 +6,7 @@ that, so none can overtake it. Whoever waits for one of them moves the queue on,
 
 import logging
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -65,7 +66,7 @@ class Replacement:
     build: Call
     setup: Call
     prepare: Prepare | None
-    source: "Worker | None"  # A spare whose process takes over, and which gets the former one.
+    copy: "Worker | None"  # A spare whose process takes over, and which gets the former one.
 
 
 class DroppedRef(weakref.ref[Any]):
@@ -127,8 +128,9 @@ class Worker:
                 if self.queue:
                     self._advance()
                 self.needs_poll = mutex.is_busy = False
-            except BaseException:
+            except BaseException as error:
                 mutex.is_busy = False
+                traceback.clear_frames(error.__traceback__)  # They may hold a half-started process.
                 self._wake_all()  # Other waiters must take over.
                 raise
         return moved
@@ -163,10 +165,10 @@ class Worker:
                 self.referenced.discard(self.dropped.popleft())
 
     def replace(
-        self, reason: Reason, prepare: Prepare | None = None, source: "Worker | None" = None
+        self, reason: Reason, prepare: Prepare | None = None, copy: "Worker | None" = None
     ) -> Replacement:
         """After the commands so far, close the object, and go on with one in a new process."""
-        replacement = self._new_replacement(reason, prepare, source)
+        replacement = self._new_replacement(reason, prepare, copy)
         self._exclusively(self._queue_up, replacement)
         return replacement
 
@@ -242,45 +244,48 @@ class Worker:
             self.connection.cancel(call)
 
     def _new_replacement(
-        self, reason: Reason, prepare: Prepare | None, source: "Worker | None" = None
+        self, reason: Reason, prepare: Prepare | None, copy: "Worker | None" = None
     ) -> Replacement:
         build, setup = quiet(Call(self, "build")), quiet(Call(self, "setup"))
         build.on_reply = _note_built
-        return Replacement(reason, build, setup, prepare or self.prepare, source)
+        return Replacement(reason, build, setup, prepare or self.prepare, copy)
 
     def _advance(self) -> None:
-        while self.queue and not self._owner.closed:
+        while self.queue and (not self._owner.closed or self._owes_futures()):
             entry = self.queue[0]
             if isinstance(entry, Call):
                 if not entry.done and not (entry.connection is self.connection and self.is_remote):
                     self.connection.send(entry)
                 self.queue.popleft()
-            elif not self._has_made_way(entry) or (
+            elif not self._make_way(entry) or (
                 self.queue[0] is entry and not self._take_over(entry)
             ):
                 return
         if self.queue:
             self._fail_queue(ClosedError(self._owner.closed))
 
-    def _has_made_way(self, replacement: Replacement) -> bool:
-        """Close the former object first, for the new one may need its port or its lock."""
+    def _owes_futures(self) -> bool:
+        return any(isinstance(c, Call) and c.has_future and not c.done for c in self.queue)
+
+    def _make_way(self, replacement: Replacement) -> bool:
+        """Close the former object, whose port or lock the new one may need. Say if it is gone."""
         former = self.connection
         if replacement.reason is Reason.RECYCLE and former.pending and not former.ending:
             return False
         # A copy needs nothing of the former's, but a step could still write where the copy does.
-        if former.exit is None and (replacement.source is None or former.pending):
+        if former.exit is None and (replacement.copy is None or former.pending):
             former.close(self)
         return former.exit is not None or not former.ending
 
     def _take_over(self, replacement: Replacement) -> bool:
-        reason, source, former = replacement.reason, replacement.source, self.connection
+        reason, copy, former = replacement.reason, replacement.copy, self.connection
         if replacement.prepare:
             replacement.prepare(replacement.setup)
         else:
             replacement.setup.succeed(None)
-        if source:
-            former.close(source)
-            new, calls = source.connection, [replacement.setup]
+        if copy:
+            former.close(copy)
+            new, calls = copy.connection, [replacement.setup]
         else:
             calls = [replacement.build, replacement.setup]
             try:
@@ -292,8 +297,8 @@ class Worker:
         queue = deque[Call | Replacement]([*calls, *list(self.queue)[1:]])
         # No call comes between these lines, and so no interrupt.
         self.connection, self.queue = new, queue
-        if source:
-            source.connection, self.origin = former, source.origin
+        if copy:
+            copy.connection, self.origin = former, copy.origin
         if reason is Reason.CRASH:
             self.restarts, self.restarts_in_a_row = self.restarts + 1, self.restarts_in_a_row + 1
         elif reason is not Reason.RECYCLE:

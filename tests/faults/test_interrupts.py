@@ -21,23 +21,24 @@ from tests.support.processes import descendants, eventually, finish, start_scrip
 STRIDE = 1 if "REMOTEOBJ_SOAK" in os.environ else 17
 
 
-def interrupted_everywhere(work, stride=1):
+def interrupted_everywhere(work, stride=1, handler=None):
     """Run `work` again and again, interrupted one point later each time, until it gets through.
 
     The points are where CPython delivers signals: on entering a function, and after a call.
+    The interrupt is Ctrl-C, whose traceback is kept as in a notebook; or else a `handler`.
     """
     for point in itertools.count(0, stride):
         countdown = itertools.count(point, -1)
 
         def profile(frame, event, argument, countdown=countdown):
             if event in ("call", "c_return") and next(countdown) == 0:
-                raise KeyboardInterrupt
+                (handler or signal.default_int_handler)(signal.SIGINT, frame)
 
         try:
             sys.setprofile(profile)
             work()
-        except KeyboardInterrupt:
-            pass
+        except KeyboardInterrupt as error:
+            _kept = error
         finally:
             sys.setprofile(None)
         if next(countdown) > 0:
@@ -66,9 +67,33 @@ class TestAtEveryPoint:
             batch.reset()
             actions = np.zeros(2, int) if quiet else [0, 0]  # Each kind travels in its own way.
             for point in interrupted_everywhere(lambda: batch.step(actions)):
+                assert batch.last.obs[:, ID].tolist() == batch.stats().ids.tolist() == [0, 1]
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
+
+    @pytest.mark.parametrize("kind", [SyncBatch, partial(AsyncBatch, use_caller=True)])
+    @pytest.mark.parametrize("options", [{}, {"on_error": "truncate"}, {"isolate_rng": True}])
+    @pytest.mark.parametrize("is_view", [False, True])
+    def test_a_handler_that_resets_or_steps(self, kind, options, is_view):
+        refusals = []
+
+        def handler(*_):
+            for command in batch.reset, lambda: batch.step([8, 8]), lambda: batch.call("reset"):
+                try:
+                    command()
+                except RuntimeError as error:
+                    refusals.append(str(error))
+
+        def work():
+            step = (batch[[1, 0]] if is_view else batch).step([7, 7])
+            assert step.obs[:, ACTION].tolist() == [7, 7] and not step.was_reset.any()
+            assert step.rewards.tolist() == step.obs[:, TIME].tolist()
+
+        with kind(echoes(10**6, 10**6), **options) as batch:
+            batch.reset()
+            assert list(interrupted_everywhere(work, handler=handler))
+        assert refusals and all("signal" in refusal for refusal in refusals)
 
     @pytest.mark.posix
     @pytest.mark.timeout(180)

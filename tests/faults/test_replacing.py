@@ -5,11 +5,12 @@ import logging
 import os
 import random
 import time
+import warnings
 from functools import partial
 
 import pytest
 
-from remoteobj import AsyncBatch, ClosedError, WorkerDied
+from remoteobj import AsyncBatch, ClosedError, ProcessBackend, WorkerDied
 from tests.support.objects import kill_self, raise_, wait_for
 from tests.support.processes import eventually
 
@@ -78,6 +79,52 @@ def test_a_long_command_is_not_cut_short_by_a_recycling(make_async, monkeypatch)
     slow = batch.envs[0].apply(lambda _: time.sleep(0.3) or "done")
     batch.recycle()
     assert slow.result() == "done"
+
+
+class SlowToBuildAgain(Game):
+    def __init__(self, built):
+        super().__init__()
+        with built.open("a") as file:
+            file.write("x")
+        time.sleep(0.4 if built.read_text() == "xx" else 0)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("how", ["close", "restore"])
+def test_a_future_behind_a_recycling_gets_its_turn(closing, monkeypatch, tmp_path, how):
+    monkeypatch.setattr("remoteobj._workers.remote._FINISH_SECONDS", 0.2)
+    factory = partial(SlowToBuildAgain, built := tmp_path / "built")
+    batch = closing(AsyncBatch([factory], "same_step", recycle_after=1))
+    batch.reset()
+    snapshot = batch.snapshot()
+    batch.send(["end"])
+    behind = batch.envs[0].call("give_hint", "north")
+    if how == "restore":
+        assert eventually(lambda: behind.done() or built.read_text() == "xx")
+    batch.close() if how == "close" else batch.restore(snapshot)
+    assert behind.result() == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_of_the_step_that_recycles_is_raised(make_async):
+    class Warns(Game):
+        def step(self, action):
+            warnings.warn("the end", stacklevel=1)
+            return super().step(action)
+
+    with warnings.catch_warnings(action="default"):  # The worker itself is not to raise it.
+        batch = make_async([Warns], "same_step", recycle_after=1, backend=ProcessBackend())
+    batch.reset()
+    with pytest.raises(UserWarning, match="the end"):
+        batch.step(["end"])
+
+
+def test_a_load_that_the_env_lacks_ends_no_episode(make_async):
+    batch = make_async([Game], recycle_after=1)
+    batch.reset()
+    with pytest.raises(AttributeError):
+        batch.call("load", "game")
+    assert batch.step(["go"]).obs.tolist() == [1]
 
 
 def test_a_neighbours_error_loses_no_ending(make_async):
