@@ -188,8 +188,8 @@ def limit(workload: Workload) -> Iterator[Timer]:
 
 
 @contextmanager
-def our_call(method: str, after_async: bool = False) -> Iterator[Timer]:
-    with remoteobj.ChildProxy(Target) as proxy:
+def our_call(method: str, after_async: bool = False, **options: Any) -> Iterator[Timer]:
+    with remoteobj.ChildProxy(Target, **options) as proxy:
         if after_async:
             proxy.call_sync("pause")
         yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))

@@ -214,8 +214,10 @@ class RemoteConnection(Connection):
             self._enter(State.KILLING, _KILL_SECONDS)
 
     def _time_limit_ends(self) -> float:
-        call = self.pending[0]
-        if call.verb == "close" or self.state is State.KILLING:
+        call = (
+            self.pending[0] if self.pending else None
+        )  # A signal handler may have read its reply.
+        if call is None or call.verb == "close" or self.state is State.KILLING:
             return math.inf
         return self._since + (call.time_limit or self._timeout)
 

@@ -1,5 +1,6 @@
 """Callers that break other libraries' workers."""
 
+import pytest
 from jupyter_client.manager import run_kernel
 
 from tests.faults.test_start import EXPECTED, UNGUARDED
@@ -46,3 +47,27 @@ def test_a_shared_tensor_stays_shared_and_no_other_becomes_so(tmp_path):
             print(proxy.apply_sync(lambda both: [float(each[1]) for each in both]), own.is_shared())
     """
     assert run_script(tmp_path, source) == "[5.0, 0.0] False\n"
+
+
+@pytest.mark.parametrize(("cores", "are_released"), [(2, True), (8, False)])
+def test_torchs_idle_threads_are_released_if_cores_are_short(tmp_path, cores, are_released):
+    source = f"""
+        import os, time, torch, remoteobj
+        from functools import partial
+        from remoteobj._batch import advice
+        from tests.support.envs import echoes
+        from tests.support.processes import eventually
+        advice.usable_cores = lambda: {cores}
+        advice.thread_time = lambda: -time.monotonic()  # As if other threads were always busy.
+        torch.set_num_threads(2)
+        def policy():
+            assert (torch.ones(300, 300) @ torch.ones(300, 300)).sum() == 300**3
+            return len(os.listdir("/proc/self/task"))
+        with remoteobj.AsyncBatch(echoes(10**6, 10**6), workers=1, use_caller=True) as batch:
+            batch.reset()
+            for _ in range(30):
+                busy = policy()
+                batch.step([partial(time.sleep, 0.005)] * 2)
+            print(eventually(lambda: len(os.listdir("/proc/self/task")) < busy, 2))
+    """
+    assert run_script(tmp_path, source) == f"{are_released}\n"
