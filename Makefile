@@ -81,9 +81,10 @@ lint: $(VENV)/.test-all
 	$(BIN)/lint-imports
 	$(COMPILE) -Wall -Wextra -Werror -fsyntax-only $(LOOP) benchmarks/floor_loop.c
 
-soak: $(VENV)/.test-core
+soak: $(VENV)/.test-all
 	$(BIN)/python -m tests.soak
 	REMOTEOBJ_SOAK=1 $(PYTEST) tests/faults -k 'soak or test_replacing'
+	REMOTEOBJ_SOAK=1 $(PYTEST) --extended tests/extended -m soak
 
 stress: $(VENV)/.test-core
 	$(BIN)/python tools/stress.py $(ARGS)

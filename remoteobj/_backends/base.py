@@ -34,6 +34,7 @@ class ExitInfo:
     reason: str = ""
     stack: str = ""  # Its Python stack at that moment, if it could tell.
     is_intended: bool = False
+    loses_replies: bool = False  # So it may have got past the first command that is unanswered.
     error_number: int | None = None  # The system's, if it could not start.
 
 

@@ -198,7 +198,7 @@ class _RayTransport(Transport):
 
     def exit_info(self) -> ExitInfo:
         cause = self._cause if self._ray.is_initialized() else "Ray was shut down"
-        return ExitInfo("was lost", reason=cause.rstrip("."))
+        return ExitInfo("was lost", reason=cause.rstrip("."), loses_replies=True)
 
     def release(self) -> None:
         self._calls.clear()

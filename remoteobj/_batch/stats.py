@@ -46,12 +46,12 @@ class Stats:
         columns["step_seconds"], columns["memory"] = self.step_seconds * 1e3, self.memory / 2**20
         titles = "env steps episodes return length mean_return step_ms pid memory_MiB restarts"
         rows = [[title.replace("_", " ") for title in titles.split()]]
+        rows[0][rows[0].index("step ms")] += f" ({IN_USE})"
         rows += ([*map(_cell, row)] for row in zip(*columns.values(), strict=True))
         if len(rows) > _LONGEST_TABLE + 1:
             rows[_LONGEST_TABLE // 2 : -_LONGEST_TABLE // 2] = [["..."] * len(columns)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        lines[0] += f"  ({IN_USE})"
         return "\n".join([*lines, self._advice]).rstrip()
 
 

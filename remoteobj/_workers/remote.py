@@ -273,6 +273,8 @@ class RemoteConnection(Connection):
         if self.ending or exit.is_intended:
             return super()._error_for(call)
         when, reason = "during" if was_running else "before", self._reason or exit.reason
+        if exit.loses_replies and call.state is SENT and not (was_running or self._overdue):
+            when = "before or during"
         message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
         message = f"{message} {self.label.advice}".rstrip() + stack
         return WorkerDied(message, exit.exitcode, self.label.ids)

@@ -64,7 +64,8 @@ def test_the_envs_of_one_worker_wait_together(make_async, caplog):
 
     batch = make_async([Meeting] * 16, workers=1, on_error="truncate")
     batch.load(range(16))
-    assert {*caplog.messages} == {f"loaded {env} (in env {env})" for env in range(16)}
+    messages = {record.getMessage() for record in caplog.records if record.name == "remote"}
+    assert messages == {f"loaded {env} (in env {env})" for env in range(16)}
     batch.reset()
     assert batch.step([0] * 15 + [partial(raise_, KeyError())]).dones.tolist()[-2:] == [False, True]
 

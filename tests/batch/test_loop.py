@@ -202,4 +202,4 @@ def test_they_work_together_and_say_which_is_in_use(tmp_path, in_caller, in_work
             print(batch.stats())
     """
     title = run_script(tmp_path, source, env={"REMOTEOBJ_PURE_PYTHON": in_caller}).splitlines()[0]
-    assert title.endswith("(pure Python)" if in_caller == "1" else "(compiled)")
+    assert ("(pure Python)" if in_caller == "1" else "(compiled)") in title

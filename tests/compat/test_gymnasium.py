@@ -91,6 +91,7 @@ SPACES = [
 ]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_every_standard_space(closing, space):
     env_fns = [lambda: Samples(copy.deepcopy(space))] * 2
@@ -264,6 +265,7 @@ LOOSE_OBSERVATIONS = [
 ]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("space", "observations"), LOOSE_OBSERVATIONS)
 def test_observations_that_only_roughly_fit_their_space(closing, space, observations):
     def exercise(envs):

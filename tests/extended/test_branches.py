@@ -18,16 +18,18 @@ def test_native_envs_branch_exactly(name):
         assert_branches_are_exact(batch, lambda _: space.sample(), steps_before=40, most_steps=250)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(200)
 def test_a_chain_of_1000_snapshots_leaks_nothing():
     check_a_chain_leaks_nothing(1000)
 
 
 @pytest.mark.timeout(600)
-def test_recycling_bounds_memory_over_1000_loads(games):
+@pytest.mark.parametrize("loads", [150, pytest.param(1000, marks=pytest.mark.soak)])
+def test_recycling_bounds_memory(games, loads):
     sizes = []
     with AsyncBatch([make_env], recycle_after=50) as batch:
-        for load in range(1000):
+        for load in range(loads):
             batch.load([games[load % 2]])
             batch.reset()
             sizes.append(psutil.Process(batch.envs[0].pid).memory_info().rss / 2**20)

@@ -72,6 +72,7 @@ class TestAtEveryPoint:
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
 
+    @pytest.mark.posix
     @pytest.mark.parametrize("kind", [SyncBatch, partial(AsyncBatch, use_caller=True)])
     @pytest.mark.parametrize("options", [{}, {"on_error": "truncate"}, {"isolate_rng": True}])
     @pytest.mark.parametrize("is_view", [False, True])
