@@ -52,7 +52,7 @@ $(WINDOWS)/.installed: setup.cfg | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(WINDOWS)/python --platform win-64 \
 		--channel conda-forge python=3.11
 	$(PIP) --target $(WINDOWS)/python/Lib/site-packages --platform win_amd64 --python-version 3.11 \
-		--only-binary :all: cloudpickle colorama gymnasium hypothesis minigrid numpy psutil \
+		--only-binary :all: anyio cloudpickle colorama gymnasium hypothesis minigrid numpy psutil \
 		pytest pytest-timeout pytest-xdist tqdm
 	touch $@
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from remoteobj._backends import imports, registries, seeding, sharing
 from remoteobj._backends.base import Factory
 from remoteobj._wire import script
+from remoteobj._wire.modules import after_import
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     CarefulPickler,
@@ -25,7 +26,6 @@ from remoteobj._wire.serialize import (
 )
 
 _LARGEST_GLOBAL = 2**20  # That a class may use, and still be sent when nothing refers to it.
-_replaced_mains: list[ModuleType] = []  # Their code is still running.
 
 
 class CallerState(NamedTuple):
@@ -47,11 +47,14 @@ class Bootstrap:
     caller: CallerState
     seeds: seeding.Seeds
     shares_imports: bool
+    is_first: bool
     initializer: Sealed
     factory: Sealed
 
     def __call__(self) -> Any:
         _adopt(self.caller)
+        if self.is_first:
+            imports.log_unshared()
         seeding.seed_streams(self.seeds)
         if initializer := _open(self.initializer, "initializer"):
             initializer()
@@ -72,12 +75,14 @@ class Bootstraps:
         fds: sharing.SharedFds | None = None,
         can_fork: bool = True,
     ) -> None:
+        script.find_if_spawned()
         script.has_workers = True
         self._advice = f", or {sharing.FORK_ADVICE}" if can_fork else ""
         self._fds, self._caller = fds, _describe_caller()
         self._seeds = seeding.LaunchSeeds()
         self._modules = set(self._caller.registries)
         self._copies_in: set[str] = set()
+        self._has_started = False
         known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
         with sharing.spawning(fds):
             self._initializer = self._seal(initializer, "initializer", known)
@@ -86,12 +91,14 @@ class Bootstraps:
             sharing.warn_of_copy(name, self._advice)
         # The modules that every worker would import, if those may be imported once for all.
         self._shares_imports = len(factories) > 1 and initializer is None
-        self.common_modules = sorted(self._modules - {"__main__"}) if self._shares_imports else []
+        importable = sorted(self._modules.difference(script.MAIN_NAMES))
+        self.common_modules = importable if self._shares_imports else []
 
     def for_worker(self, index: int) -> Factory:
         seeds = self._seeds.for_worker(index)
         own = self._initializer, self._factories[index]
-        return Bootstrap(self._caller, seeds, self._shares_imports, *own)
+        is_first, self._has_started = not self._has_started, True
+        return Bootstrap(self._caller, seeds, self._shares_imports, is_first, *own)
 
     def _seal(self, value: object, name: str, known: dict[bytes, bytes]) -> Sealed:
         pickler = sharing.FactoryPickler()
@@ -110,7 +117,7 @@ class Bootstraps:
 def _describe_caller() -> CallerState:
     main, classes = script.namespace(), {}
     for name, value in list(main.items()):
-        if issubclass(type(value), type) and value.__module__ == "__main__":
+        if issubclass(type(value), type) and value.__module__ in script.MAIN_NAMES:
             with suppress(*PICKLING_ERRORS):
                 classes[name] = seal(CarefulPickler(_LARGEST_GLOBAL).bundle(value))
     multiprocessing: Any = sys.modules.get("multiprocessing")
@@ -120,9 +127,10 @@ def _describe_caller() -> CallerState:
         module_files=imports.module_files(),
         registries=registries.read_registries(),
         script_depth=script.depth,
-        script_attributes={
-            name: main[name] for name in ("__file__", "__package__") if name in main
-        },
+        script_attributes={name: main[name] for name in ("__file__", "__package__") if name in main}
+        | (
+            {"__name__": script.SPAWNED_NAME} if main.get("__name__") == script.SPAWNED_NAME else {}
+        ),
         script_classes=classes,
         authkey=multiprocessing and bytes(multiprocessing.current_process().authkey),
         start_method=multiprocessing and multiprocessing.get_start_method(allow_none=True),
@@ -141,7 +149,7 @@ def _adopt(caller: CallerState) -> None:
             multiprocessing.set_start_method(caller.start_method, force=True)
 
     if caller.authkey is not None:
-        imports.after_import("multiprocessing", set_up)
+        after_import("multiprocessing", set_up)
 
 
 def _replace_main(caller: CallerState) -> None:
@@ -161,8 +169,8 @@ def _replace_main(caller: CallerState) -> None:
     # A spec of such a name keeps `multiprocessing` from running the script in its own children.
     spec = ModuleSpec(f"{package}.__main__" if package else "__main__", None)
     vars(main).update(caller.script_attributes, __spec__=spec, __getattr__=find_class)
-    _replaced_mains.append(sys.modules["__main__"])
-    sys.modules["__main__"], script.depth = main, caller.script_depth + 1
+    script.replace_main(main)
+    script.depth = caller.script_depth + 1
 
 
 def _open(sealed: Sealed, name: str) -> Any:

@@ -1,41 +1,80 @@
 """Importing in a worker as the caller did."""
 
 import importlib.util
+import logging
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
+from glob import escape, glob
 from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
+
+from remoteobj._wire.modules import file_of
+from remoteobj._wire.script import MAIN_NAMES
+
+log = logging.getLogger("remoteobj")
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MANY_MODULES = 100
 
 
-@cache
-def _library_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    return ours, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+class Unshared(NamedTuple):
+    """Why the workers of a group import some modules each for itself: see `posix/preload.py`."""
+
+    reason: str
+    modules: int  # How many.
+
+
+unshared: list[Unshared] = []
+
+
+def log_unshared() -> None:
+    for reason, modules in unshared:
+        log.log(
+            logging.WARNING if modules >= _MANY_MODULES else logging.INFO,
+            "each worker imports %d module(s) for itself, which takes more time and memory, "
+            "because %s. Do that in the factory instead, or use fewer workers.",
+            *(modules, reason),
+        )
 
 
 def is_users(file: str) -> bool:
     """Whether a source file is the user's own, not Python's or an installed package's."""
-    return file.endswith(".py") and not file.startswith(_library_folders())
+    if not file.endswith(".py") or file.startswith(_library_folders(tuple(map(str, sys.path)))):
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(os.path.realpath(file).split(os.sep))
 
 
-def file_of(module: object) -> str:
-    with suppress(AttributeError, KeyError):
-        # Not getattr, which would make a lazy module import everything.
-        return str(object.__getattribute__(module, "__dict__")["__file__"])
-    return ""
+@cache
+def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    found = [_OURS, *(folder + os.sep for folder in folders)]
+    for folder in search_path:
+        if os.path.basename(folder) in ("site-packages", "dist-packages"):
+            found.append(folder + os.sep)
+        elif folder not in folders:
+            found += _installed_in(os.path.abspath(folder))
+    return tuple(found)
+
+
+def _installed_in(folder: str) -> set[str]:
+    """How the paths of packages begin, as after `pip install --target`. Other code may be there."""
+    found = set()
+    for record in glob(os.path.join(escape(folder), "*.dist-info", "RECORD")):
+        for line in Path(record).read_text("utf-8", "replace").splitlines():
+            name, slash, _ = line.partition(",")[0].partition("/")
+            found.add(os.path.join(folder, name) + (slash and os.sep))
+    return found - {os.path.join(folder, "")}
 
 
 def module_files() -> dict[str, str | None]:
     """Where the user's own modules are; `None` for the packages above them."""
     files: dict[str, str | None] = {}
     for name, module in list(sys.modules.items()):
-        if is_users(file := file_of(module)) and name != "__main__":
+        if name not in MAIN_NAMES and is_users(file := file_of(module)):
             files[name] = file
             while name := name.rpartition(".")[0]:
                 files.setdefault(name, None)
@@ -54,34 +93,3 @@ class FinderOfLastResort:
         if (file := self._files[name]) is None:
             return ModuleSpec(name, None, is_package=True)
         return importlib.util.spec_from_file_location(name, file)
-
-
-def after_import(name: str, callback: Callable[[Any], object]) -> None:
-    """Call `callback` with a module now, or else if and when something imports it."""
-    if module := sys.modules.get(name):
-        callback(module)
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(name, callback))
-
-
-class _ImportWatcher:
-    def __init__(self, name: str, callback: Callable[[Any], object]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in others)), None
-        )
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_call(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # A loader may serve other modules too.
-                    self._callback(module)
-
-            spec.loader.exec_module = execute_and_call
-        return spec  # type: ignore[no-any-return]

@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from remoteobj._backends.imports import after_import
-from remoteobj._host.log_capture import frames
 from remoteobj._wire import script
+from remoteobj._wire.modules import after_import, frames, imported
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
 
 Registries = dict[str, dict[str, Sealed]]  # By library, then by env id.
@@ -37,7 +36,7 @@ def write_registries(registries: Registries) -> None:
 
 
 def _registry(library: str) -> dict[str, Any]:
-    registry = getattr(sys.modules.get(_LIBRARIES[library][-1]), "registry", {})
+    registry = getattr(imported(_LIBRARIES[library][-1]), "registry", {})
     return registry if isinstance(registry, dict) else getattr(registry, "env_specs", {})
 
 
@@ -47,9 +46,9 @@ def _portable(spec: Any) -> Any:
     One that is named in the script cannot be, so it goes along instead.
     """
     entry: Any = getattr(spec, "entry_point", None)
-    if isinstance(entry, str) and entry.startswith("__main__:"):
-        new = script.namespace()[entry.removeprefix("__main__:")]
-    elif isinstance(entry, type) and entry.__module__ != "__main__":
+    if isinstance(entry, str) and entry.partition(":")[0] in script.MAIN_NAMES:
+        new = script.namespace()[entry.partition(":")[2]]
+    elif isinstance(entry, type) and entry.__module__ not in script.MAIN_NAMES:
         module, name = entry.__module__, entry.__name__
         if getattr(sys.modules.get(module), name, None) is not entry:
             return spec

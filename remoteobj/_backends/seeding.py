@@ -7,13 +7,12 @@ every run, and yet no two workers have the same.
 import itertools
 import pickle
 import random
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from remoteobj._backends.imports import after_import
+from remoteobj._wire.modules import after_import, imported
 
 Seeds = dict[str, int]  # By module.
 
@@ -31,9 +30,9 @@ class LaunchSeeds:
     def __init__(self) -> None:
         launch, self._starts = next(_launches), Counter[int]()
         self._roots = {
-            name: _derive(launch, get_state(sys.modules[name]))
+            name: _derive(launch, get_state(module))
             for name, get_state in _STATE_OF.items()
-            if name in sys.modules
+            if (module := imported(name))
         }
 
     def for_worker(self, index: int) -> Seeds:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from collections.abc import Callable, Sequence
 from time import monotonic, process_time, thread_time
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from remoteobj._batch.reader import Reader
 from remoteobj._batch.shard_proxy import ShardProxy
 from remoteobj._envs.runner import EnvConfig
+from remoteobj._wire.modules import imported
 from remoteobj._wire.system import openmp_pause, usable_cores
 from remoteobj._workers.group import WorkerGroup
 
@@ -96,7 +96,7 @@ class Advisor:
 
     def _review_threads(self, table: Any, are_busy: bool) -> str:
         """After its work, each of torch's threads spins for milliseconds, on a worker's core."""
-        torch: Any = sys.modules.get("torch")
+        torch = imported("torch")
         if not (are_busy and self._workers and hasattr(torch, "_C")) or self._release_threads:
             return ""
         if (threads := torch.get_num_threads()) < 2 or threads + self._workers <= usable_cores():

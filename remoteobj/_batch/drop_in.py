@@ -14,6 +14,7 @@ from remoteobj._envs.dialects import SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
+from remoteobj._workers.connection import CloseLimits
 from remoteobj._workers.group import OnCrash
 from remoteobj._workers.wait import Started, deadline_after, drive
 
@@ -27,6 +28,7 @@ __all__ = [
     "SeededByReset",
     "Started",
     "Workers",
+    "deadline_after",
     "env_rewards",
     "info_arrays",
     "is_integer",
@@ -77,6 +79,17 @@ class DropInBatch(AsyncBatch):
         arguments = map_distinct(lambda value: ((fn, value, name), {}), each)
         commands = self._scheduler.commands("apply", name, arguments)
         drive(self._scheduler.run(view._selection, commands, is_setting=True))
+
+    def close_after(self, seconds: float | None) -> None:
+        """`close`, but commands that are still running are interrupted after `seconds`."""
+        drive(self._group.closing(CloseLimits(commands=seconds)))
+
+    def terminate(self) -> None:
+        """`close`, but the workers are killed, and their envs are not closed."""
+        for worker in self._group.workers:
+            if worker.is_remote and not self._group.closed:
+                worker.abandon()
+        self.close()
 
     def in_flight(self) -> list[int]:
         """The envs whose steps were sent and not received, in that order."""

@@ -33,7 +33,7 @@ from remoteobj._wire.system import usable_cores
 from remoteobj._workers.call import CANCELLED, quiet
 from remoteobj._workers.connection import LocalConnection, State
 from remoteobj._workers.group import WorkerGroup, weakly
-from remoteobj._workers.log_replay import current_settings
+from remoteobj._workers.log_replay import log_settings
 from remoteobj._workers.wait import Operation, drive, until_done
 from remoteobj._workers.worker import reentry_error
 
@@ -100,7 +100,7 @@ class Lockstep:
                 if (
                     self._state is not SETTLED
                     or self._step.is_wanted
-                    or self._logger_settings is not current_settings()
+                    or self._log_settings is not log_settings()
                     or (self._dropped and any(self._dropped))
                 ) and not self._settle(step):
                     return False
@@ -208,7 +208,7 @@ class Lockstep:
         self.unsettle()
         if self._group.closed or self._step.is_wanted or (self._seated and not self.table):
             return False
-        settings = current_settings()
+        settings = log_settings()
         for shard in self._shards:
             worker = shard.worker
             connection: Any = worker.connection
@@ -217,7 +217,7 @@ class Lockstep:
             # The first good step after a restart is looked for in replies.
             if shard.needs_reset or shard.in_flight or worker.dropped or worker.restarts_in_a_row:
                 return False
-            if worker.is_remote and connection.logger_settings is not settings:
+            if worker.is_remote and connection.log_settings is not settings:
                 return False
             shard.deciding.clear()
         # Once all latest results are in one slot, it and any other can take turns.
@@ -229,7 +229,7 @@ class Lockstep:
         if host:
             self._row_parts.insert(0, host.obj.rows)
         # These two must travel with the next command.
-        self._logger_settings = settings
+        self._log_settings = settings
         self._dropped = [shard.worker.dropped for shard in self._shards if shard.worker.referenced]
         self._state = SETTLED
         return True

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from remoteobj._batch.agents import AgentMask, by_agent
+from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._step.collate import dict_of_lists
 from remoteobj._step.frozen import join_records, thaw
 from remoteobj._step.records import Form
@@ -158,6 +159,11 @@ class Step(_Result):
     def crashed(self) -> NDArray[np.bool_]:
         """Whether the episode ended because its worker was lost."""
         return having(CRASHED, self._rows.data)
+
+    @cached_property
+    def crashes(self) -> tuple[WorkerDied | CallTimeout | None, ...]:
+        """For a row that `crashed`, how its worker was lost; otherwise `None`."""
+        return self._extra("crash")
 
     @cached_property
     def errors(self) -> tuple[Exception | None, ...]:

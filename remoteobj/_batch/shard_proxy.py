@@ -5,6 +5,7 @@ Ctrl-C, a cancelled task, or a future that was never collected.
 """
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import names_a_layer
 from remoteobj._host.verbs import describe
-from remoteobj._step.frozen import thaw
+from remoteobj._step.frozen import freeze, thaw
 from remoteobj._step.messages import Api, EnvCommand, EnvState, Phase, Progress, Report, SeedState
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
@@ -28,6 +29,7 @@ from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.remote import suggest_references
 from remoteobj._workers.worker import Reason, Replacement, Worker
 
+_MOST_RESTARTS_FOR_A_STEP = 5  # Or, with no limit, envs that cannot be built would hang it.
 _FINDINGS = {
     "shares_globals": "{envs} share a process, and use its global random streams, so their "
     "episodes depend on each other and on the layout, not only on their seeds. Pass "
@@ -48,6 +50,7 @@ class ShardCall(Call):
     commands: Sequence[EnvCommand] = ()  # For a generic call, one for each env.
     is_setting = False  # They are to be repeated after a restart.
     is_single = False  # The value is one env's, not a dict by env.
+    restarts = 0  # Those that it has taken to answer the step which this call finishes.
 
     def __init__(
         self, shard: "ShardProxy", ids: list[int], name: str, method: str, *args: Any
@@ -183,14 +186,18 @@ class ShardProxy:
     def recover(self, call: ShardCall, stepping: list[int]) -> ShardCall:
         """For a LOST call: a call that finishes the step of `stepping`, or else that very one."""
         worker = self.worker
-        while call.state is LOST and call.connection and worker.max_restarts:
+        while call.state is LOST and call.error and call.connection and worker.max_restarts:
+            if worker.max_restarts == math.inf and call.restarts >= _MOST_RESTARTS_FOR_A_STEP:
+                add_note(call.error, f"Gave up on this step after {call.restarts} new workers.")
+                break
             worker.restart_if_lost()
-            if worker.connection is call.connection and call.error and not self._group.closed:
+            if worker.connection is call.connection and not self._group.closed:
                 add_note(call.error, f"Gave up after max_restarts={worker.max_restarts}.")
             if worker.connection is call.connection or not stepping:
                 break
             call.mark_read()
-            call = self.submit("resume", stepping, name="step")
+            lost, call = call, self.submit("resume", stepping, name="step")
+            call.restarts = lost.restarts + 1
         return call
 
     def save(self) -> SavedEnv:
@@ -219,7 +226,9 @@ class ShardProxy:
         self, phase: Phase, setup: Call, handed_on: dict[int, Progress] | None = None
     ) -> None:
         """For envs that are built again. Those that were in `phase` have handed on nothing."""
-        states = []
+        former, states = self.worker.connection, []
+        is_crash = phase is Phase.RUNNING and not handed_on
+        crash = freeze(former.explain_loss()) if is_crash else None
         for env, journal in self.journals.items():
             own = Phase.NEEDS_RESET if env in self.needs_reset else phase
             progress = handed_on[env] if handed_on else Progress(own, None, journal.kept_options, 0)
@@ -227,7 +236,7 @@ class ShardProxy:
             seed = journal.seed_for_rebuild(env, self._seed_root)
             tells_truncation = self._reader.api.tells_truncation
             commands = journal.settings.commands()
-            states.append(EnvState(latest, commands, seed, progress, tells_truncation))
+            states.append(EnvState(latest, commands, seed, progress, tells_truncation, crash))
         self._prepare(setup, states)
 
     def _prepare_copy(self, saved: SavedEnv, setup: Call) -> None:
@@ -243,6 +252,6 @@ class ShardProxy:
         if invitation := self.invitation:  # From now on, the former process ignores the table.
             self.invitation = invitation = invitation._replace(owner=invitation.owner + 1)
             invitation.table.owners[invitation.seat] = invitation.owner
-        setup.arguments = (EnvShard.take_over, states, self._reader.buffer, invitation), {}
+        setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, invitation),), {}
         setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
         setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))

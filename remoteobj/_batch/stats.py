@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._step.loop import IN_USE
+from remoteobj._wire.system import on_linux
 
 _LONGEST_TABLE = 64
 
@@ -35,7 +36,7 @@ class Stats:
     """The mean time inside the env's own `step`."""
     pids: NDArray[np.intp]
     memory: NDArray[np.float64]
-    """The resident bytes of the env's worker, with those of its descendants."""
+    """The env's share of the bytes that its worker and that one's descendants use."""
     restarts: NDArray[np.intp]
     _advice: str = field(default="")
 
@@ -67,10 +68,8 @@ def gather_stats(scheduler: Scheduler, selection: Selection) -> Stats:
     is_here = scheduler.group.memory is not None
     connections = [shard.worker.connection for shard in selection.shards]
     memory = _memory({c.pid for c in connections if is_here and c.pid and c.exit is None})
-    workers, latest = (
-        [scheduler.shard_of[env].worker for env in selection.ids],
-        scheduler.reader.latest,
-    )
+    shards, latest = [scheduler.shard_of[env] for env in selection.ids], scheduler.reader.latest
+    workers = [shard.worker for shard in shards]
     table = latest.table(selection.ids)
     return Stats(
         ids=_integers(selection.ids),
@@ -81,7 +80,9 @@ def gather_stats(scheduler: Scheduler, selection: Selection) -> Stats:
         mean_returns=latest.mean_returns(table),
         step_seconds=table["seconds"] / np.where(table["steps"], table["steps"], math.nan),
         pids=_integers(worker.connection.pid or 0 for worker in workers),
-        memory=np.array([memory.get(worker.connection.pid, math.nan) for worker in workers]),
+        memory=np.array(
+            [memory.get(s.worker.connection.pid, math.nan) / len(s.ids) for s in shards]
+        ),
         restarts=_integers(worker.restarts for worker in workers),
         _advice=scheduler.advisor.layout_advice(table) if selection is scheduler.whole else "",
     )
@@ -92,7 +93,7 @@ def _integers(values: Iterable[int]) -> NDArray[np.intp]:
 
 
 def _memory(pids: set[int]) -> dict[int | None, float]:
-    """The resident bytes of each that lives, with those of its descendants."""
+    """The bytes of each that lives and its descendants. A shared page is split among its users."""
     try:
         import psutil
     except ImportError:
@@ -110,6 +111,7 @@ def _memory(pids: set[int]) -> dict[int | None, float]:
         while family:
             family += children.pop(member := family.pop(), ())
             with suppress(psutil.Error):
-                resident = psutil.Process(member).memory_info().rss
-                sizes[pid] += resident
+                process = psutil.Process(member)
+                size = process.memory_full_info().pss if on_linux() else process.memory_info().rss
+                sizes[pid] += size
     return sizes

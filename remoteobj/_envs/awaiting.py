@@ -5,6 +5,8 @@ it. The shard awaits those of all its envs together.
 """
 
 from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
+from inspect import iscoroutinefunction
 from types import CoroutineType, coroutine
 from typing import Any
 
@@ -12,6 +14,12 @@ from remoteobj._host.host import Host
 from remoteobj._wire.exceptions import Failure
 
 Enter = Callable[[int], None]
+
+_METHODS = "load", "reset", "step", "close"
+
+
+def has_async_methods(env: Any) -> bool:
+    return any(iscoroutinefunction(getattr(type(env), name, None)) for name in _METHODS)
 
 
 def then(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -27,26 +35,19 @@ async def settled(value: Any) -> Any:
     return await value if type(value) is CoroutineType else value
 
 
-def await_all(host: Host, waiting: dict[int, Any], enter: Enter) -> dict[int, Any]:
+def await_all(host: Host, waiting: dict[int, tuple[Context, Any]], enter: Enter) -> dict[int, Any]:
     """Await a coroutine for each of some envs. Return each one's value, or its `Failure`."""
-    import asyncio  # Here, because most workers start without it.
+    work = [(context, _as_env(env, each, enter)) for env, (context, each) in waiting.items()]
+    jobs = zip(waiting, host.await_all(work))
+    return {env: job.value if job.error is None else Failure(job.error) for env, job in jobs}
 
-    async def await_one(env: int) -> Any:
-        try:
-            return await _as_env(env, waiting[env], enter)
-        except host.interruption:
-            raise
-        except BaseException as error:
-            return Failure(error)
 
-    async def gather() -> list[Any]:
-        return await asyncio.gather(*map(await_one, waiting))
-
-    return dict(zip(waiting, host.awaited(gather())))
+async def _as_env(env: int, inner: Coroutine[Any, Any, Any], enter: Enter) -> Any:
+    return await _entering(env, inner, enter)
 
 
 @coroutine
-def _as_env(env: int, inner: Coroutine[Any, Any, Any], enter: Enter) -> Generator[Any, Any, Any]:
+def _entering(env: int, inner: Coroutine[Any, Any, Any], enter: Enter) -> Generator[Any, Any, Any]:
     """Other envs run whenever `inner` waits, so `enter` is told each time that it goes on."""
     resume, value = inner.send, None
     while True:

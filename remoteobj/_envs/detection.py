@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from remoteobj._envs.dialects import (
     DIALECTS,
     Dialect,
@@ -73,6 +75,7 @@ class Undecided(Dialect):
             raise wrong_api(f"reset() returned {result!r:.200}, which is a time step")
         else:
             self.found = TextWorld() if type(result).__name__ == "GameState" else Gym()
+            self.found.is_guess = True
         return self.found.read_reset(env, result)
 
     def read_step(self, env: Any, result: Any) -> Transition:
@@ -82,6 +85,7 @@ class Undecided(Dialect):
         elif length == 4 and (not _is_pair(result[0]) or _is_pair(self._reset_obs)):
             self.found = TextWorld()
             self.found.reward_is_total = False  # Others, such as ScienceWorld, share the shapes.
+            self.found.is_guess = True
         else:
             raise wrong_api(
                 f"cannot tell the API of {type(env).__name__}: reset() returned a pair that ends "
@@ -100,8 +104,12 @@ def api_of(dialect: Dialect, env: Any) -> Api:
 
 
 def _is_first_time_step(value: Any) -> bool:
-    """Four values, of which the reward and the discount are still `None`."""
-    return type(value) is tuple and len(value) == 4 and value[1] is None and value[2] is None
+    """The step type 0, a reward and a discount that are still `None`, and an observation."""
+    if type(value) is not tuple or len(value) != 4:
+        return False
+    step_type, reward, discount, obs = value
+    is_first = isinstance(step_type, int | np.integer) and step_type == 0
+    return is_first and reward is discount is None and isinstance(obs, Mapping | np.ndarray)
 
 
 def _is_pair(value: Any) -> bool:

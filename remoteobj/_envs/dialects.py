@@ -11,7 +11,6 @@ from remoteobj._host.paths import get_path, has_path, layers
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
 _FLOATS = (float, np.floating)
-_NUMERIC = (int, float, np.number, np.ndarray)
 
 
 class Dialect:
@@ -40,8 +39,12 @@ class Dialect:
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
         """Start an episode. `kwargs` holds `seed` and `options` only if they are not `None`."""
-        if kwargs.get("options") is not None and _takes_options_as_keywords(env, kwargs["options"]):
-            kwargs |= kwargs.pop("options")
+        if (options := kwargs.get("options")) is not None:
+            names = _reset_parameters(env, "options")
+            if "options" in names or "**" in names:
+                kwargs = _named_options(env, options) | kwargs
+            else:
+                kwargs |= kwargs.pop("options")
         return env.reset(**kwargs)
 
     def step(self, env: Any, action: Any) -> Any:
@@ -58,7 +61,7 @@ class Dialect:
 
 
 class SeededByReset(Dialect):
-    """For the drop-ins, whose originals give the seed to `reset(**kwargs)` and never to `seed`."""
+    """For the drop-ins, whose originals give the seed to `reset(**kwargs)`."""
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         return "reset" if "**" in _reset_parameters(env, "seed") else super().seeded_by(env)
@@ -66,6 +69,7 @@ class SeededByReset(Dialect):
 
 class Gym(Dialect):
     tells_truncation = False
+    is_guess = False  # It was detected, and not asked for.
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         return "seed" if _has_seed_method(env) else super().seeded_by(env)
@@ -77,7 +81,8 @@ class Gym(Dialect):
         obs, reward, done, info = expect(result, 4, "step")
         if done is False:
             return obs, reward, False, False, info
-        if is_time_step(result) or (isinstance(done, _FLOATS) and isinstance(info, _NUMERIC)):
+        has_discount = isinstance(done, _FLOATS) and isinstance(info, np.ndarray)
+        if self.is_guess and (has_discount or is_time_step(result)):
             raise wrong_api(f"step() returned {result!r:.200}, which is not Gym's four values")
         done = bool(np.all(list(done.values()) if isinstance(done, Mapping) else done))
         cut = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
@@ -228,14 +233,23 @@ def required_by_reset(env: Any) -> dict[str, None]:
     return required
 
 
-def _takes_options_as_keywords(env: Any, options: Mapping[str, Any]) -> bool:
-    names = _reset_parameters(env, "options")
-    if "options" in names:
+def _named_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those for which a `reset` has a parameter, when it has `**kwargs` in place of `options`."""
+    named = set()
+    for layer in layers(env):
+        names = _parameters(layer.reset) if hasattr(layer, "reset") else []
+        if "options" in names or "**" not in names:
+            break
+        named.update(names)
+    return {name: options[name] for name in named if name in options}
+
+
+def may_ignore_seed(dialect: Dialect, env: Any) -> bool:
+    """Whether a seed for `reset` ends up in a `**kwargs`, in an env that also has `seed()`."""
+    if type(dialect).seeded_by not in (Dialect.seeded_by, SeededByReset.seeded_by):
         return False
-    if "**" not in names:
-        return True
-    # A bare `**kwargs` takes `options` too, and the env may well look for that.
-    return bool(options) and all(name in names for name in options)
+    names = _parameters(layers(env)[-1].reset)
+    return "**" in names and "seed" not in names and _has_seed_method(env)
 
 
 def _has_seed_method(env: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -100,13 +102,25 @@ class EnvRunner:
             streams,
         )
         seeds_globals = is_first and config.seeds_globals and not config.in_caller
-        self.seeder = Seeder(env, host, 0 if streams else env_id if seeds_globals else None)
+        self.seeder = Seeder(env, streams, env_id if seeds_globals else None)
+        self._context: Context | None = None
         self._kept_options: Frozen = None
         self._required: dict[str, None] | None = None  # Arguments of `reset`, once known.
         self._rebuild_errors: dict[str, Exception] = {}  # By the path of a setting.
         self._ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
         self._no_reward: Frozen = 0.0
         self._use_dialect(config.dialect() if config.dialect else detect(env))
+
+    def own_context(self, given: Context | None = None) -> Context:
+        """Once it is known to be async, all of an env's code runs in a context of its own."""
+        if self._context is None:
+            self._context = copy_context() if given is None else given
+            vars(self)["step"] = partial(self.enter, self.step)  # So that no other env pays.
+            self._use_dialect(self._dialect)
+        return self._context
+
+    def enter(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args) if self._context is None else self._context.run(function, *args)
 
     def seed(self, seed: int | None) -> None:
         self.seeder.keep(seed, self._dialect)
@@ -129,7 +143,7 @@ class EnvRunner:
         start = perf_counter()
         try:
             result = self._dialect.step(self.env, action)
-        except Exception as error:
+        except BaseException as error:
             return self._truncate(out, error)
         self.floats[SECONDS_AT] += perf_counter() - start
         return self.record(out, result)
@@ -138,7 +152,7 @@ class EnvRunner:
         start = perf_counter()
         try:
             result = await coroutine
-        except Exception as error:
+        except BaseException as error:
             await settled(self._truncate(out, error))
         else:
             self.floats[SECONDS_AT] += perf_counter() - start
@@ -191,12 +205,13 @@ class EnvRunner:
         if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):
             self._enter(NEEDS_RESET)
         own_seed = kwargs.get("seed")
+        seeding = {}
         if path == effect == "reset" and not args and own_seed is None:
-            kwargs |= self.seeder.apply(self._dialect)
+            seeding = self.seeder.apply(self._dialect)
         elif effect == "reset" and own_seed is not None and self._streams:
             self.seeder.seed_streams(own_seed)
-        follow = partial(self._follow, out, path, effect, args, kwargs, own_seed)
-        return then(run(self.env, verb, path, args, kwargs), follow)
+        result = then(seeding, lambda seed: run(self.env, verb, path, args, kwargs | seed))
+        return then(result, partial(self._follow, out, path, effect, args, kwargs, own_seed))
 
     def _follow(
         self,
@@ -234,40 +249,42 @@ class EnvRunner:
 
     def renumber(self, env_id: int) -> None:
         self.id = env_id
-        if self.seeder.streams_key is not None and not self._streams:
+        if self.seeder.streams_key is not None:
             self.seeder.streams_key = env_id
 
     def progress(self) -> Progress:
         return Progress(self.phase, self._ending, self._kept_options, self.floats[SECONDS_AT])
 
     def take_over(self, state: EnvState) -> None:
-        """Carry on from another env: as its copy, or else with its settings and its episode."""
+        """From another env. Unless this is its copy, `repeat` and `carry_on` follow."""
         self.latest, self.row[:] = (state.latest, None), state.latest.data
         self._use_dialect(self._dialect)
+
+    def repeat(self, command: EnvCommand | None) -> Any:
+        """A setting of the former env's, if it had as many as its neighbours."""
+        if command is None:
+            return None
+        if command.verb == "set":  # An earlier one, which this replaced, may have created the name.
+            (value, _), _ = thaw(command.arguments)
+            return set_path(self.env, command.path, value, create=True)
+        out, effect = RowWriter(self._local), self.effect_of(command.verb, command.path)
+        return then(self.run(out, command, effect), lambda _: None)
+
+    def note_rebuild_error(self, path: str, error: Exception) -> None:
+        add_note(error, f"Raised while repeating {path} after a restart.")
+        self._rebuild_errors[path] = error
+
+    def carry_on(self, state: EnvState) -> None:
         if state.progress is None:
             return
-        for command in state.commands:
-            self._repeat(command)
         self.seed(state.seed)
         phase, ending, self._kept_options, seconds = state.progress
         self.floats[SECONDS_AT] = max(self.floats[SECONDS_AT], seconds)
         self._freeze_reward(state.latest.own_rewards()[0])  # For the shape of a reward of 0.
         if phase is RUNNING:  # Its episode was lost with its process.
             phase, ending = ENDING, self._cut_short(state.latest, CRASHED, state.tells_truncation)
+            ending.extras["crash"] = state.crash
         self._enter(phase, ending)
-
-    def _repeat(self, command: EnvCommand) -> None:
-        verb, path = command.verb, command.path
-        try:
-            if verb == "set":  # An earlier one, which this replaced, may have created the name.
-                (value, _), _ = thaw(command.arguments)
-                set_path(self.env, path, value, create=True)
-            else:
-                out, effect = RowWriter(self._local), self.effect_of(verb, path)
-                self._host.awaited(self.run(out, command, effect))
-        except Exception as error:
-            add_note(error, f"Raised while repeating {path} after a restart.")
-            self._rebuild_errors[path] = error
 
     def _enter(self, phase: Phase, ending: Ending | None = None) -> None:
         is_plain = phase is RUNNING and self._is_plain
@@ -283,9 +300,11 @@ class EnvRunner:
         reward = ending.reward if self._config.replay_rewards else self._no_reward
         return self._add_ending(out, ending._replace(reward=reward, flags=ending.flags | REPLAYED))
 
-    def _truncate(self, out: RowWriter, error: Exception) -> Any:
+    def _truncate(self, out: RowWriter, error: BaseException) -> Any:
         # After a reset through an inner layer, it may have no row to repeat.
         if not self._config.truncates_on_error or self.latest is None:
+            raise error
+        if self._host.is_from_outside(error):
             raise error
         log.warning("step() of env %d raised, so its episode is truncated", self.id, exc_info=error)
         rows, buffer = self.latest
@@ -365,7 +384,11 @@ class EnvRunner:
     def _reset_env(self, options: Frozen) -> Any:
         if self._rebuild_errors:
             self._raise_rebuild_error()
-        kwargs = self.seeder.apply(self._dialect) if self.seeder.is_due else {}
+        if self.seeder.is_due:
+            return then(self.seeder.apply(self._dialect), partial(self._call_reset, options))
+        return self._call_reset(options, {})
+
+    def _call_reset(self, options: Frozen, kwargs: Kwargs) -> Any:
         if options is not None:
             kwargs["options"] = thaw(options)
         if self._required is None:
@@ -392,7 +415,8 @@ class EnvRunner:
         self.row[:] = row._replace(reward_is_total=bool(dialect.reward_is_total)).pack()
         methods = "step", "read_step", "reset", "read_reset"
         self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
-        self._is_plain = self._is_native and not (self._streams or self._config.truncates_on_error)
+        needs_runner = self._streams or self._config.truncates_on_error or self._context is not None
+        self._is_plain = self._is_native and not needs_runner
         self._enter(self.phase, self._ending)
 
     def _read_flags(self, terminated: Any, truncated: Any) -> tuple[int, Extras]:

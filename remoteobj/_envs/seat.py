@@ -48,7 +48,7 @@ class Seat:
                     if seconds or commands in dict(events):
                         return commands in dict(events)
                     events = poll(None, 2)
-            self._take_turn()
+            self._host.enter(self._take_turn)
             if seconds or self._host.loop:
                 return False
 

@@ -1,23 +1,26 @@
 """One env's seed, from when it is given until a reset has used it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CoroutineType
 from typing import Any
 
-from remoteobj._envs.dialects import Dialect
-from remoteobj._host.host import Host
+from remoteobj._envs.dialects import Dialect, may_ignore_seed
+from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._host.paths import get_path
 from remoteobj._host.verbs import Kwargs
 from remoteobj._step.seeds import seed_global_streams
 
 
 class Seeder:
-    """With a `streams_key`, the process's global random streams follow the seed too."""
+    """The env's own global streams follow the seed too; or, given a key, those of the process."""
 
-    def __init__(self, env: Any, host: Host, streams_key: int | None) -> None:
+    def __init__(self, env: Any, streams: IsolatedStreams | None, streams_key: int | None) -> None:
         self.last: Any = None
         self.is_new = False  # No reset has used it yet.
         self.is_ignored = False  # The env has no way to take it.
         self.streams_key = streams_key
-        self._env, self._host = env, host
+        self._env, self._streams = env, streams
         self.is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
         self._streams_are_due = False
 
@@ -35,7 +38,9 @@ class Seeder:
         self.is_due = self.last is not None
 
     def seed_streams(self, seed: int) -> None:
-        if self.streams_key is not None:
+        if self._streams:
+            self._streams.seed(seed)
+        elif self.streams_key is not None:
             seed_global_streams(seed, self.streams_key)
 
     def seed_streams_if_due(self) -> None:
@@ -43,15 +48,31 @@ class Seeder:
             self.seed_streams(self.last)
         self._streams_are_due = False
 
-    def apply(self, dialect: Dialect) -> Kwargs:
-        """Seed the env if that is due, or return the argument with which its `reset` will."""
+    def apply(self, dialect: Dialect) -> Any:
+        """Seed the env if that is due. Return the arguments for its `reset`, or a coroutine."""
         if not self.is_due:
             return {}
         self.seed_streams_if_due()
         route = dialect.seeded_by(self._env)
-        if route == "seed":
-            try:
-                self._host.awaited(get_path(self._env, "seed")(self.last))
-            except NotImplementedError:
-                self.is_ignored = True
-        return {"seed": self.last} if route == "reset" else {}
+        kwargs = {"seed": self.last} if route == "reset" else {}
+        if route == "seed" or (kwargs and may_ignore_seed(dialect, self._env)):
+            with self._seeding(is_only_way=not kwargs):
+                if type(rest := get_path(self._env, "seed")(self.last)) is CoroutineType:
+                    return self._await_seed(rest, kwargs)
+        return kwargs
+
+    async def _await_seed(self, coroutine: Any, kwargs: Kwargs) -> Kwargs:
+        with self._seeding(is_only_way=not kwargs):
+            await coroutine
+        return kwargs
+
+    @contextmanager
+    def _seeding(self, is_only_way: bool) -> Iterator[None]:
+        """Beside a seed for `reset`, `seed()` may be a leftover that no longer works."""
+        try:
+            yield
+        except NotImplementedError:
+            self.is_ignored = is_only_way
+        except Exception:
+            if is_only_way:
+                raise

@@ -10,13 +10,15 @@ each env's `Progress`, and the caller sends the same command to a new worker.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
+from itertools import zip_longest
 from types import CoroutineType
 from typing import Any, cast
 
 import numpy as np
 
-from remoteobj._envs.awaiting import await_all, then
+from remoteobj._envs.awaiting import await_all, has_async_methods, then
 from remoteobj._envs.global_rng import IsolatedStreams, fingerprint_streams
 from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
 from remoteobj._envs.seat import Seat
@@ -73,7 +75,9 @@ class EnvShard:
         try:
             for index, (env, factory) in enumerate(zip(ids, factories)):
                 self._enter(env)
-                instance = self._host.awaited(factory())
+                instance, context = factory(), None
+                if type(instance) is CoroutineType:
+                    instance = self._host.awaited(instance, context := copy_context())
                 if (owner := owners.setdefault(id(layers(instance)[-1]), env)) != env:
                     raise ValueError(
                         f"envs {owner} and {env} are the same instance: "
@@ -84,6 +88,8 @@ class EnvShard:
                 self._runners[env] = EnvRunner(
                     instance, env, row, config, self._host, self._streams, env == ids[0]
                 )
+                if context is not None or has_async_methods(instance):
+                    self._runners[env].own_context(context)
         except BaseException as error:
             add_note(error, f"Raised while building env {self._env}.")
             with suppress(Exception):
@@ -211,10 +217,12 @@ class EnvShard:
         for env, runner in self._runners.items():
             runner.renumber(env)
         self.share(*shared)
-        report = self._each(ids, states, lambda runner, _, state: runner.take_over(state))
-        for failure in report.errors.values():
-            raise failure.error
-        return report
+        _check(self._each(ids, states, lambda runner, _, state: runner.take_over(state)))
+        for commands in zip_longest(*(state.commands for state in states)):
+            report = self._each(ids, commands, lambda runner, _, command: runner.repeat(command))
+            for env, failure in report.errors.items():
+                self._runners[env].note_rebuild_error(commands[ids.index(env)].path, failure.error)
+        return _check(self._each(ids, states, lambda runner, _, state: runner.carry_on(state)))
 
     def close(self) -> None:
         waiting, errors = {}, []
@@ -222,8 +230,10 @@ class EnvShard:
             env, instance = self._instances.popitem()
             try:
                 self._enter(env)
-                if type(rest := close_object(instance)) is CoroutineType:
-                    waiting[env] = rest
+                runner = self._runners.get(env)  # Unless the instance was no env.
+                rest = runner.enter(close_object, instance) if runner else close_object(instance)
+                if type(rest) is CoroutineType:
+                    waiting[env] = runner.own_context() if runner else copy_context(), rest
             except BaseException as error:  # Not even Ctrl-C keeps the others open.
                 errors.append(error)
         try:
@@ -258,7 +268,8 @@ class EnvShard:
                 self._count_episodes(out, self._config.recycle_after)
 
     def _await_all(self, out: RowWriter) -> dict[int, Any]:
-        outcomes, out.waiting = await_all(self._host, out.waiting, self._enter), {}
+        waiting = {env: (self._runners[env].own_context(), c) for env, c in out.waiting.items()}
+        outcomes, out.waiting = await_all(self._host, waiting, self._enter), {}
         for env in [env for env, each in outcomes.items() if type(each) is Failure]:
             out.fail(env, outcomes.pop(env))
         return outcomes
@@ -269,7 +280,7 @@ class EnvShard:
         def loop(out: RowWriter, pairs: Pairs) -> None:
             for out.runner, argument in pairs:
                 self._enter(env := out.runner.id)
-                value = action(out.runner, out, argument)
+                value = out.runner.enter(action, out.runner, out, argument)
                 (out.waiting if type(value) is CoroutineType else values)[env] = value
 
         runners, out = [self._runners[env] for env in ids], RowWriter(self._config.in_caller)
@@ -382,6 +393,12 @@ class EnvShard:
 
     def _frozen(self, value: Any) -> Frozen:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
+
+
+def _check(report: Report) -> Report:
+    for failure in report.errors.values():
+        raise failure.error
+    return report
 
 
 def nested_step_error() -> RuntimeError:

@@ -1,22 +1,25 @@
 """Holds one object and runs commands on it. Every backend puts a `Host` in its worker."""
 
 import logging
+import operator
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from contextvars import Context, copy_context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
-from remoteobj._host.log_capture import LogCapture, Noticed
+from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
 from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
-from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.exceptions import Failure, came_by_signal
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
 if TYPE_CHECKING:
     from remoteobj._host.event_loop import EventLoop
+    from remoteobj._host.lasting_task import Job
 
 log = logging.getLogger("remoteobj")
 
@@ -75,16 +78,19 @@ def resolve(number: int) -> Any:
     return host.refs[number]
 
 
-def repeat_broadcasts(obj: Any, broadcasts: list[Sealed]) -> None:
-    """Give a pool's new object the calls that the others have had."""
-    assert running.host is not None
-    for broadcast in broadcasts:
-        try:
-            command = unseal(broadcast)
-        except ReferenceError:
-            log.warning("a broadcast that held a reference was not repeated after a restart")
-        else:
-            running.host.awaited(run(obj, "call", *command))
+def repeat_broadcast(obj: Any, broadcast: Sealed) -> Any:
+    """Give a pool's new object a call that the others have had."""
+    try:
+        command = unseal(broadcast)
+    except ReferenceError:
+        log.warning("a broadcast that held a reference was not repeated after a restart")
+        return None
+    result = run(obj, "call", *command)
+    return _discarding(result) if type(result) is CoroutineType else None
+
+
+async def _discarding(coroutine: Any) -> None:
+    await coroutine
 
 
 class Host:
@@ -108,6 +114,9 @@ class Host:
         self.interruption = KeyboardInterrupt if logs is None else Interrupted
         self.logs, self._in_caller = logs, logs is None
         self.obj: Any = None
+        # The object's code runs in this context, except for plain methods in the caller.
+        self._context = copy_context()
+        self.enter: Callable[..., Any] = operator.call if logs is None else self._context.run
         self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
         self._is_awaiting = False
@@ -121,9 +130,9 @@ class Host:
         notices: list[bytes] | None = None  # Empty if they have all gone ahead.
         assert logs is not None
         try:
-            verb, path, (args, kwargs), logger_settings, target, keep = loads(request)
-            if logger_settings:
-                logs.configure(logger_settings)
+            verb, path, (args, kwargs), settings, target, keep = loads(request)
+            if settings:
+                logs.configure(LogSettings(*settings))
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
             attempt = "pickle the result"
             if logs.has_notices:
@@ -161,13 +170,13 @@ class Host:
                 if self.is_cancelled and self.is_cancelled(call_id):
                     return Failure(CallCancelled("the command was cancelled before it began"))
                 if target:
-                    result = self._run_on_kept(target, verb, path, args, kwargs)
+                    result = self.enter(self._run_on_kept, target, verb, path, args, kwargs)
                 elif verb == "release":
                     return self.refs.release(args)
                 else:
-                    result = run(self.obj, verb, path, args, kwargs)
+                    result = self.enter(run, self.obj, verb, path, args, kwargs)
                 # A plain command in the caller leaves its coroutine to the caller's own loop.
-                if type(result) is CoroutineType and (keep or not self._in_caller):
+                if type(result) is CoroutineType and (keep or verb == "end" or not self._in_caller):
                     result = self.awaited(result)
                 return self.kept_if_asked(verb, result, keep) if keep else result
             except Cancelled:
@@ -192,26 +201,43 @@ class Host:
         """For a signal handler: interrupt the running command, once, if it is a cancelled one."""
         if not (self._cancellable_id and self.is_cancelled):
             return
-        if self._is_awaiting and not (self.loop and self.loop.task):
+        if self._is_awaiting and not (self.loop and self.loop.busy):
             return  # Setting up the loop must not be cut short. It asks again.
         if self.is_cancelled(self._cancellable_id):
             self._cancellable_id = 0
             if not (self.loop and self.loop.cancel_if_waiting()):
                 raise Cancelled
 
-    def awaited(self, value: Any) -> Any:
-        """`value`; or, if it is a coroutine, its result."""
+    def awaited(self, value: Any, context: Context | None = None) -> Any:
+        """`value`; or, if it is a coroutine, its result. By default, it is the object's own."""
         if type(value) is not CoroutineType:
             return value
+        (job,) = self.await_all([(self._context if context is None else context, value)])
+        if job.error is not None:
+            raise job.error
+        return job.value
+
+    def await_all(self, work: Sequence[tuple[Context, Any]]) -> "list[Job]":
+        """See `EventLoop.run`. None of the contexts may be entered now."""
         try:
             self._is_awaiting = True
             if self.loop is None:
                 from remoteobj._host.event_loop import EventLoop  # Importing asyncio is slow.
 
-                self.loop = EventLoop(self._in_caller, on_start=self.heed_cancel)
-            return self.loop.run(value)
+                self.loop = EventLoop(self._in_caller, self.interruption, self.heed_cancel)
+            return self.loop.run(work)
         finally:
             self._is_awaiting = False
+
+    def is_from_outside(self, error: BaseException) -> bool:
+        """Whether it was sent to stop the object's code, and that did not raise it by itself."""
+        if isinstance(error, Exception):
+            return False
+        if isinstance(error, Interrupted | GeneratorExit) or (
+            self.loop and self.loop.is_cancelling()
+        ):
+            return True
+        return self._in_caller and came_by_signal(error)
 
     def kept_if_asked(self, verb: Verb, result: Any, number: int) -> Any:
         if verb == "ref":
@@ -241,10 +267,10 @@ class Host:
         obj, self.obj = self.obj, None
         with ExitStack() as steps:  # Last first, and each even if another fails.
             steps.callback(lambda: self.loop.close() if self.loop else None)
-            steps.callback(lambda: self.awaited(close_object(obj)))
+            steps.callback(lambda: self.awaited(self.enter(close_object, obj)))
             steps.callback(self.refs.clear)
             for number in self.refs.open_streams():
-                steps.callback(lambda n: self.awaited(self.refs.end_stream(n)), number)
+                steps.callback(lambda n: self.awaited(self.enter(self.refs.end_stream, n)), number)
 
     def _run_own(self, verb: Verb, args: Args) -> Any:
         if verb == "close":
@@ -253,10 +279,16 @@ class Host:
             raise ClosedError("this reference ended when its worker was recycled; make a new one")
         if verb == "build":
             (factory,) = args
-            self.obj, self._is_built = self.awaited(factory()), True
+            built = self.enter(factory)
+            if self._in_caller:
+                self._context = copy_context()  # With what the factory has set.
+            self.obj, self._is_built = self.awaited(built), True
             return Built(os.getpid(), type(self.obj).__name__)
-        if verb == "setup":  # As "apply", but an object that it fails for is of no use.
-            return self.awaited(run(self.obj, "apply", "", args, {}))
+        if verb == "setup":  # An "apply" for each. An object that one fails for is of no use.
+            result = None
+            for each in args:
+                result = self.awaited(self.enter(run, self.obj, "apply", "", each, {}))
+            return result
         assert self.copy is not None
         return self.copy(*args)
 
@@ -264,7 +296,7 @@ class Host:
         if verb == "next":
             return self.refs.next_item(number)
         if verb == "end":
-            return self.awaited(self.refs.end_stream(number))
+            return self.refs.end_stream(number)
         return run(self.refs[number], verb, path, args, kwargs)
 
     def _pack(self, result: Any, notices: list[bytes] | None, keep: int) -> Packet:

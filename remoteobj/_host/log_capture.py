@@ -10,18 +10,28 @@ import sys
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import Any, NamedTuple
 
+from remoteobj._host.warning_filters import Filter, follow_filters, keep_only_errors
+from remoteobj._wire.modules import frames, is_ours
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
 from remoteobj._wire.system import after_fork
 
-# By logger name, "" being the root: its level, and where its handlers write.
-LoggerSettings = dict[str, tuple[int, list[str]]]
+_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS, _MOST_LINES = 50_000, 4 * 2**20, 1000, 20
 
-_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS = 50_000, 4 * 2**20, 1000
+
+class LogSettings(NamedTuple):
+    """The caller's. They travel as a bare tuple."""
+
+    # By logger name, "" being the root: its level, and where its handlers write.
+    loggers: dict[str, tuple[int, list[str]]]
+    level_names: dict[int, str]  # Those that it has added or changed.
+    filters: list[Filter]
+
+
+NO_SETTINGS = LogSettings({}, {}, [])
 
 
 class Noticed(NamedTuple):
@@ -47,13 +57,6 @@ def destination(handler: logging.Handler) -> str:
     return "console" if stream is not None and stream in (sys.stdout, sys.stderr) else ""
 
 
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 class LogCapture:
     """`send` takes a notice if it can do so without waiting, and returns whether it did."""
 
@@ -64,7 +67,8 @@ class LogCapture:
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._dropped = 0
         self._repeats = Counter[tuple[str, int]]()  # Of warnings, since the last reply.
-        self._settings: LoggerSettings = {}
+        self._lines_left = _MOST_LINES
+        self._settings = NO_SETTINGS
 
     def install(self) -> None:
         def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -73,19 +77,18 @@ class LogCapture:
         after_fork(self._leave_to_parent)
         logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
         warnings.showwarning = self._on_warning
-        # The caller's filters decide, except that the object may count on catching an "error".
-        filters: Any = warnings.filters
-        while filters and filters[-1][0] != "error":
-            filters.pop()
-        warnings.simplefilter("always", append=True)
+        keep_only_errors()
 
-    def configure(self, settings: LoggerSettings) -> None:
+    def configure(self, new: LogSettings) -> None:
         """Follow the caller's changes, and leave alone what only the worker has set."""
-        for name in self._settings.keys() | settings.keys():
-            level, _ = settings.get(name, (logging.NOTSET, []))
-            if level != self._settings.get(name, (logging.NOTSET, []))[0] or not self._settings:
+        old, self._settings = self._settings, new
+        for name in old.loggers.keys() | new.loggers.keys():
+            level, _ = new.loggers.get(name, (logging.NOTSET, []))
+            if level != old.loggers.get(name, (logging.NOTSET, []))[0] or not old.loggers:
                 logging.getLogger(name).setLevel(level)
-        self._settings = settings
+        for level, name in new.level_names.items() - old.level_names.items():
+            logging.addLevelName(level, name)
+        follow_filters(new.filters)
 
     def take_notices(self) -> list[bytes]:
         """Those that have not gone out yet."""
@@ -107,7 +110,7 @@ class LogCapture:
     def _on_record(self, logger: logging.Logger | None, record: logging.LogRecord) -> None:
         was_handled, stopped_at = False, None
         while logger:  # Handlers that only the worker has go on working.
-            _, in_caller = self._settings.get(logger.name if logger.parent else "", (0, []))
+            _, in_caller = self._settings.loggers.get(logger.name if logger.parent else "", (0, []))
             for handler in logger.handlers:
                 was_handled = True
                 if record.levelno >= handler.level and destination(handler) not in in_caller:
@@ -121,6 +124,7 @@ class LogCapture:
         if record.exc_info and not record.exc_text:
             record.exc_text = logging.Formatter().formatException(record.exc_info)
         fields = vars(record) | {"msg": text, "args": None, "exc_info": None}
+        fields["levelno"] = int(record.levelno)
         self._post(
             "record", (_as_plain(fields), was_handled, stopped_at), record.levelno >= logging.ERROR
         )
@@ -136,7 +140,11 @@ class LogCapture:
             with suppress(*PICKLING_ERRORS):
                 categories.append(seal(dumps(kind)))
         own = (frame for frame in frames() if frame.f_code.co_filename == filename)
-        module = next((frame.f_globals.get("__name__") for frame in own), None)
+        names = next((frame.f_globals for frame in own), {})
+        if is_ours(module := names.get("__name__")) and self._lines_left:
+            # To Python it is a repeat, but the next may be for another line of the user's.
+            self._lines_left -= 1
+            names.get("__warningregistry__", {}).clear()
         caught = CaughtWarning(_as_plain(str(message)), categories, filename, lineno, module)
         self._post("warning", tuple(caught))
 

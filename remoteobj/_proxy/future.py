@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease, Unique
+from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.wait import block, deadline_after, read_ready
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Future(Unique, Generic[T]):
     def __init__(self, call: Call, uncollected: Uncollected, lease: Lease) -> None:
         self._call, self._convert = call, uncollected.get(call)
         self._uncollected = uncollected
-        self._lease, call.has_future = lease, True
+        self._lease, call.has_future, call.line = lease, True, users_line()
 
     def result(self, timeout: float | None = None) -> T:
         """Return the command's value or raise its error.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Generic, NoReturn, overload
 
 from remoteobj._backends.base import Backend, Factory
-from remoteobj._host.host import repeat_broadcasts
+from remoteobj._host.host import repeat_broadcast
 from remoteobj._host.paths import check_path
 from remoteobj._proxy.future import Future, T, Uncollected
 from remoteobj._proxy.kept import send
@@ -47,7 +47,7 @@ class _Broadcasts:
 
     def prepare(self, setup: Call) -> None:
         commands = self.settings.commands()
-        setup.arguments = (repeat_broadcasts, commands), {}
+        setup.arguments = tuple((repeat_broadcast, command) for command in commands), {}
         setup.time_limit = self._timeout * max(1, len(commands))
 
 
@@ -68,7 +68,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         timeout: float | None = ...,
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
-        max_restarts: int = ...,
+        max_restarts: int | None = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -79,7 +79,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         timeout: float | None = ...,
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
-        max_restarts: int = ...,
+        max_restarts: int | None = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -89,7 +89,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         timeout: float | None = None,
         backend: Backend | None = None,
         on_crash: OnCrash = "raise",
-        max_restarts: int = 5,
+        max_restarts: int | None = 5,
     ) -> None:
         if not is_count(size) or not size:
             raise ValueError(f"size must be an integer of 1 or more, not {size!r}")
@@ -178,8 +178,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
                 if not least:
                     break
             elif own.exit and not own.first_loss and not own.ending:
-                own.first_loss = f"{own.label.name} {own.exit.event} while idle"
-                log.warning("%s; the pool goes on without it", own.first_loss)
+                log.warning("%s; the pool goes on without it", own.explain_loss())
         return best
 
     def _map(self, path: str, items: Iterator[Any]) -> Iterator[Any]:

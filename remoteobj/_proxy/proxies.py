@@ -1,5 +1,6 @@
 """The proxies that own their object."""
 
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Self, overload
 
@@ -28,7 +29,7 @@ def choose_backend(backend: object) -> Backend:
 
 
 def start_group(
-    factory: Factory, names: list[str], backend: Backend | None, timeout: float | None, limit: int
+    factory: Factory, names: list[str], backend: Backend | None, timeout: float | None, limit: float
 ) -> WorkerGroup:
     """A worker for each name. Each may be restarted `limit` times in a row."""
     if not callable(factory):
@@ -39,6 +40,8 @@ def start_group(
     advice = "Call restart() to carry on with a new worker."
     if limit:
         advice = f"It is replaced up to max_restarts={limit} times in a row; then call restart()."
+    if limit == math.inf:
+        advice = "The next command gets a new worker."
     labels = [Label(name, (), advice) for name in names]
     seconds = check_limit("timeout", timeout)
     return WorkerGroup([factory] * len(names), labels, backend, seconds, limit)
@@ -105,7 +108,7 @@ class ChildProxy(WorkerProxy[T], Closing):
 
     `timeout` limits each command: past it the worker is killed, and `CallTimeout` raised. With
     `on_crash="restart"`, commands that are sent after a worker was lost reach a new object, up to
-    `max_restarts` times in a row without a command that succeeds.
+    `max_restarts` times in a row without a command that succeeds. `None` is no limit.
 
     >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
     ...     sorting = numbers.call("sort")
@@ -121,7 +124,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         timeout: float | None = ...,
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
-        max_restarts: int = ...,
+        max_restarts: int | None = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -131,7 +134,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         timeout: float | None = ...,
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
-        max_restarts: int = ...,
+        max_restarts: int | None = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -140,7 +143,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         timeout: float | None = None,
         backend: Backend | None = None,
         on_crash: OnCrash = "raise",
-        max_restarts: int = 5,
+        max_restarts: int | None = 5,
     ) -> None:
         limit = restart_limit(on_crash, max_restarts)
         group = start_group(factory, ["the worker"], choose_backend(backend), timeout, limit)

@@ -105,3 +105,4 @@ class EnvState(NamedTuple):
     seed: int | None
     progress: Progress | None  # A copy has its own.
     tells_truncation: bool  # A rebuilt plain class has yet to show that again.
+    crash: Frozen = None  # The error with which the former worker was lost, if it was.

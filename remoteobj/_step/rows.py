@@ -63,6 +63,7 @@ class Extras(TypedDict, total=False):
     terminated: Frozen  # By agent.
     truncated: Frozen
     error: Frozen  # The `Failure` of a step that ended the episode by raising.
+    crash: Frozen  # The error with which its worker was lost.
 
 
 @plain

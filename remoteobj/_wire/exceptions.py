@@ -3,10 +3,15 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
+from opcode import opmap
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from remoteobj._errors import RemoteError
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
+
+_WITHOUT_FIELDS = BaseException, BaseExceptionGroup  # Theirs travel in other ways.
 
 
 class RemoteTraceback(Exception):
@@ -43,9 +48,10 @@ def _arrive(packet: Sealed | None, summary: str, trace: str, attempt: str | None
 
 def _faithful_packet(error: Exception) -> Sealed | None:
     """Pickle `error` in the first way that gives back its type and message."""
+    fields = _fields(error)
     for candidate in _candidates(error):
         with suppress(*PICKLING_ERRORS):
-            packet = seal(dumps(candidate))
+            packet = seal(dumps(_WithFields(candidate, fields) if fields else candidate))
             copy = unseal(packet)
             if type(copy) is type(error) and _same_text(_message(copy), _message(error)):
                 return packet
@@ -60,6 +66,37 @@ def _candidates(error: Exception) -> Iterator[object]:
     yield _Parts(type(error), error.args, state)
     yield _Parts(type(error), tuple(a if _survives(a) else _Repr(a) for a in error.args), state)
     yield _Parts(type(error), (_message(error),), state)
+
+
+def _fields(error: Exception) -> dict[str, Any]:
+    """What it keeps in slots or in C, which pickle knows nothing of."""
+    fields = {}
+    for cls in type(error).__mro__:
+        for name, field in () if cls in _WITHOUT_FIELDS else vars(cls).items():
+            # The object that lacked an attribute may be the whole env.
+            is_wanted = not name.startswith("__") and (cls, name) != (AttributeError, "obj")
+            if is_wanted and type(field) in (MemberDescriptorType, GetSetDescriptorType):
+                with suppress(Exception):
+                    if (value := getattr(error, name)) is not None and _survives(value):
+                        fields[name] = value
+    return fields
+
+
+class _WithFields:
+    """Unpickles as `error` does, with `fields` set."""
+
+    def __init__(self, error: object, fields: dict[str, Any]) -> None:
+        self._parts = error, fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _set_fields, self._parts
+
+
+def _set_fields(error: Exception, fields: dict[str, Any]) -> Exception:
+    for name, value in fields.items():
+        with suppress(AttributeError, TypeError):  # One that is read-only.
+            BaseException.__setattr__(error, name, value)
+    return error
 
 
 def _same_text(first: str, second: str) -> bool:
@@ -122,3 +159,17 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
+
+
+def came_by_signal(error: BaseException) -> bool:
+    """Whether Ctrl-C or a signal handler raised it, and not the code that it passed through."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for outer, inner in pairwise(frames):  # A handler is given the frame that it has interrupted.
+        for value in inner.f_locals.values():
+            if any(each is outer for each in (value if type(value) is tuple else [value])):
+                return True
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    is_written_out = last.tb_frame.f_code.co_code[last.tb_lasti] == opmap["RAISE_VARARGS"]
+    return isinstance(error, KeyboardInterrupt) and not is_written_out

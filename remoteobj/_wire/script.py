@@ -17,10 +17,13 @@ from typing import Any
 
 import cloudpickle
 
+from remoteobj._wire.modules import frames, imported
 from remoteobj._wire.views import is_shared_memory
 
 Fingerprints = dict[str, object]
 
+SPAWNED_NAME = "__mp_main__"  # The script's, where `multiprocessing` has run it again.
+MAIN_NAMES = "__main__", SPAWNED_NAME
 CACHED_FUNCTION = type(functools.cache(len))
 _CODE = type, FunctionType, ModuleType, CACHED_FUNCTION
 _COPY = "_remoteobj_copy"  # Marks the globals of a function that a worker has sent back.
@@ -28,22 +31,46 @@ _COPY = "_remoteobj_copy"  # Marks the globals of a function that a worker has s
 depth = 0  # How many callers there are above this process.
 has_workers = False
 received: Fingerprints = {}
+_spawned_globals: dict[str, Any] = {}
+_replaced_mains: list[ModuleType] = []  # Their code is still running.
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _next_serial = itertools.count()  # Unlike an id, never that of an earlier definition.
 
 
 def namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+    return _spawned_globals or vars(sys.modules["__main__"])
+
+
+def find_if_spawned() -> None:
+    """In a child of `multiprocessing`, have the script's code sent as it is from any other."""
+    global _spawned_globals
+    module = sys.modules.get(SPAWNED_NAME)
+    if module and module.__name__ == SPAWNED_NAME and not _spawned_globals:
+        cloudpickle.register_pickle_by_value(module)
+        # The module has only a copy of the globals that its functions use.
+        functions = [each for each in vars(module).values() if type(each) is FunctionType]
+        used = [each.f_globals for each in frames()] + [each.__globals__ for each in functions]
+        own = (each for each in used if each.get("__name__") == SPAWNED_NAME)
+        _spawned_globals = next(own, vars(module))
+
+
+def replace_main(module: ModuleType) -> None:
+    global _spawned_globals
+    _replaced_mains.append(sys.modules["__main__"])
+    sys.modules.update(dict.fromkeys(MAIN_NAMES, module))
+    if module.__name__ == SPAWNED_NAME:
+        cloudpickle.register_pickle_by_value(module)
+    _spawned_globals = {}
 
 
 def is_scripts(function: FunctionType) -> bool:
-    return function.__globals__.get("__name__") == "__main__" and _COPY not in function.__globals__
+    return function.__globals__.get("__name__") in MAIN_NAMES and _COPY not in function.__globals__
 
 
 def own_name(definition: Any) -> dict[str, Any]:
     """The global that names a top-level function or class of the script, if it is one."""
     name = definition.__qualname__
-    is_named = definition.__module__ == "__main__" and namespace().get(name) is definition
+    is_named = definition.__module__ in MAIN_NAMES and namespace().get(name) is definition
     return {name: definition} if is_named else {}
 
 
@@ -83,6 +110,25 @@ def use_own_objects(function: FunctionType, kept: dict[int, Any]) -> None:
         function.__defaults__ = tuple(kept.get(id(each), each) for each in function.__defaults__)
     if defaults := function.__kwdefaults__:
         defaults.update({name: kept.get(id(each), each) for name, each in defaults.items()})
+
+
+class Singleton:
+    """Unpickles as the worker's own instance of a package's object, such as `loguru.logger`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
+        return resolve_name, (self.name,)
+
+
+def as_singleton(value: object) -> Singleton | None:
+    """For a global that cannot be copied."""
+    package = str(type(value).__module__).partition(".")[0]
+    names = vars(sys.modules[package]) if imported(package) and package not in MAIN_NAMES else {}
+    return next((Singleton(f"{package}:{n}") for n, each in names.items() if each is value), None)
 
 
 class TooLarge(Exception):
@@ -128,7 +174,7 @@ def reduce_cached(value: Any) -> Any:
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if type(value) is CACHED_FUNCTION:
-        found: Any = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+        found: Any = None if value.__module__ in MAIN_NAMES else sys.modules.get(value.__module__)
         for name in value.__qualname__.split("."):
             found = getattr(found, name, None)
         if found is not value:

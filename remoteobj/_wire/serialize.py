@@ -15,6 +15,7 @@ import cloudpickle
 
 from remoteobj._errors import ClosedError, SerializationError
 from remoteobj._wire import script
+from remoteobj._wire.aliases import is_alias, reduce_alias
 from remoteobj._wire.connections import is_connection, reduce_connection
 from remoteobj._wire.tensors import reduce_tensor, tensor_class
 from remoteobj._wire.views import is_array
@@ -78,10 +79,10 @@ def dumps(value: Any) -> Packet:
     # a strided array has lost its byte order, a pipe is another file, or a read-only array is
     # still read-only. (`find` is much faster than `in` for bytes.)
     if (
-        data.find(b"__main__") >= 0
+        data.find(b"_main__") >= 0
         or data.find(b"_reconstruct") >= 0
         or data.find(b"multiprocessing.connection") >= 0
-        or _modules_sent_by_value()
+        or ((by_value := _modules_sent_by_value()) and by_value != {script.SPAWNED_NAME})
     ):
         return dumps_carefully(value)
     if not buffers:
@@ -190,6 +191,7 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.fingerprints: script.Fingerprints = {}
         self._largest_global, self._globals = largest_global, dict[int, script.Globals]()
         self._suspects: list[str] = []
+        self._singletons: dict[str, script.Singleton] = {}
 
     def bundle(self, value: object) -> Bundle:
         try:
@@ -210,6 +212,8 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_tensor(value)
         if is_connection(value):
             return reduce_connection(value)
+        if is_alias(value):
+            return reduce_alias(value)
         if kind.__name__ == "_TemporaryFileWrapper":  # Even a failed copy would delete the file.
             raise TypeError("a NamedTemporaryFile cannot be sent; put its name in a variable first")
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
@@ -225,7 +229,9 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, (code, attributes, *rest), (state, slots), _, _, fill = recipe
             target = self._globals.setdefault(id(attributes), script.Globals(attributes))
             used, slots["__globals__"] = slots["__globals__"] | script.own_name(value), {}
-            filling = fill, (state, slots), target, used, self._fingerprint(used)
+            fingerprints = self._fingerprint(used)
+            used |= {name: self._singletons[name] for name in used.keys() & self._singletons}
+            filling = fill, (state, slots), target, used, fingerprints
             return make, (code, target, *rest), filling, None, None, _fill_function
         elif issubclass(kind, type) and len(recipe) == 6:
             _complete_classes.add(value)
@@ -246,7 +252,10 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise
             except Exception:
                 self.fingerprints[name] = id(values[name])
-                self._suspects.append(name)
+                if singleton := script.as_singleton(values[name]):
+                    self._singletons[name] = singleton
+                else:
+                    self._suspects.append(name)
         return {name: self.fingerprints[name] for name in values}
 
 

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TypeVar, cast
 
 from remoteobj._workers.call import Call
+from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.wait import Operation, Wait, is_over, next_poll, waking, workers_of
 from remoteobj._workers.worker import Worker
@@ -44,6 +45,9 @@ async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
             with suppress(RuntimeError):  # The loop was closed with this task still waiting.
                 loop.call_soon_threadsafe(woken.set)
 
+    line = users_line()  # The loop reads replies where the user's frames are out of sight.
+    for call in calls:
+        call.line = call.line or line
     with ExitStack() as stack:
         stack.enter_context(waking(calls, wake))
         watches = [stack.enter_context(_watching(worker, loop)) for worker in workers_of(calls)]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from remoteobj._host.verbs import Arguments, Verb, describe
 from remoteobj._wire.serialize import Packet, dumps
+from remoteobj._workers.log_replay import Line
 
 if TYPE_CHECKING:
     from remoteobj._workers.worker import Worker
@@ -48,6 +49,7 @@ class Call:
     can_cancel = True
     has_future = False  # So it is still owed its turn after `close`, even behind a start-up.
     logs_if_unread = True
+    line: Line | None = None  # The user's, unless they block for the reply on that very line.
     wakers: tuple[Callable[[], None], ...] = ()
     _unread_key: object = None
 

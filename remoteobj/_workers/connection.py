@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from remoteobj._backends.base import ExitInfo
-from remoteobj._errors import ClosedError
+from remoteobj._errors import ClosedError, WorkerDied
 from remoteobj._host.host import Host, running
 from remoteobj._wire.exceptions import Failure
 from remoteobj._workers.call import FAILED, LOST, Call, quiet
@@ -41,6 +41,16 @@ class Label:
     advice: str
 
 
+class CloseLimits(NamedTuple):
+    """In seconds. `None` is the usual limit."""
+
+    commands: float | None = None  # Those that are unanswered.
+    close: float | None = None  # The object's own `close`, and the exit.
+
+
+USUAL_LIMITS = CloseLimits()
+
+
 class Connection(ABC):
     def __init__(self, label: Label) -> None:
         self.label, self.state = label, State.STARTING
@@ -49,7 +59,7 @@ class Connection(ABC):
         self.pending: deque[Call] = deque()
         self.ending: Call | None = None  # Once told to close: done when it is GONE.
         self.exit: ExitInfo | None = None  # Once it is GONE.
-        self.first_loss = ""  # The error message of the first call that was lost with it.
+        self.first_loss: Exception | None = None  # As for the first call that was lost with it.
 
     @abstractmethod
     def send(self, call: Call) -> bool:
@@ -62,7 +72,7 @@ class Connection(ABC):
     def cancel(self, call: Call) -> None:
         """Make a pending call CANCELLED, if it is not too late."""
 
-    def close(self, worker: Any, timeout: float | None = None) -> Call:
+    def close(self, worker: Any, limits: CloseLimits = USUAL_LIMITS) -> Call:
         """Have the object closed and the process ended, and return `ending`."""
         if self.ending is None:
             while self.poll():  # A process that is already dead fails its commands as such.
@@ -90,11 +100,19 @@ class Connection(ABC):
             self.state = State.RUNNING
 
     def lose(self, call: Call) -> None:
-        error = self._error_for(call)
-        self.first_loss = self.first_loss or str(error)
+        # Not the call's own error, whose traceback will keep the user's frames alive.
+        self.first_loss, error = self.first_loss or self._error_for(call), self._error_for(call)
         call.logs_if_unread &= self.ending is None
         call.connection = self
         call.fail(error, LOST)
+
+    def explain_loss(self) -> Exception:
+        """Once it is GONE: why, even if no call was lost with it."""
+        assert self.exit is not None
+        if self.first_loss is None:
+            message = f"{self.label.name} {self.exit.event} while idle"
+            self.first_loss = WorkerDied(message, self.exit.exitcode, self.label.ids)
+        return self.first_loss
 
     def _finish(self, call: Call, result: Any) -> None:
         if type(result) is not Failure:

@@ -25,7 +25,13 @@ from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._wire.system import after_fork
 from remoteobj._workers.call import Call
-from remoteobj._workers.connection import Connection, Label, LocalConnection
+from remoteobj._workers.connection import (
+    USUAL_LIMITS,
+    CloseLimits,
+    Connection,
+    Label,
+    LocalConnection,
+)
 from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.wait import Operation, Started, Wait, deadline_after, drive, until_done
 from remoteobj._workers.worker import Mutex, Reason, Replacement, Worker
@@ -42,12 +48,14 @@ def is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
-def restart_limit(on_crash: Any, max_restarts: Any) -> int:
+def restart_limit(on_crash: Any, max_restarts: Any) -> float:
     if on_crash not in ("raise", "restart"):
         raise ValueError(f'on_crash must be "raise" or "restart", not {on_crash!r}')
-    if not is_count(max_restarts):
-        raise ValueError(f"max_restarts must be an integer of 0 or more, not {max_restarts!r}")
-    return int(max_restarts) if on_crash == "restart" else 0
+    if not (max_restarts is None or is_count(max_restarts)):
+        raise ValueError(
+            f"max_restarts must be an integer of 0 or more, or None, not {max_restarts!r}"
+        )
+    return 0 if on_crash == "raise" else math.inf if max_restarts is None else int(max_restarts)
 
 
 class Lease:
@@ -200,10 +208,10 @@ class WorkerGroup:
                 self.spares.discard(worker)
 
     def close(self, timeout: float | None = None) -> None:
-        drive(self.closing(timeout))
-
-    def closing(self, timeout: float | None = None) -> Operation[None]:
         deadline_after(timeout)  # Which checks it.
+        drive(self.closing(CloseLimits(close=timeout)))
+
+    def closing(self, limits: CloseLimits = USUAL_LIMITS) -> Operation[None]:
         if self.is_inherited:
             return
         with self.mutex.lock:
@@ -212,8 +220,8 @@ class WorkerGroup:
                 return
         try:
             # First, so that an object is closed in its present state and not in a snapshot's.
-            yield from retire(list(self.spares), timeout)
-            yield from retire(self.workers, timeout)
+            yield from retire(list(self.spares), limits)
+            yield from retire(self.workers, limits)
         finally:
             for worker in self.workers:
                 worker.end()
@@ -256,11 +264,11 @@ def started(replacements: Sequence[Replacement]) -> Operation[None]:
                 call.collect()
 
 
-def retire(workers: Sequence[Worker], timeout: float | None = None) -> Operation[None]:
+def retire(workers: Sequence[Worker], limits: CloseLimits = USUAL_LIMITS) -> Operation[None]:
     """Close the objects and end the processes, in bounded time."""
     try:
         # Again, if a worker has gone on to a new process for the sake of its futures.
-        while endings := [call for each in workers if not (call := each.close(timeout)).done]:
+        while endings := [call for each in workers if not (call := each.close(limits)).done]:
             yield from until_done(endings)
     finally:
         for worker in workers:

@@ -14,12 +14,12 @@ from typing import Any
 from remoteobj._backends.base import Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
 from remoteobj._host.host import CLOSING_ID
-from remoteobj._host.log_capture import LoggerSettings, Noticed
+from remoteobj._host.log_capture import NO_SETTINGS, Noticed
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, loads, serialization_error
 from remoteobj._workers.call import CANCELLED, SENT, Call, quiet
-from remoteobj._workers.connection import Connection, Label, State
-from remoteobj._workers.log_replay import current_settings, logger_settings, replay
+from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection, Label, State
+from remoteobj._workers.log_replay import log_settings, replay
 
 log = logging.getLogger("remoteobj")
 
@@ -47,7 +47,7 @@ class RemoteConnection(Connection):
     ) -> None:
         super().__init__(label)
         self.transport = transport
-        self.logger_settings: LoggerSettings = {}  # As the process knows them.
+        self.log_settings = NO_SETTINGS  # As the process knows them.
         self._timeout, self._slow_start_advice = timeout, slow_start_advice
         # The oldest command has been running since then at the latest. The clock restarts
         # whenever bytes move, so time that the caller spends elsewhere is never held against it.
@@ -59,9 +59,10 @@ class RemoteConnection(Connection):
         self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
 
     def send(self, call: Call) -> bool:
-        settings = None if self.logger_settings is current_settings() else logger_settings()
+        settings = log_settings()
+        changed = None if settings is self.log_settings else tuple(settings)
         try:
-            command = call.verb, call.path, call.arguments, settings, call.target, call.keep
+            command = call.verb, call.path, call.arguments, changed, call.target, call.keep
             packet = call.encode(command)
         except PICKLING_ERRORS as error:
             call.fail(serialization_error(f"pickle the arguments of {call}", error))
@@ -75,8 +76,7 @@ class RemoteConnection(Connection):
             if not pending:
                 self._since = monotonic()
             transport.send(call_id, packet)
-            if settings:
-                self.logger_settings = settings
+            self.log_settings = settings
         finally:
             if transport.last_sent == call_id:
                 call.state, call.connection, call.id = SENT, self, call_id
@@ -110,14 +110,15 @@ class RemoteConnection(Connection):
         if self.exit is None and self.ending is None:
             self.transport.cancel(call.id, partial(self._mark_cancelled, call))
 
-    def close(self, worker: Any, timeout: float | None = None) -> Call:
+    def close(self, worker: Any, limits: CloseLimits = USUAL_LIMITS) -> Call:
         ending = super().close(worker)
-        if timeout is not None:
-            self._close_seconds = timeout
+        if limits.close is not None:
+            self._close_seconds = limits.close
             if self.state is State.CLOSING:
-                self._state_ends = monotonic() + timeout
+                self._state_ends = monotonic() + limits.close
         if self.state in (State.STARTING, State.RUNNING):
-            self._enter(State.FINISHING, _FINISH_SECONDS)
+            seconds = _FINISH_SECONDS if limits.commands is None else limits.commands
+            self._enter(State.FINISHING, seconds)
             self._note_if_closing()
         return ending
 
@@ -170,8 +171,9 @@ class RemoteConnection(Connection):
 
     def _replay(self, notices: Iterable[bytes]) -> None:
         for notice in notices:
+            line = self.pending[0].line if self.pending else None
             try:
-                replay(notice, self.label.name if self.label.ids else "")
+                replay(notice, self.label.name if self.label.ids else "", line)
             except Exception as error:
                 self._warning_error = self._warning_error or error
 
@@ -182,7 +184,7 @@ class RemoteConnection(Connection):
             if failure.attempt:  # The host cannot know which command that was.
                 self.transport.interrupt()
         if failure.attempt:
-            self.logger_settings = {}  # They may have been in the message that failed.
+            self.log_settings = NO_SETTINGS  # They may have been in the message that failed.
             failure.error = serialization_error(f"{failure.attempt} of {call}", failure.error)
         if failure.attempt == "pickle the result":
             suggest_references(failure.error, call)

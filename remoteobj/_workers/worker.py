@@ -5,6 +5,7 @@ that, so none can overtake it. Whoever waits for one of them moves the queue on,
 """
 
 import logging
+import math
 import threading
 import traceback
 import weakref
@@ -18,7 +19,7 @@ from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.host import Built
 from remoteobj._wire.serialize import PICKLING_ERRORS, Pickled, serialization_error
 from remoteobj._workers.call import CANCELLED, LOST, NEW, Call, quiet
-from remoteobj._workers.connection import Connection
+from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection
 
 log = logging.getLogger("remoteobj")
 
@@ -183,12 +184,9 @@ class Worker:
             if lost.exit and may_restart and not self.queue:
                 self.poll()
                 self.replace(Reason.CRASH)
-                log.warning(
-                    "restarting a worker (%d of at most %g in a row): %s",
-                    self.restarts_in_a_row,
-                    self.max_restarts,
-                    lost.first_loss or f"{lost.label.name} died while idle",
-                )
+                limit = f" of at most {self.max_restarts}" if self.max_restarts < math.inf else ""
+                count = f"{self.restarts_in_a_row}{limit} in a row"
+                log.warning("restarting a worker (%s): %s", count, lost.explain_loss())
 
     def recycle_first(self, prepare: Prepare) -> None:
         """For `on_reply`, when the process has declined that command, and so all later ones."""
@@ -200,9 +198,15 @@ class Worker:
         for call in again:
             call.state = call.state if call.done else NEW
 
-    def close(self, timeout: float | None = None) -> Call:
+    def close(self, limits: CloseLimits = USUAL_LIMITS) -> Call:
         """Begin to close the object. The call that is returned is done when its process is gone."""
-        return self._exclusively(lambda: self.connection.close(self, timeout))  # type: ignore[no-any-return]
+        return self._exclusively(lambda: self.connection.close(self, limits))  # type: ignore[no-any-return]
+
+    def abandon(self) -> None:
+        """`end`, for a user who wants to hear nothing more of its calls."""
+        with self.mutex.lock:
+            self._exclusively(lambda: [*map(quiet, self.unanswered())])
+            self.end()
 
     def end(self, reason: str = "", kills: bool = True) -> None:
         """Give the process up at once. Every call that is left fails with `ClosedError`."""

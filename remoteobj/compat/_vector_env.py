@@ -31,6 +31,7 @@ from remoteobj._batch.drop_in import (
     SeededByReset,
     Started,
     Workers,
+    deadline_after,
     info_arrays,
     is_integer,
     name_envs,
@@ -252,14 +253,16 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """`timeout` is how long each env's `close` may take. `terminate` changes nothing."""
+        """`timeout` is how long a pending call may go on. `terminate` kills the workers at once."""
+        if not terminate:
+            deadline_after(timeout)  # Which checks it.
         pending, self._pending = self._pending, None
         try:
             if pending:
                 message = f"Calling `close` while a call to `{pending[0]}` is pending."
                 warnings.warn(message, stacklevel=3)
         finally:
-            self._batch.close(timeout)
+            self._batch.terminate() if terminate else self._batch.close_after(timeout)
 
     def _ids_in(self, mask: Any) -> list[int]:
         if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:

@@ -148,9 +148,28 @@ def test_four_fields_that_are_not_gyms_ask_for_api(form):
 
 
 @pytest.mark.parametrize("result", [TimeStep(1, 0.5, 1.0, {}), (1, 0.5, 1.0, np.zeros(2))])
-def test_a_time_step_is_refused_as_a_gym_step(result):
-    batch = SyncBatch([OldGym], api="gym")
+def test_a_time_step_is_refused_as_a_gym_step_unless_that_api_is_asked_for(result):
+    believed = SyncBatch([OldGym], api="gym")
+    believed.reset()
+    believed.set("step", lambda _: result)
+    assert believed.step([0]).rewards == 0.5
+    batch = SyncBatch([OldGym])
     batch.reset()
     batch.set("step", lambda _: result)
     with pytest.raises(TypeError, match="not Gym's four values.*Pass api="):
         batch.step([0])
+
+
+@pytest.mark.parametrize("obs", [(0, None, None, 0), (np.ones(1), None, None, np.ones(1))])
+@pytest.mark.parametrize("done", [0, 0.0, np.float32(0)])
+def test_a_gym_env_may_observe_none_and_say_done_by_a_number(obs, done):
+    class Odd:
+        def reset(self):
+            return obs
+
+        def step(self, action):
+            return obs, 1.0, done + action, {}
+
+    batch = SyncBatch([Odd] * 2)
+    assert batch.reset().obs[1] == (None, None)
+    assert batch.step([0, 1]).dones.tolist() == [False, True]

@@ -92,7 +92,12 @@ def test_options_become_keywords_where_reset_has_no_such_parameter(make_batch):
         def reset(self, **kwargs):
             return self.env.reset(**kwargs)
 
-    batch = make_batch([Named, Open, lambda: Passing(Named())])
-    assert batch.reset(seed=0, options={"level": 3}).obs.tolist() == [3, 3, 3]
+    class Both(Named):
+        def reset(self, seed=None, level=0, **kwargs):
+            return min(level, kwargs["options"]["level"]), {}
+
+    batch = make_batch([Named, Open, lambda: Passing(Named()), Both, lambda: Passing(Both())])
+    assert batch.reset(seed=0, options={"level": 3}).obs.tolist() == [3] * 5
+    assert batch[3].reset(options={"level": 4, "depth": 1}).obs == 4
     with pytest.raises(TypeError, match="'depth'"):
         batch[0].reset(options={"depth": 3})

@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+import signal
+import sys
 from functools import partial
 
 import numpy as np
 import pytest
 
-from remoteobj import SyncBatch
+from remoteobj import RemoteError, SyncBatch
 from tests.support.compare import assert_same
 from tests.support.envs import EPISODE, TIME, OldGym, echoes
 from tests.support.objects import raise_
@@ -100,3 +102,41 @@ def test_other_errors_are_still_raised():
     assert batch.step([0]).infos["TimeLimit.truncated"] == [True]
     with pytest.raises(ValueError, match="on_error must be"):
         SyncBatch([Fragile], on_error="ignore")
+
+
+@pytest.mark.parametrize("code", ["raise SystemExit(3)", "sys.exit()", "raise KeyboardInterrupt"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_code_that_exits_ends_only_its_episode(make_batch, code, is_async):
+    class Runs(OldGym):
+        def step(self, code):
+            exec(code, {"sys": sys})
+            return super().step(0)
+
+    class Awaits(Runs):
+        async def step(self, code):
+            return super().step(code)
+
+    batch = make_batch([Awaits if is_async else Runs] * 2, on_error="truncate")
+    batch.reset()
+    step = batch.step([code, "pass"])
+    assert step.truncated.tolist() == [True, False] and type(step.errors[0]) is RemoteError
+    assert batch.step(["pass", code]).truncated.all()
+
+
+@pytest.mark.parametrize(
+    ("handler", "error"),
+    [
+        (signal.default_int_handler, KeyboardInterrupt),
+        (lambda number, frame: raise_(KeyboardInterrupt), KeyboardInterrupt),
+        (lambda *_: sys.exit(), RemoteError),
+    ],
+)
+def test_a_real_signal_is_not_taken_for_the_envs_error(handler, error):
+    batch = SyncBatch(echoes(9), on_error="truncate")
+    batch.reset()
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(error):
+            batch.step([lambda: signal.raise_signal(signal.SIGINT)])
+    finally:
+        signal.signal(signal.SIGINT, previous)

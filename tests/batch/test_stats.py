@@ -84,3 +84,11 @@ def test_memory_counts_descendants_after_one_search(closing, monkeypatch):
         memory = batch.stats().memory
     batch[1].apply(lambda env: env.child.communicate(b"\n"))
     assert len(searches) == 1 and memory[1] > memory[0] + 9e7
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("workers", [None, 2])
+def test_memory_adds_up_to_what_the_workers_use(closing, workers):
+    stats = closing(AsyncBatch(echoes(*[9] * 8), workers=workers)).stats()
+    sizes = [psutil.Process(pid).memory_full_info() for pid in set(stats.pids.tolist())]
+    assert sum(size.uss for size in sizes) < stats.memory.sum() < 0.9 * sum(s.rss for s in sizes)

@@ -1,12 +1,19 @@
 """Ways in which code could tell the Gymnasium drop-in from its original."""
 
+import time
+import warnings
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import TimeLimit
 
+from remoteobj import ProcessBackend
 from remoteobj.compat.gymnasium import AsyncVectorEnv, ChildEnv
 from tests.support.compare import assert_same
-from tests.support.envs import cartpole
+from tests.support.envs import Echo, cartpole
+from tests.support.objects import hang, hang_ignoring_signals
 
 
 class Shadowing(gymnasium.Wrapper):
@@ -80,3 +87,69 @@ def test_closing_with_a_call_pending_warns_and_no_concurrency_is_refused():
     for bad in 0, 1.5:
         with pytest.raises(ValueError, match="max_concurrency"):
             AsyncVectorEnv([cartpole], max_concurrency=bad)
+
+
+class OnlySeedMethod(HalfPorted):
+    def seed(self, seed):
+        self.np_random = np.random.default_rng(seed)
+
+    def reset(self, **kwargs):
+        return super().reset()
+
+
+class BrokenSeedMethod(HalfPorted):
+    def seed(self, seed):
+        return self.env.seed(seed)
+
+
+@pytest.mark.parametrize("env", [OnlySeedMethod, HalfPorted, BrokenSeedMethod])
+@pytest.mark.parametrize("wrap", [lambda env: env, partial(TimeLimit, max_episode_steps=9)])
+def test_a_seeded_reset_repeats_whichever_way_the_env_takes_it(closing, env, wrap):
+    backend = ProcessBackend(start="fork")
+    for envs in (
+        AsyncVectorEnv([lambda: wrap(env())], backend=backend),
+        ChildEnv(env, backend=backend),
+    ):
+        assert closing(envs).reset(seed=1) == envs.reset(seed=1) != envs.reset(seed=2)
+
+
+class Video(Echo):
+    def close(self):
+        time.sleep(0.3)
+        super().close()
+
+
+@pytest.mark.parametrize("pending", [None, hang])
+def test_the_timeout_of_close_is_for_a_pending_call(tmp_path, monkeypatch, pending):
+    monkeypatch.setattr("remoteobj._workers.remote._FINISH_SECONDS", 1000)
+    envs = AsyncVectorEnv([partial(Video, log=tmp_path / "log")])
+    envs.reset()
+    if pending:
+        envs.step_async([pending])
+    with warnings.catch_warnings(action="ignore"):
+        envs.close(timeout=0)
+    assert (tmp_path / "log").read_text() == "closed\n"
+
+
+def test_a_pending_call_gets_the_timeout_of_close(tmp_path, monkeypatch):
+    monkeypatch.setattr("remoteobj._workers.remote._FINISH_SECONDS", 0)
+    envs = AsyncVectorEnv([Echo])
+    envs.reset()
+    envs.step_async([lambda: time.sleep(0.3) or (tmp_path / "stepped").touch()])
+    with pytest.warns(UserWarning, match="pending"):
+        envs.close(timeout=30)
+    assert (tmp_path / "stepped").exists()
+
+
+@pytest.mark.parametrize("action", [0, hang_ignoring_signals])
+def test_terminate_waits_for_nothing(monkeypatch, caplog, action):
+    class NeverCloses(Echo):
+        close = hang
+
+    monkeypatch.setattr("remoteobj._workers.remote._FINISH_SECONDS", 1000)
+    envs = AsyncVectorEnv([NeverCloses] * 2)
+    envs.reset()
+    envs.step_async([action] * 2)
+    with pytest.warns(UserWarning, match="pending"):
+        envs.close(terminate=True)
+    assert envs.closed and not caplog.records

@@ -71,3 +71,45 @@ def test_torchs_idle_threads_are_released_if_cores_are_short(tmp_path, cores, ar
             print(eventually(lambda: len(os.listdir("/proc/self/task")) < busy, 2))
     """
     assert run_script(tmp_path, source) == f"{are_released}\n"
+
+
+@pytest.mark.parametrize("first_import", ["import torch", ""])
+def test_with_isolate_rng_torchs_stream_is_each_envs_own(tmp_path, first_import):
+    source = f"""
+        import sys, remoteobj
+        {first_import}
+        class Noisy:
+            def reset(self, seed=None):
+                return 0, {{}}
+            def step(self, draws):
+                import torch
+                return 0, float(torch.rand(draws)[0]), False, False, {{}}
+        def play(kind, **options):
+            with kind([Noisy] * 3, isolate_rng=True, **options) as batch:
+                batch.reset(seed=[7, 7, 8])
+                assert {bool(first_import)} or runs or "torch" not in sys.modules
+                runs.append([batch.step([2] * 3).rewards.tolist() for _ in range(2)])
+        runs = []
+        play(remoteobj.SyncBatch)
+        state = sys.modules["torch"].get_rng_state()
+        play(remoteobj.SyncBatch)
+        play(remoteobj.AsyncBatch, workers=1, use_caller=True)
+        (a, b, c), (d, e, _) = runs[0]
+        print(runs[0] == runs[1] == runs[2], c != a == b != d == e)
+        print((sys.modules["torch"].get_rng_state() == state).all().item())
+    """
+    assert run_script(tmp_path, source) == "True True\nTrue\n"
+
+
+def test_a_rank_of_torchs_spawn(tmp_path):
+    source = """
+        import torch.multiprocessing, remoteobj
+        class Counter:
+            def double(self, rank): return 2 * rank
+        def train(rank):
+            with remoteobj.ChildProxy(Counter) as proxy:
+                print(proxy.obj.double(rank + 1))
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train)
+    """
+    assert run_script(tmp_path, source) == "2\n"

@@ -268,3 +268,35 @@ def test_an_exception_that_is_falsy_is_still_raised(make_batch):
 
     with pytest.raises(Empty):
         make_batch(echoes(9)).apply(lambda _: raise_(Empty()))
+
+
+class Slotted(Exception):
+    __slots__ = "lock", "square"
+
+
+def raise_with_fields(_, kind):
+    if kind is AttributeError:
+        return Thing().missing
+    error = kind("bad move")
+    if kind is Slotted:
+        error.square, error.lock = "e4", threading.Lock()
+    elif kind is SyntaxError:
+        error.lineno, error.offset, error.text = 3, 2, "e5"
+    else:
+        error.errno = 28
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (Slotted, {"square": "e4"}),
+        (SyntaxError, {"lineno": 3, "offset": 2, "text": "e5", "msg": "bad move"}),
+        (OSError, {"errno": 28}),
+        (AttributeError, {"name": "missing"}),
+    ],
+)
+def test_fields_outside_an_exceptions_dict_arrive(make_proxy, kind, fields):
+    with pytest.raises(kind) as caught:
+        make_proxy(list).apply_sync(raise_with_fields, kind)
+    assert {name: getattr(caught.value, name) for name in fields} == fields

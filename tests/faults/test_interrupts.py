@@ -114,6 +114,7 @@ class TestAtEveryPoint:
                 "snapshot": lambda: batch.snapshot().close(),
                 "restore": lambda: batch.restore(snapshot),
             }[name]
+            batch.get("id")  # By then, a worker has reaped the process between it and its copy.
             processes = len(descendants())
             for point in interrupted_everywhere(work, stride=STRIDE):
                 with suppress(WorkerDied) if name == "restart" else nullcontext():

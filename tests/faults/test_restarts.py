@@ -2,10 +2,12 @@
 
 import os
 import tracemalloc
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from remoteobj import WorkerDied
+from remoteobj import CallTimeout, ChildProxy, ProxyPool, WorkerDied
 from tests.support.compare import assert_same
 from tests.support.envs import ACTION, EPISODE, TIME, Echo, OldGym, echoes
 from tests.support.objects import SIGKILL, hang, kill_self, segfault
@@ -208,3 +210,58 @@ def test_four_value_apis_learn_of_the_truncation_from_the_info(make):
         batch.apply(kill_self)
     _, _, dones, infos = batch.step([0])
     assert dones[0] and infos == {"TimeLimit.truncated": [True]}
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("mode", [False, "same_step"])
+def test_crashes_tell_a_hang_from_a_crash(make_async, mode):
+    batch = make_async(echoes(9, 9, 9), mode, workers=None, timeout=2, on_crash="restart")
+    batch.reset()
+    assert batch.step([0] * 3).crashes == (None,) * 3
+    step = batch.step([hang, 0, kill_self])
+    for crashes in step.crashes, batch.last.crashes:
+        assert list(map(type, crashes)) == [CallTimeout, type(None), WorkerDied]
+        assert crashes[2].ids == [2]
+    later = batch.step([0] * 3)
+    assert [each is not None for each in later.crashes] == later.crashed.tolist()
+
+
+def test_crashes_has_a_loss_in_another_command_and_a_neighbours(make_async):
+    batch = make_async(echoes(9, 9), workers=1, on_crash="restart")
+    batch.reset()
+    with pytest.raises(WorkerDied):
+        batch[0].apply(kill_self)
+    batch.send([0, 0])
+    assert ["kill_self" in str(each) for each in batch.recv().crashes] == [True, True]
+
+
+def test_with_no_limit_any_number_of_restarts_may_follow_each_other(make_async):
+    batch = make_async(echoes(9), "same_step", on_crash="restart", max_restarts=None)
+    batch.reset()
+    assert all(batch.step([kill_self]).crashed for _ in range(8))
+    assert batch.stats().restarts == 8 and not batch.step([0]).crashed
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("kind", [ChildProxy, partial(ProxyPool, size=1)])
+def test_proxies_and_pools_take_no_limit_too(kind):
+    with kind(
+        lambda: SimpleNamespace(crash=kill_self, echo=abs), on_crash="restart", max_restarts=None
+    ) as proxy:
+        for _ in range(7):
+            with pytest.raises(WorkerDied, match="next command gets a new worker"):
+                proxy.call("crash").result()
+        assert proxy.call("echo", 1).result() == 1
+
+
+def test_with_no_limit_a_factory_that_always_fails_is_no_hang(make_async, tmp_path):
+    def build():
+        return kill_self() if (tmp_path / "broken").exists() else Echo()
+
+    batch = make_async([build], "same_step", on_crash="restart", max_restarts=None)
+    batch.reset()
+    (tmp_path / "broken").touch()
+    with pytest.raises(WorkerDied, match="Gave up on this step"):
+        batch.step([kill_self])
+    (tmp_path / "broken").unlink()
+    assert batch.step([0]).crashed and not batch.step([0]).crashed

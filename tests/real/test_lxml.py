@@ -1,6 +1,9 @@
 """A native library, none of whose objects can be pickled."""
 
+import pytest
 from lxml import etree
+
+from remoteobj import ChildProxy
 
 PAGE = "<shelf><book year='1815'>Emma</book><book year='1901'>Kim</book></shelf>"
 
@@ -16,3 +19,9 @@ def test_a_tree_is_read_and_changed_where_it_is(make_proxy):
     with proxy.ref_sync("find", "book") as first:
         proxy.call_sync("remove", first)
     assert len(shelf) == 1 and shelf[0].getparent().tag == "shelf"
+
+
+def test_a_syntax_error_keeps_its_position():
+    with ChildProxy(list) as proxy, pytest.raises(etree.XMLSyntaxError) as caught:
+        proxy.apply_sync(lambda _: etree.fromstring("<a>\n<b></a>"))
+    assert caught.value.lineno == caught.value.position[0] == 2

@@ -4,7 +4,7 @@ import numpy as np
 
 STEP_FIELDS = (
     *("obs", "rewards", "terminated", "truncated", "dones", "infos", "ids", "replayed"),
-    *("was_reset", "crashed", "env_infos", "final_obs", "final_infos", "agent_mask"),
+    *("was_reset", "crashed", "crashes", "env_infos", "final_obs", "final_infos", "agent_mask"),
 )
 
 

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from remoteobj import AsyncBatch, ChildProxy, ProcessBackend
-from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.support import objects
 from tests.support.envs import Echo
 from tests.support.objects import Thing, hang
@@ -89,10 +88,9 @@ def test_a_slow_close_gets_its_time(backend, tmp_path, little_grace, is_busy):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
-@pytest.mark.parametrize("kind", [AsyncBatch, AsyncVectorEnv])
-def test_a_close_past_its_timeout_is_killed(kind, tmp_path, caplog):
+def test_a_close_past_its_timeout_is_killed(tmp_path, caplog):
     env_fns = [lambda s=seconds: SlowToClose(s, tmp_path / "log") for seconds in (0, 1000)]
-    kind(env_fns, backend=ProcessBackend(start="fork")).close(timeout=2)
+    AsyncBatch(env_fns, backend=ProcessBackend(start="fork")).close(timeout=2)
     assert (tmp_path / "log").read_text() == "closed\n"
     assert [record.message for record in caplog.records] == [
         "env 1 did not close in time and was killed"

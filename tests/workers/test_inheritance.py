@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import random
 import sys
+from types import ModuleType
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ LEFT_BY_IMPORT = {
         "ours.recv(1) == b'x'",
     ),
     "a database": (
-        "DB = sqlite3.connect(''); DB.execute('create table t (a)')",
+        "DB = sqlite3.connect('db'); DB.execute('create temp table t (a)')",
         "DB.execute('insert into t values (1)').lastrowid == 1",
     ),
     "shared memory": ("MAP = mmap.mmap(-1, 1)", "MAP[0] == 0 and MAP.write(b'x')"),
@@ -78,11 +80,54 @@ def test_each_worker_is_as_if_it_had_imported_for_itself(run, name):
         f"def check(_): return bool({check})"
     )
     script = """
-        import left
+        import left, logging
+        logging.basicConfig(level="INFO")
         with AsyncBatch([lambda: left and Base()] * 2) as batch:
             say([batch.envs[env].apply_sync(left.check) for env in range(2)])
     """
-    assert run(script, left=module).said == [True, True]
+    result = run(script, left=module)
+    (line,) = result.errors.splitlines()
+    assert result.said == [True, True] and line.startswith("INFO") and "importing left " in line
+
+
+@pytest.mark.parametrize("folder", ["lib/site-packages", "target"])
+@pytest.mark.parametrize("way", ["PYTHONPATH", ".pth"])
+def test_packages_are_shared_wherever_they_are_installed(run, tmp_path, monkeypatch, folder, way):
+    (package := tmp_path / folder / "library").mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        "import random; RNG = random.Random(); print('x', end='', file=open('imports', 'a'))"
+    )
+    if folder == "target":
+        (metadata := package.with_name("library-1.dist-info")).mkdir()
+        (metadata / "RECORD").write_text("library/__init__.py,,\n")
+    (tmp_path / "more.pth").write_text(str(package.parent))
+    if way == "PYTHONPATH":
+        monkeypatch.setenv("PYTHONPATH", str(package.parent), os.pathsep)
+    script = f"""
+        if {way == ".pth"}: __import__("site").addsitedir(".")
+        import library
+        rewards(lambda: library and Base())
+    """
+    assert run(script).errors == "" and (tmp_path / "imports").read_text() == "xx"
+
+
+def test_many_modules_that_are_not_shared_are_a_warning(run, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "busy.py").write_text("import gymnasium, signal; signal.signal(15, print)")
+    monkeypatch.setenv("PYTHONPATH", str(folder), os.pathsep)
+    errors = run("import busy; rewards(lambda: busy and Base())").errors
+    assert errors.count("because importing busy leaves a signal handler") == 1
+
+
+@pytest.mark.parametrize("stand_in", [None, MagicMock(), ModuleType("stub")], ids=type)
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_libraries_that_are_blocked_or_mocked(monkeypatch, stand_in, start):
+    for name in "torch", "gym", "gym.envs.registration":
+        monkeypatch.setitem(sys.modules, name, stand_in)
+    backend = ProcessBackend(start=start)
+    with AsyncBatch([lambda: Echo(0, 99)] * 2, backend=backend, isolate_rng=True) as batch:
+        batch.reset(seed=0)
+        assert [batch.step([0, 0]).rewards[0] for _ in range(20)][-1] == 20
 
 
 def test_imports_that_leave_nothing_are_shared(run, tmp_path):

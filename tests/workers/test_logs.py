@@ -1,11 +1,14 @@
 """Nothing that a worker logs, warns of or dies of is out of sight."""
 
+import enum
 import logging
+import re
 import threading
 import time
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch, CallTimeout, ChildProxy, WorkerDied
@@ -199,3 +202,76 @@ def test_an_envs_own_settings_for_warnings_and_logs_hold(run, start):
     """
     result = run(script, game=module)
     assert (result.said, result.errors) == ([1, 1], "")
+
+
+@pytest.mark.parametrize("action", ["default", "ignore", "once"])
+@pytest.mark.parametrize("stacklevel", [1, 2])
+def test_a_warning_that_would_not_show_is_not_sent(make_async, monkeypatch, action, stacklevel):
+    class Warns(Echo):
+        def step(self, move):
+            text = f"step {self.time}" if action == "ignore" else f"again {id(self)}"
+            warnings.warn(text, Outdated, stacklevel=stacklevel)
+            return super().step(move)
+
+    batch, sent = make_async([partial(Warns, 0, 99)] * 2), []
+    batch.reset()
+    with warnings.catch_warnings(record=True, action=action, category=Outdated) as caught:
+        for _ in range(30):
+            batch.step([0, 0])
+        assert len(caught) == (0 if action == "ignore" else 2)
+        monkeypatch.setattr("remoteobj._workers.remote.replay", lambda *notice: sent.append(notice))
+        batch.step([0, 0])
+        assert not sent
+        warnings.simplefilter("always")
+        batch.step([0, 0])
+        assert len(sent) == 2
+
+
+def test_a_repeat_shows_again_in_each_catch_warnings(backend):
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        for _ in range(2):
+            with warnings.catch_warnings(record=True, action="default") as caught:
+                proxy.apply_sync(complain), proxy.apply_sync(complain)
+            assert len(caught) == 1
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_a_warning_about_its_caller_shows_at_the_users_line(run, start):
+    module = """
+        import warnings
+        class Library:
+            def old(self): warnings.warn("use new", DeprecationWarning, stacklevel=2)
+            async def slow(self): warnings.warn("use new", DeprecationWarning, stacklevel=2)
+            reset = step = old
+    """
+    script = f"""
+        import asyncio, library
+        backend = ProcessBackend(start={start!r})
+        async def main():
+            await proxy.call("slow")  # 4
+            await batch.acall("old")  # 5
+        with ChildProxy(library.Library, backend=backend) as proxy:
+            proxy.call_sync("old")  # 1
+            proxy.obj.old()  # 2
+            future = proxy.call("old")  # 3
+            future.result()
+            with AsyncBatch([library.Library], backend=backend) as batch:
+                asyncio.run(main())
+                batch.call("old")  # 6
+    """
+    assert re.findall(r"# (\d)", run(script, library=module).errors) == list("123456")
+
+
+def test_levels_that_are_enums_or_have_added_names(make_async, caplog, monkeypatch):
+    level = enum.IntEnum("Level", {"NOTICE": 25}).NOTICE
+    for name in "_levelToName", "_nameToLevel":
+        monkeypatch.setattr(logging, name, dict(getattr(logging, name)))
+    logging.addLevelName(level, "NOTICE")
+    batch = make_async(echoes(9))
+    batch.reset()
+    with caplog.at_level(level, "game"):
+        batch.step(np.zeros(1, int))
+        batch.apply(lambda _: log.log(level, "by an enum"))
+        batch.apply(lambda _: log.log(logging.getLevelName("NOTICE"), "by name"))
+    records = [record for record in caplog.records if record.name == log.name]
+    assert [(each.levelno, each.levelname) for each in records] == [(25, "NOTICE")] * 2

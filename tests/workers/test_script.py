@@ -1,5 +1,7 @@
 """A worker has one namespace for the user's script."""
 
+import sys
+
 import pytest
 
 STARTS = pytest.mark.parametrize("start", ["fresh", "fork"])
@@ -180,3 +182,89 @@ def test_finding_a_class_by_name_rolls_no_global_back(run):
             say(proxy.apply_sync(load, pickle.dumps(Rival())))
     """
     assert run(script).said == [2, 2]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_a_caller_that_multiprocessing_has_started(run, tmp_path, method, start):
+    script = f"""
+        import dataclasses, multiprocessing, typing
+        with open("runs", "a") as file: file.write("x")
+        PRICE, T = 0, typing.TypeVar("T")
+
+        @dataclasses.dataclass
+        class Box(typing.Generic[T]):
+            item: T
+
+        class Env(Base):
+            def pay(self): return PRICE
+            def box(self): return Box(PRICE)
+
+        def raise_price(_):
+            global PRICE
+            PRICE += 1
+
+        def nested(_):
+            with ChildProxy(Env) as inner:
+                return inner.apply_sync(raise_price) or inner.call_sync("box")
+
+        gymnasium.register("Own-v0", f"{{__name__}}:Env")
+
+        def rank():
+            global PRICE
+            PRICE, backend = 5, ProcessBackend(start={start!r})
+            with ChildProxy(Env, backend=backend) as proxy:
+                proxy.apply_sync(raise_price)
+                boxes = proxy.call_sync("box"), proxy.apply_sync(nested)
+            made = rewards(lambda: gymnasium.make("Own-v0"), backend=backend)
+            say([boxes == (Box(6), Box(7)), *made])
+
+        if __name__ == "__main__":
+            process = multiprocessing.get_context({method!r}).Process(target=rank)
+            process.start(), process.join()
+            assert process.exitcode == 0
+    """
+    assert run(script).said == [True, 5, 5]
+    assert len((tmp_path / "runs").read_text()) <= 3  # Never in a worker.
+
+
+def test_the_scripts_names_for_types(run):
+    aliases = """
+        from typing_extensions import TypeAliasType
+        Score = TypeAliasType("Score", float)
+        Tree = TypeAliasType("Tree", list)
+        Late = Pair = int
+    """
+    if sys.version_info >= (3, 12):
+        aliases = """
+        type Score = float
+        type Tree = list[Tree | Score]
+        type Late = OnlyForCheckers
+        type Pair[T, **Q] = tuple[T, T]
+        def generic[T, *Ts, **Q](value: T, call: typing.Callable[Q, T], *more: *Ts): pass
+        Base.generic = generic
+        """
+    script = f"""
+        import typing
+        {aliases}
+        Level, P = typing.NewType("Level", int), typing.ParamSpec("P")
+        class Env(Base):
+            tree: Tree
+            def pay(self, late: Late = 0, call: typing.Callable[P, Pair] = len) -> Score:
+                return Score.__value__(Level(3)) + len(Tree.__name__)
+        say(rewards(Env))
+    """
+    assert run(script).said == [7, 7]
+
+
+def test_a_packages_own_object_that_cannot_be_copied_is_the_workers_own(run, tmp_path):
+    script = """
+        from loguru import logger
+        def log_to_file(): logger.add("log", format="{message}")
+        class Env(Base):
+            def pay(self): return logger.info("paid") or 1.0
+        log_to_file()
+        rewards(Env, backend=ProcessBackend(initializer=log_to_file))
+    """
+    run(script)
+    assert (tmp_path / "log").read_text() == "paid\n" * 2

@@ -1,12 +1,15 @@
 """Whatever happens around the caller, results are unharmed and nothing is left."""
 
+import re
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
-from tests.support.processes import descendants, eventually, finish, is_gone, start_script
+from tests.support.processes import ROOT, descendants, eventually, finish, is_gone, start_script
 
 
 @pytest.mark.parametrize("start", ["fresh", "fork"])
@@ -137,3 +140,22 @@ def test_a_suspension_does_not_count_against_the_timeout(tmp_path, is_waiting, r
     for process in job if resumed_first == "caller" else reversed(job):
         process.resume()
     assert finish(script)[0] == "done CallTimeout\n"
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_the_manuals_recipe_for_coverage(tmp_path, start):
+    (recipe,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/workers.md").read_text())
+    (tmp_path / "pyproject.toml").write_text(recipe + 'source = ["."]')
+    (tmp_path / "game.py").write_text(
+        "class Game:\n def reset(self):\n  return 0\n def step(self, _):\n  return 0, 0, 0, {}"
+    )
+    (tmp_path / "play.py").write_text(
+        "import game, remoteobj\n"
+        f"backend = remoteobj.ProcessBackend(start={start!r})\n"
+        "def look(env):\n return 1\n"
+        "with remoteobj.AsyncBatch([game.Game] * 2, backend=backend) as batch:\n"
+        " batch.reset(), batch.step([0, 0]), batch.apply(look)"
+    )
+    for command in "run play.py", "combine", "report --fail-under 100":
+        done = subprocess.run([sys.executable, "-m", "coverage", *command.split()], cwd=tmp_path)
+        assert done.returncode == 0

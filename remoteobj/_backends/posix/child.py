@@ -13,13 +13,13 @@ from io import FileIO
 from typing import Any
 
 from remoteobj._backends import serving
-from remoteobj._backends.imports import after_import
 from remoteobj._backends.posix import control, orphans
 from remoteobj._backends.posix.forking import Copied, Copier
 from remoteobj._host.host import CLOSING_ID, Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
+from remoteobj._wire.modules import after_import
 from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, FdPoller
 from remoteobj._wire.serialize import dumps
 from remoteobj._wire.shm import SharedFile

@@ -140,6 +140,7 @@ class ProcessLauncher(CopyingLauncher):
     def _fork_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
         global _inherited_factories
         caller, initializer = os.getpid(), self._options.initializer
+        script.find_if_spawned()
         classes = [value for value in script.namespace().values() if isinstance(value, type)]
         script.has_workers = True
         fingerprints = introduce([initializer, *self._factories, *classes])

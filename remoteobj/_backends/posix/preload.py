@@ -18,8 +18,9 @@ from importlib.machinery import SourceFileLoader
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from remoteobj._backends.imports import after_import, file_of, is_users
+from remoteobj._backends.imports import is_users
 from remoteobj._backends.posix import orphans, resources
+from remoteobj._wire.modules import after_import, file_of
 
 _CHECK_SECONDS = 0.25
 _OWN_STATE = {"Random", "Generator", "RandomState", "TemporaryDirectory", "UUID"}
@@ -33,13 +34,19 @@ class _ProcessState(NamedTuple):
     children: list[int]
 
 
-def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[str] | None:
-    """Return `None` if this process may be forked now; or else the installed packages it loaded.
+class Unshareable(NamedTuple):
+    reason: str
+    packages: list[str]  # The installed ones that were loaded.
+    users_modules: int
+    all_modules: int
 
-    Imports that fail are the workers' to report.
-    """
+
+def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> Unshareable | None:
+    """Return `None` if this process may be forked now. Workers report the imports that fail."""
     before, known = _process_state(), set(sys.modules)
-    done, has_exit_hook, register = threading.Event(), False, atexit.register
+    done, register = threading.Event(), atexit.register
+    reasons: list[str] = []
+    first_left_by: dict[str, str] = {}
 
     def exit_if_unwanted() -> None:
         while not done.wait(_CHECK_SECONDS):
@@ -47,8 +54,9 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[st
                 os.killpg(0, signal.SIGKILL)
 
     def note_exit_hook(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_exit_hook  # A library's own are inherited, and run in each worker.
-        has_exit_hook |= is_users(sys._getframe(1).f_code.co_filename)
+        # A library's own are inherited, and run in each worker.
+        if is_users((frame := sys._getframe(1)).f_code.co_filename):
+            reasons.append(f"importing {frame.f_globals.get('__name__')} registers an exit hook")
         return register(*args, **kwargs)
 
     streams: dict[str, object] = {"random": random.getstate()}
@@ -56,28 +64,48 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> list[st
     watchdog = threading.Thread(target=exit_if_unwanted, daemon=True)
     watchdog.start()
     atexit.register = note_exit_hook
-    for name in names:
+    for name in (name for name in names if name not in sys.modules):
         with suppress(BaseException):
             importlib.import_module(name)
+        first_left_by = dict.fromkeys(_left_since(before, watchdog), name) | first_left_by
     atexit.register = register
     done.set()
     watchdog.join()
 
+    for thing in _left_since(before, watchdog):
+        reasons.append(f"importing {first_left_by.get(thing, ', '.join(names))} leaves {thing}")
     new = {name: module for name, module in list(sys.modules.items()) if name not in known}
-    own = [module for module in new.values() if is_users(file_of(module))]
-    after = _process_state()
+    own = {name: module for name, module in new.items() if is_users(file_of(module))}
     has_drawn = streams["random"] != random.getstate() or streams.get("numpy") != _numpy_state()
-    has_own_state = has_exit_hook or any(
-        _has_own_state(module) or (has_drawn and _names_random(module)) for module in own
-    )
-    if after == before and not has_own_state and not resources.other_threads(watchdog):
+    for name, module in own.items():
+        if kept := _own_state(module):
+            reasons.append(f"importing {name} makes {kept}")
+        elif has_drawn and _names_random(module):
+            reasons.append(f"importing {name} draws a random number")
+    if not reasons:
         return None
-    for file in after.open_files - before.open_files:
+    for file in resources.open_files() - before.open_files:
         os.set_inheritable(file.fd, False)
     signal.setitimer(signal.ITIMER_REAL, 0)
     orphans.end(of_worker=None, spare=())
-    files = {name: file_of(module) for name, module in new.items() if "." not in name}
-    return [name for name, file in files.items() if file.endswith(".py") and not is_users(file)]
+    tops = {name: file_of(module) for name, module in new.items() if "." not in name}
+    packages = [name for name, file in tops.items() if file.endswith(".py") and name not in own]
+    return Unshareable(reasons[0], packages, len(own), len(new))
+
+
+def _left_since(before: _ProcessState, watchdog: threading.Thread) -> list[str]:
+    """What forks would share or lose."""
+    now = _process_state()
+    files = ", ".join(sorted(file.name for file in now.open_files ^ before.open_files))
+    found = {
+        f"a file or socket open ({files})": files,
+        "shared memory": now.shared_maps != before.shared_maps,
+        "a signal handler": now.signal_handlers != before.signal_handlers,
+        "a timer": now.has_timer != before.has_timer,
+        "a child process": now.children != before.children,
+        "a thread": resources.other_threads(watchdog),
+    }
+    return [thing for thing, is_left in found.items() if is_left]
 
 
 def _process_state() -> _ProcessState:
@@ -100,17 +128,19 @@ def _names_random(module: Any) -> bool:
     return True
 
 
-def _has_own_state(module: object) -> bool:
-    """Whether a module keeps something that each process is meant to have its own of."""
+def _own_state(module: object) -> str:
+    """What a module keeps that each process is meant to have its own of, if anything."""
     pid, values = os.getpid(), list(vars(module).values())
     for value in values.copy():
         if type(value) is FunctionType:
             values += value.__defaults__ or ()
         elif issubclass(type(value), type) and is_users(file_of(sys.modules.get(value.__module__))):
             values += vars(value).values()
-    return any(
-        type(value).__name__ in _OWN_STATE
-        or (type(value) is int and value == pid)
-        or (type(value) is str and len(value) < 256 and str(pid) in value)
-        for value in values
-    )
+    for value in values:
+        if type(value).__name__ in _OWN_STATE:
+            return f"a {type(value).__name__} that it keeps"
+        if (type(value) is int and value == pid) or (
+            type(value) is str and len(value) < 256 and str(pid) in value
+        ):
+            return "a note of its pid"
+    return ""

@@ -53,8 +53,9 @@ def shared_maps() -> set[str]:
 
 def other_threads(ignored: threading.Thread | None = None) -> list[str]:
     """The names of the threads that a fork would lose, with their locks held."""
-    if threading.active_count() > 1:
-        return [each.name for each in threading.enumerate() if each is not threading.main_thread()]
+    ours = threading.main_thread(), ignored
+    if names := [each.name for each in threading.enumerate() if each not in ours]:
+        return names
 
     def native() -> set[str]:
         known = os.getpid(), ignored and ignored.native_id

@@ -19,7 +19,7 @@ from io import FileIO
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
-from remoteobj._backends import serving
+from remoteobj._backends import imports, serving
 from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.posix import child, control, orphans
 from remoteobj._wire.shm import SharedFile
@@ -28,8 +28,9 @@ from remoteobj._wire.system import fill_standard_fds, on_linux
 _ORPHAN_SECONDS = 1.5  # How long the workers of a dead caller get to close their objects.
 
 
-def main(caller: int, orders: int, info: Any, modules: list[str], is_retry: bool = False) -> None:
+def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any) -> None:
     """Returns only in a worker, whose interpreter then exits in the usual way."""
+    imports.unshared += (imports.Unshared(*each) for each in unshared)
     group = control.GroupInfo(*info)
     supervisor = Supervisor(caller, orders, group)
     can_fork = on_linux()  # macOS's system libraries do not survive a fork.
@@ -37,9 +38,11 @@ def main(caller: int, orders: int, info: Any, modules: list[str], is_retry: bool
         from remoteobj._backends.posix.preload import import_for_all
 
         again, environ = control.Program(__name__, [], sys.path), dict(os.environ)
-        if (packages := import_for_all(modules, supervisor.is_unwanted)) is not None:
+        if failure := import_for_all(modules, supervisor.is_unwanted):
             # The fault is mostly with the user's own modules, and the time with the others.
-            again.arguments = [caller, orders, info, [] if is_retry else packages, True]
+            retries = [] if unshared else failure.packages
+            count = failure.users_modules if retries else failure.all_modules
+            again.arguments = [caller, orders, info, retries, *unshared, (failure.reason, count)]
             weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # Temporary folders go.
             command, fd = again.command()
             for each in fd, orders, *group.fds():

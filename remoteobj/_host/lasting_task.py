@@ -1,0 +1,89 @@
+"""The one task in which all of an object's coroutines run, in turn.
+
+What a command enters, such as an anyio scope, may only be left by the task that entered it.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Job:
+    """One coroutine, and its outcome."""
+
+    coroutine: Coroutine[Any, Any, Any]
+    value: Any = None
+    error: BaseException | None = None
+    is_running: bool = False
+    is_cancelled: bool = False
+
+
+class LastingTask:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, context: Context, on_end: Callable[[Job], None]
+    ) -> None:
+        self.job: Job | None = None
+        self._loop, self._on_end, self._is_closed = loop, on_end, False
+        self._next_job: asyncio.Future[None] = loop.create_future()
+        self.task = loop.create_task(self._serve(), context=context)
+        self.task.add_done_callback(lambda _: self._end_job())
+        # A fork of the caller drops it, as does a worker whose copies go on.
+        self.task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+    def start(self, job: Job) -> None:
+        self.job = job
+        asyncio._register_task(self.task)
+        if not self._next_job.done():
+            self._next_job.set_result(None)
+
+    def cancel(self) -> None:
+        """Only its present job."""
+        if (job := self.job) and not job.is_cancelled:
+            job.is_cancelled = True
+            if job.is_running:
+                self.task.cancel()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.task.cancel()
+
+    async def _serve(self) -> None:
+        while not self._is_closed:
+            if (job := self.job) is None:
+                await self._wait_for_job()
+                continue
+            if not job.is_cancelled:
+                try:
+                    job.is_running = True
+                    job.value = await job.coroutine
+                except BaseException as error:
+                    job.error = error
+                if job.is_cancelled:
+                    self.task.uncancel()
+            self._end_job()
+            del job  # Its value may be large.
+
+    async def _wait_for_job(self) -> None:
+        self._next_job = self._loop.create_future()
+        try:
+            await self._next_job
+        except asyncio.CancelledError as cancel:
+            # anyio, which gives a message, cancels the task of a failed scope at every turn of the
+            # loop. The task must live to leave that scope, and the loop must rest meanwhile.
+            if not cancel.args and self.job is None:
+                raise
+            self._loop.stop()
+
+    def _end_job(self) -> None:
+        if job := self.job:
+            if not job.is_running:
+                job.coroutine.close()
+                job.error = asyncio.CancelledError()
+            self.job, job.is_running = None, False
+            asyncio._unregister_task(
+                self.task
+            )  # Code that waits for all tasks would wait for ever.
+            self._on_end(job)

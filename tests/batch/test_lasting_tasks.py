@@ -1,0 +1,167 @@
+"""An async object or env cannot tell that its commands do not come from one task."""
+
+import asyncio
+import contextvars
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+
+import anyio
+import pytest
+
+from remoteobj import AsyncBatch, ChildProxy, LocalProxy, RemoteError
+from tests.support.objects import append_line, kill_self
+from tests.support.processes import eventually
+
+
+class Session:
+    """Holds a task group, and a token of a variable, from each reset to the next."""
+
+    def __init__(self, name="env", log=None):
+        self.name, self.log, self.stack, self.tasks = name, log, None, set()
+        self.trace = contextvars.ContextVar("trace", default="none")
+        self.trace.set(f"{name} built")
+
+    async def seed(self, seed):
+        self.tasks.add(asyncio.current_task())
+
+    async def reset(self):
+        await self.leave()
+        self.stack = AsyncExitStack()
+        self.group = await self.stack.enter_async_context(anyio.create_task_group())
+        self.stack.callback(self.trace.reset, self.trace.set(f"{self.name} playing"))
+        return self.trace.get()
+
+    async def step(self, done):
+        await asyncio.sleep(0)
+        self.tasks.add(asyncio.current_task())
+        return self.trace.get(), len(self.tasks), done, {}
+
+    async def leave(self):
+        self.tasks.add(asyncio.current_task())
+        if stack := self.stack:
+            self.stack = None
+            await stack.aclose()
+
+    async def fail_in_the_background(self):
+        async def fail():
+            await asyncio.sleep(0.01)
+            self.log.touch()
+            raise KeyError("server")
+
+        self.group.start_soon(fail)
+
+    async def wait(self):
+        self.log.touch()
+        await asyncio.sleep(1000)
+
+    def read(self):
+        return self.trace.get()
+
+    async def close(self):
+        await self.leave()
+        if self.log:
+            append_line(self.log, f"{len(self.tasks)} {self.read()}")
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_each_env_has_one_task_and_context(make_batch, mode, tmp_path):
+    batch = make_batch([partial(Session, name, tmp_path / "log") for name in "abc"], mode)
+    assert batch.call("read") == ["a built", "b built", "c built"]
+    batch.reset(seed=0)
+    for done in False, True, False, True:
+        batch.seed(1)  # So that automatic resets await `seed` too.
+        step = batch.step([done] * 3)
+        assert [*step.obs] == batch.call("read") == ["a playing", "b playing", "c playing"]
+    batch.reset()
+    batch.close()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == [f"1 {n} built" for n in "abc"]
+
+
+def test_a_plain_step_is_in_the_context_of_an_async_reset(make_batch):
+    class Mixed(Session):
+        async def reset(self):
+            return await super().reset(), {}
+
+        def step(self, action):
+            return self.read(), 0.0, False, False, {}
+
+    batch = make_batch([partial(Mixed, name) for name in "abc"], api="gymnasium")
+    batch.reset()
+    assert batch.step([0] * 3).obs == ("a playing", "b playing", "c playing")
+
+
+def test_async_settings_are_repeated_in_the_envs_task(make_async):
+    batch = make_async([Session] * 2, "same_step", on_crash="restart")
+    batch.broadcast("leave")
+    batch.reset()
+    with pytest.raises(Exception, match="killed|exited|lost"):
+        batch.apply(kill_self)
+    assert batch.step([False] * 2).crashed.all()
+    assert batch.step([False] * 2).rewards.tolist() == [1, 1]
+
+
+def test_a_proxy_has_one_task_and_context(backend, tmp_path):
+    with ChildProxy(lambda: Session("a", tmp_path / "log"), backend=backend()) as proxy:
+        for _ in range(2):
+            assert proxy.call_sync("reset") == proxy.call_sync("read") == "a playing"
+    assert (tmp_path / "log").read_text() == "1 a built\n"
+
+
+def test_a_local_proxys_obj_has_one_task(tmp_path):
+    async def main():
+        with LocalProxy(lambda: Session("a", tmp_path / "log")) as proxy:
+            assert proxy.obj.reset() == proxy.obj.reset() == "a playing"
+
+    asyncio.run(main())
+    assert (tmp_path / "log").read_text() == "1 a built\n"
+
+
+def test_a_cancel_touches_one_command_and_no_scope(tmp_path):
+    with ChildProxy(lambda: Session("a", tmp_path / "log")) as proxy:
+        proxy.call_sync("reset")
+        waiting, behind = proxy.call("wait"), proxy.call("step", False)
+        assert eventually((tmp_path / "log").exists) and waiting.cancel()
+        assert behind.result()[:2] == ("a playing", 1)
+
+        async def cancels_left(_):
+            return asyncio.current_task().cancelling()
+
+        assert proxy.apply_sync(cancels_left) == 0 and proxy.call_sync("reset") == "a playing"
+
+
+def test_a_scope_that_fails_while_idle_raises_when_it_is_left(tmp_path):
+    with ChildProxy(lambda: Session("a", tmp_path / "log")) as proxy:
+        proxy.call_sync("reset")
+        proxy.call_sync("fail_in_the_background")
+        assert eventually((tmp_path / "log").exists)
+        time.sleep(0.05)
+        with pytest.raises(RemoteError, match="Cancel"):
+            proxy.call_sync("step", False)
+        with pytest.raises(ExceptionGroup) as caught:
+            proxy.call_sync("leave")
+        assert caught.group_contains(KeyError) and proxy.call_sync("reset") == "a playing"
+
+
+def test_code_that_ends_all_tasks_does_not_wait_for_ours():
+    def end_all(_):
+        loop = asyncio.get_event_loop()
+        tasks = asyncio.all_tasks(loop)
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        return len(tasks)
+
+    with ChildProxy(Session, timeout=20) as proxy:
+        proxy.call_sync("reset")
+        assert proxy.apply_sync(end_all) == 0 and proxy.call_sync("step", False)[1] == 1
+
+
+@pytest.mark.posix
+def test_a_copy_goes_on_in_the_same_task():
+    with AsyncBatch([partial(Session, name) for name in "ab"]) as batch:
+        batch.reset()
+        batch.restore(batch[0].snapshot())
+        assert batch.reset().obs == ("a playing",) * 2
+        assert batch.step([False] * 2).rewards.tolist() == [1, 1]
