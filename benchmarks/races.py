@@ -16,7 +16,16 @@ from benchmarks import contenders as c
 from benchmarks.branching import going_back
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
-from benchmarks.workloads import Frames, Uneven, Workload, gym, text_games, textworld, with_policy
+from benchmarks.workloads import (
+    Dividing,
+    Frames,
+    Uneven,
+    Workload,
+    gym,
+    text_games,
+    textworld,
+    with_policy,
+)
 from remoteobj._wire.system import usable_cores
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 
@@ -90,6 +99,8 @@ def _batches() -> Iterator[Race]:
         yield _batch_race(name, work, comparisons)
     comparisons = [(CALLER, SYNC, 1.1), (CALLER, ASYNC, None), (VIEWS, PUFFER, 1)]
     yield _batch_race("100 KB frames x16", Workload(Frames, 16), comparisons)
+    comparisons = [(CALLER, SYNC, 1.3), (TWO, SYNC, 1)]
+    yield _batch_race("CartPole x16 that warns at every step", Workload(Dividing, 16), comparisons)
     for env in OTHER_ENVS:
         comparisons = [("SyncBatch", SYNC, 1), (CALLER, SYNC, 1.3), (DROP_IN, SYNC, 1.25)]
         comparisons += [(EACH, ASYNC, None), (CALLER, ASYNC, None)]

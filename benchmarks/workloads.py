@@ -51,6 +51,18 @@ class Frames(gymnasium.Env[Any, Any]):
         return self.frame, 0.0, False, False, {}
 
 
+class Dividing(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A CartPole that divides by zero at every step, of which NumPy warns."""
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self._zero = np.zeros(1)
+
+    def step(self, action: Any) -> Any:
+        np.reciprocal(self._zero)
+        return self.env.step(action)
+
+
 class Uneven(gymnasium.Env[Any, Any]):
     """Each step waits 1 ms, and one in ten 30 ms."""
 
