@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from multiprocessing.managers import BaseManager
@@ -195,7 +196,11 @@ def our_call(method: str, after_async: bool = False, **options: Any) -> Iterator
         yield partial(seconds_per_call, partial(proxy.call_sync, method, 1))
 
 
-def _using(target: Any, use: str) -> Timer:
+def _using(target: Any, use: str, lend: Callable[[Any], Any] = lambda value: value) -> Timer:
+    if use == "callback":
+        return lambda seconds: (
+            seconds_per_call(lambda: target.repeat(lend(abs), 100), seconds) / 100
+        )
     if use == "call":
         return partial(seconds_per_call, lambda: target.small(1))
     return partial(seconds_per_call, partial(next, iter(target.count())))
@@ -208,6 +213,29 @@ def our_obj(use: str) -> Iterator[Timer]:
             proxy.obj if use == "call" else SimpleNamespace(count=partial(proxy.stream, "count")),
             use,
         )
+
+
+@contextmanager
+def our_live(use: str) -> Iterator[Timer]:
+    with remoteobj.ChildProxy(Target) as proxy:
+        yield _using(proxy.live, use, remoteobj.lend)
+
+
+@contextmanager
+def pool_calls(is_ours: bool, at_once: int) -> Iterator[Timer]:
+    """Two workers get `at_once` small calls, which are then collected."""
+    with remoteobj.ProxyPool(Target, 2) if is_ours else ProcessPoolExecutor(2) as pool:
+        submit: Any = (
+            partial(pool.call, "small")
+            if isinstance(pool, remoteobj.ProxyPool)
+            else partial(pool.submit, abs)
+        )
+
+        def work() -> None:
+            for future in list(map(submit, range(at_once))):
+                future.result()
+
+        yield lambda seconds: seconds_per_call(work, seconds) / at_once
 
 
 @contextmanager

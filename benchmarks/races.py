@@ -75,6 +75,22 @@ def _calls() -> Iterator[Race]:
     yield Race("start and close", contenders, [("ChildProxy", "a spawned manager", 0.67)])
     for name, use in ("call through obj", "call"), ("item of a stream", "next"):
         yield Race(name, {"ours": c.our_obj(use), "RPyC": c.rpyc_obj(use)}, [("ours", "RPyC", 3)])
+    contenders = {"live": c.our_live("call"), "call_sync": c.our_call("small")}
+    yield Race("call through live", contenders, [("live", "call_sync", 0.77)])
+    contenders = {
+        "lend": c.our_live("callback"),
+        "a small call": c.our_call("small"),
+        "RPyC": c.rpyc_obj("callback"),
+    }
+    yield Race("callback", contenders, [("lend", "a small call", 0.5), ("lend", "RPyC", 1)])
+    for at_once in 1, 100:
+        contenders = {
+            "ProxyPool": c.pool_calls(True, at_once),
+            "ProcessPoolExecutor": c.pool_calls(False, at_once),
+        }
+        yield Race(
+            f"pool calls, {at_once} at once", contenders, [("ProxyPool", "ProcessPoolExecutor", 3)]
+        )
     contenders = {name: c.round_trip(name, 50 * 10**6) for name in ("torch", "numpy")}
     yield Race("50 MB there and back", contenders, [("torch", "numpy", 0.9)])
     contenders = {"4 replicas": c.starting_pool(4), "1 replica": c.starting_pool(1)}

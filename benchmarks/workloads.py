@@ -26,6 +26,10 @@ class Target:
     async def pause(self) -> None:
         pass
 
+    def repeat(self, callback: Callable[[int], object], times: int) -> None:
+        for number in range(times):
+            callback(number)
+
     def count(self) -> Iterator[int]:
         yield from range(10**12)
 

@@ -52,7 +52,7 @@ if __name__ == "__main__":
         pid, request = pool[0].pid, pool[0].call("best_of", "The", tries=10**9)
         time.sleep(0.3)
         print(f"\ncancelled a request that took too long: {request.cancel()}")
-        shorter = pool[0].obj.best_of("The", tries=20)
+        shorter = pool[0].live.best_of("The", tries=20)
         print(f"the model is still loaded: {pool[0].pid == pid}, and says: The {shorter}")
 
         lines = [line for line in topics["import"].splitlines() if len(line.split()) > 5]

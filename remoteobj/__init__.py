@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
     from remoteobj._proxy.stream import Stream
+    from remoteobj._workers.loans import lend
 
 __all__ = [
     "AsyncBatch",
@@ -50,6 +51,7 @@ __all__ = [
     "Stream",
     "SyncBatch",
     "WorkerDied",
+    "lend",
     "wait",
 ]
 
@@ -67,6 +69,7 @@ _MODULES = {
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
     "_proxy.interface": ["Ref"],
     "_proxy.stream": ["Stream"],
+    "_workers.loans": ["lend"],
 }
 
 if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -22,6 +22,8 @@ class WorkerDied(RemoteObjError):
 class CallTimeout(RemoteObjError):
     """A command or a start-up passed its time limit, so its worker was killed.
 
+    After a `soft_timeout`, it was only interrupted.
+
     Not a `TimeoutError`: that one means "not yet", and this one "never".
     """
 

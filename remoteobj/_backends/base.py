@@ -5,7 +5,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -95,6 +95,17 @@ class Transport(ABC):
         call unless its own was among them, and returns whether it is the one that is running.
         """
 
+    def withdraw(
+        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
+    ) -> None:
+        """If possible, keep the worker from beginning a command while `take_back` runs.
+
+        The worker then drops that command if it `is_ours` again, and otherwise runs it.
+        """
+
+    def interrupt_processes(self, spared: Collection[int]) -> None:
+        """If possible, do as Ctrl-C would to what the worker has started."""
+
     def abort(self) -> None:
         """End the worker, so that its stack is known if possible. `kill` follows if this fails."""
         self.kill()
@@ -149,6 +160,8 @@ class CopyingLauncher(Launcher):
 
 
 class Backend(ABC):
+    _can_interrupt = True
+
     def __init__(self, initializer: Callable[[], object] | None, start_timeout: float | None):
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be a function of no arguments, not {initializer!r}")

@@ -23,13 +23,16 @@ class CancelWriter:
         self._write, self._ring, self._count = write, ring, 0
 
     @contextmanager
-    def posting(self, call_id: int) -> Iterator[None]:
-        self._write(FIRST_ID + self._count % self._ring, call_id)
+    def posting(self, call_id: int, stands: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """A post that no longer `stands` when it is settled has no effect."""
+        self._write(place := FIRST_ID + self._count % self._ring, call_id)
         try:
             self._count += 1
             self._write(_POSTED, self._count)
             yield
         finally:
+            if not stands():
+                self._write(place, 0)
             self._write(_SETTLED, self._count)
 
 

@@ -38,6 +38,8 @@ class RayBackend(Backend):
     not placed and built within `start_timeout` seconds is killed.
     """
 
+    _can_interrupt = False
+
     def __init__(
         self,
         *,

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -10,9 +11,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from remoteobj._host.caller import CallerLine
 from remoteobj._host.host import Host
 from remoteobj._wire.poll import Poller
-from remoteobj._wire.serialize import Packet
 
 STUCK_THREADS_SECONDS = 2  # How long an interrupted worker waits for its threads.
 _CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
@@ -20,19 +21,8 @@ _CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get 
 
 def serve(channel: Any, host: Host, poller: Poller, runs_tasks: bool = True) -> None:
     """Raises EOFError once the host is closed or the caller is gone."""
-
-    def answer(call_id: int, request: Packet) -> None:
-        channel.last_read = call_id
-        channel.send(call_id, host.answer(request, call_id))
-        # Blocking here cannot deadlock, because the caller never blocks on a write.
-        while channel.backlog:
-            poller.wait((), (channel.write_fd,), None)
-            channel.flush()
-        if host.after_reply:
-            host.after_reply.pop()()
-        if host.finished:
-            raise EOFError
-
+    host.caller = caller = CallerLine(channel, poller)
+    requests = caller.requests
     while True:
         seconds, listener = None, host.listener
         if host.loop and runs_tasks:
@@ -43,7 +33,28 @@ def serve(channel: Any, host: Host, poller: Poller, runs_tasks: bool = True) -> 
         else:
             has_command = bool(poller.wait((channel.read_fd,), (), seconds))
         if has_command:
-            channel.exchange(answer)
+            channel.exchange(caller.receive)
+        while requests:
+            call_id, request = requests.popleft()
+            reply, request = host.answer(request, call_id), b""
+            if caller.term:
+                caller.end_term()
+            caller.send(call_id, reply)
+            reply = b""  # Either may be large.
+            if host.after_reply:
+                host.after_reply.pop()()
+            if host.finished:
+                raise EOFError
+
+
+def open_debugger_at_breakpoints() -> None:
+    def hook(*_: Any, **__: Any) -> None:
+        from remoteobj._host.debugger import stop_at  # Importing pdb is slow.
+
+        stop_at(sys._getframe(1))
+
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = hook
 
 
 def run_all(steps: Iterable[Callable[[], object]]) -> None:

@@ -8,6 +8,7 @@ from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._errors import SerializationError
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._proxy.blocks import check_blocks
 from remoteobj._proxy.interface import Proxy
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease
@@ -34,7 +35,8 @@ class EnvHandle(Proxy[Any]):
         except SerializationError as error:
             (call := Call(self._worker, verb, path)).fail(error)
             return call
-        return self._shard.run([self._env], commands, is_setting=False, is_single=True)
+        check_blocks(self._worker)
+        return self._shard.run([self._env], commands.each, False, commands.loans, self._options)
 
 
 class EnvHandles:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from remoteobj._batch import arguments, snapshots
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.scheduler import Scheduler
+from remoteobj._batch.scheduler import Commands, Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.snapshots import Snapshot
 from remoteobj._batch.stats import Stats, gather_stats
@@ -206,8 +206,8 @@ class Batch(Unique):
     def _run(
         self, verb: Verb, path: str, args: Args, kwargs: Kwargs, is_setting: bool = False
     ) -> Operation[list[Any]]:
-        commands = self._scheduler.commands(verb, path, [(args, kwargs)]) * len(self)
-        return self._scheduler.run(self._selection, commands, is_setting)
+        one, loans = self._scheduler.commands(verb, path, [(args, kwargs)])
+        return self._scheduler.run(self._selection, Commands(one * len(self), loans), is_setting)
 
     def _run_each(self, verb: Verb, path: str, values: Any) -> Operation[list[Any]]:
         each = arguments.one_per_env(values, len(self), "values")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from remoteobj._backends.base import Backend, Factory
 from remoteobj._batch.advice import Advisor
@@ -33,10 +33,16 @@ from remoteobj._step.rows import join
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
+from remoteobj._workers.loans import Loan, collecting_loans
 from remoteobj._workers.wait import Operation, drive
 
 _NO_ARGUMENTS = freeze(((), {}))
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
+
+
+class Commands(NamedTuple):
+    each: list[EnvCommand]
+    loans: dict[int, Loan]
 
 
 class Scheduler:
@@ -129,20 +135,21 @@ class Scheduler:
 
     def commands(
         self, verb: Verb, path: str, arguments: Sequence[Arguments], keep: int = 0
-    ) -> list[EnvCommand]:
+    ) -> Commands:
         check_path(path)
         if len(arguments) == 1 and not any(arguments[0]):
-            return [EnvCommand(verb, path, _NO_ARGUMENTS, keep)]
-        frozen = self.reader.freeze_each(arguments, describe(verb, path))
-        return map_distinct(partial(EnvCommand, verb, path, keep=keep), frozen)
+            return Commands([EnvCommand(verb, path, _NO_ARGUMENTS, keep)], {})
+        with collecting_loans() as loans:
+            frozen = self.reader.freeze_each(arguments, describe(verb, path))
+        return Commands(map_distinct(partial(EnvCommand, verb, path, keep=keep), frozen), loans)
 
     def run(
-        self, selection: Selection, commands: list[EnvCommand], is_setting: bool
+        self, selection: Selection, commands: Commands, is_setting: bool
     ) -> Operation[list[Any]]:
         """Run a generic command in each env. A setting is repeated after a restart."""
         self.group.check_open()
-        shares = zip(selection.shares, selection.split(commands), strict=True)
-        calls = [shard.run(ids, own, is_setting) for (shard, ids, _), own in shares]
+        shares = zip(selection.shares, selection.split(commands.each), strict=True)
+        calls = [shard.run(ids, own, is_setting, commands.loans) for (shard, ids, _), own in shares]
         return (yield from self._values(selection, calls[::-1]))
 
     def recycle(self, selection: Selection) -> Operation[None]:

@@ -26,6 +26,8 @@ from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._workers.call import LOST, Call, quiet
 from remoteobj._workers.group import WorkerGroup, weakly
+from remoteobj._workers.loans import Loan, grant
+from remoteobj._workers.options import USUAL, Options
 from remoteobj._workers.remote import suggest_references
 from remoteobj._workers.worker import Reason, Replacement, Worker
 
@@ -100,11 +102,19 @@ class ShardProxy:
         return call
 
     def run(
-        self, ids: list[int], commands: list[EnvCommand], is_setting: bool, is_single: bool = False
+        self,
+        ids: list[int],
+        commands: list[EnvCommand],
+        is_setting: bool,
+        loans: dict[int, Loan],
+        options: Options | None = None,
     ) -> ShardCall:
+        """With `options`, it is the command of one env's proxy."""
         verb, path = commands[0].verb, commands[0].path
         call = ShardCall(self, ids, describe(verb, path), "run", ids, commands)
-        call.commands, call.is_setting, call.is_single = commands, is_setting, is_single
+        call.commands, call.is_setting, call.is_single = commands, is_setting, bool(options)
+        call.use(options or USUAL)
+        grant(call, loans)
         # Only a guess, at what to wait for and not to cancel: the worker tells what the call did.
         parent, _, effect = path.rpartition(".")
         effect = effect if names_a_layer(parent) else ""
@@ -134,7 +144,7 @@ class ShardProxy:
             return self._recycle_for(call, answer.progress)
         self._note_rows(call, rows_from(answer.rows))
         for env, command in zip(call.ids, call.commands, strict=False):
-            if env not in answer.errors:
+            if env not in answer.errors and not call.loans:  # A loan cannot be repeated.
                 self.journals[env].note_command(command, answer.effects.get(env), call.is_setting)
         return self._values(call, answer)
 

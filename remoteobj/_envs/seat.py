@@ -29,6 +29,7 @@ class Seat:
         self._own_rows, self._rows = rows, table.rows[ids[0] * ROW.size : (ids[-1] + 1) * ROW.size]
         self._spinner = Spinner(spin_seconds)
         self._watched: Any = None
+        self._requests = host.caller.requests if host.caller else ()  # A debugger may read some.
         self._outcome: RowWriter | BaseException | None = None  # That of the last turn.
         self._turn = (table.turn[0] + 1) % TURNS  # The one to wait for.
         table.marks[number] = table.turn[0]
@@ -49,7 +50,7 @@ class Seat:
                         return commands in dict(events)
                     events = poll(None, 2)
             self._host.enter(self._take_turn)
-            if seconds or self._host.loop:
+            if seconds or self._host.loop or self._requests:
                 return False
 
     def collect(self, turn: int) -> RowWriter | None:

@@ -179,7 +179,7 @@ class EnvShard:
             return then(runner.run(out, command, effect), partial(self._freeze_value, command))
 
         verb, path = commands[0].verb, commands[0].path
-        begins_episodes = verb == "call" and path in ("load", "reset")
+        begins_episodes = verb in ("call", "invoke") and path in ("load", "reset")
         if begins_episodes and self._is_due(ids) and all(has_path(r.env, path) for r in self._all):
             return self._spent_for_reset()
         report = self._each(ids, commands, run)

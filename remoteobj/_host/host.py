@@ -7,13 +7,17 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import Context, copy_context
-from types import CoroutineType
+from functools import partial
+from types import CoroutineType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
+from remoteobj._host.caller import CallerLine
+from remoteobj._host.live import Stay
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
 from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
+from remoteobj._wire import tensors
 from remoteobj._wire.exceptions import Failure, came_by_signal
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
@@ -23,7 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("remoteobj")
 
-CLOSING_ID = 0  # A message with this id says that an interrupted worker is closing its object.
 _OWN_VERBS = frozenset(["build", "setup", "copy", "close"])
 
 
@@ -72,10 +75,10 @@ class Listener(Protocol):
 
 
 def resolve(number: int) -> Any:
-    """What a reference unpickles as."""
+    """What a reference unpickles as. The worker's own object has its pid, negated."""
     if (host := running.host) is None:
         raise TypeError("a reference can only be an argument of a command to its own worker")
-    return host.refs[number]
+    return host.obj if number == -os.getpid() else host.refs[number]
 
 
 def repeat_broadcast(obj: Any, broadcast: Sealed) -> Any:
@@ -104,6 +107,7 @@ class Host:
         self.is_spent = False  # It is to be recycled, and runs no further command but "close".
         self.depth = 0  # Commands under way in the caller: two, if a signal handler has sent one.
         self.listener: Listener | None = None
+        self.caller: CallerLine | None = None  # If a backend can ask the caller things.
         self.refs = RefTable()
         self.loop: EventLoop | None = None
         self.is_cancelled: Callable[[int], bool] | None = None  # By call id, if a backend can tell.
@@ -130,11 +134,13 @@ class Host:
         notices: list[bytes] | None = None  # Empty if they have all gone ahead.
         assert logs is not None
         try:
-            verb, path, (args, kwargs), settings, target, keep = loads(request)
+            verb, path, (args, kwargs), settings, target, keep, is_soft = loads(request)
+            if is_soft and self.caller:
+                self.caller.tell_of_processes()
             if settings:
                 logs.configure(LogSettings(*settings))
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
-            attempt = "pickle the result"
+            attempt, tensors.guards_gradients = "pickle the result", verb == "invoke"
             if logs.has_notices:
                 notices = logs.take_notices()
             elif not keep:
@@ -145,6 +151,8 @@ class Host:
         except BaseException as error:
             self.finished |= not self._is_built
             return dumps(Noticed((notices or []) + logs.take_notices(), Failure(error, attempt)))
+        finally:
+            tensors.guards_gradients = False
 
     def execute(
         self,
@@ -191,21 +199,23 @@ class Host:
             self.finished |= verb in ("build", "setup")
             return Failure(error)
 
-    def heed_close(self) -> None:
+    def heed_close(self, frame: FrameType | None) -> None:
         """For a signal handler: interrupt whatever the worker is doing, once, so that it closes."""
         if not self.finished:
             self.finished = True
-            raise Interrupted
+            if not (self.loop and self.loop.defer(Interrupted(), frame)):
+                raise Interrupted
 
-    def heed_cancel(self) -> None:
+    def heed_cancel(self, frame: FrameType | None) -> None:
         """For a signal handler: interrupt the running command, once, if it is a cancelled one."""
         if not (self._cancellable_id and self.is_cancelled):
             return
         if self._is_awaiting and not (self.loop and self.loop.busy):
             return  # Setting up the loop must not be cut short. It asks again.
         if self.is_cancelled(self._cancellable_id):
-            self._cancellable_id = 0
-            if not (self.loop and self.loop.cancel_if_waiting()):
+            note_heeded = partial(setattr, self, "_cancellable_id", 0)
+            if not (self.loop and self.loop.cancel_soon(frame, note_heeded)):
+                note_heeded()
                 raise Cancelled
 
     def awaited(self, value: Any, context: Context | None = None) -> Any:
@@ -224,7 +234,7 @@ class Host:
             if self.loop is None:
                 from remoteobj._host.event_loop import EventLoop  # Importing asyncio is slow.
 
-                self.loop = EventLoop(self._in_caller, self.interruption, self.heed_cancel)
+                self.loop = EventLoop(self._in_caller, self)
             return self.loop.run(work)
         finally:
             self._is_awaiting = False
@@ -233,13 +243,15 @@ class Host:
         """Whether it was sent to stop the object's code, and that did not raise it by itself."""
         if isinstance(error, Exception):
             return False
-        if isinstance(error, Interrupted | GeneratorExit) or (
+        if isinstance(error, Interrupted | Cancelled | GeneratorExit) or (
             self.loop and self.loop.is_cancelling()
         ):
             return True
         return self._in_caller and came_by_signal(error)
 
     def kept_if_asked(self, verb: Verb, result: Any, number: int) -> Any:
+        if type(result) is Stay:
+            return self.refs.keep(number, result.value)
         if verb == "ref":
             return self.refs.keep(number, result)
         if verb in ("stream", "iterate"):

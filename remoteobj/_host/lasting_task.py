@@ -26,7 +26,7 @@ class LastingTask:
         self, loop: asyncio.AbstractEventLoop, context: Context, on_end: Callable[[Job], None]
     ) -> None:
         self.job: Job | None = None
-        self._loop, self._on_end, self._is_closed = loop, on_end, False
+        self._loop, self._on_end, self._is_closed, self._cancels = loop, on_end, False, 0
         self._next_job: asyncio.Future[None] = loop.create_future()
         self.task = loop.create_task(self._serve(), context=context)
         self.task.add_done_callback(lambda _: self._end_job())
@@ -41,9 +41,10 @@ class LastingTask:
 
     def cancel(self) -> None:
         """Only its present job."""
-        if (job := self.job) and not job.is_cancelled:
+        if job := self.job:
             job.is_cancelled = True
             if job.is_running:
+                self._cancels += 1
                 self.task.cancel()
 
     def close(self) -> None:
@@ -61,7 +62,8 @@ class LastingTask:
                     job.value = await job.coroutine
                 except BaseException as error:
                     job.error = error
-                if job.is_cancelled:
+                while self._cancels:
+                    self._cancels -= 1
                     self.task.uncancel()
             self._end_job()
             del job  # Its value may be large.
@@ -71,10 +73,11 @@ class LastingTask:
         try:
             await self._next_job
         except asyncio.CancelledError as cancel:
-            # anyio, which gives a message, cancels the task of a failed scope at every turn of the
-            # loop. The task must live to leave that scope, and the loop must rest meanwhile.
-            if not cancel.args and self.job is None:
+            # Where it cannot be hidden from code that cancels all tasks and waits, it must end.
+            if not cancel.args and self.job is None and self.task in asyncio.all_tasks():
                 raise
+            # Otherwise a scope has failed, which it must live to leave. anyio cancels it again at
+            # every turn of the loop until then, so the loop must rest.
             self._loop.stop()
 
     def _end_job(self) -> None:

@@ -14,12 +14,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remoteobj._host.warning_filters import Filter, follow_filters, keep_only_errors
-from remoteobj._wire.modules import frames, is_ours
+from remoteobj._host.warning_filters import (
+    Filter,
+    follow_filters,
+    keep_only_errors,
+    may_show_repeats,
+)
+from remoteobj._wire.modules import frames
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
 from remoteobj._wire.system import after_fork
 
-_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS, _MOST_LINES = 50_000, 4 * 2**20, 1000, 20
+_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS, _MOST_LINES = 50_000, 4 * 2**20, 1000, 200
 
 
 class LogSettings(NamedTuple):
@@ -68,6 +73,7 @@ class LogCapture:
         self._waiting_bytes = self._dropped = 0
         self._repeats = Counter[tuple[str, int]]()  # Of warnings, since the last reply.
         self._lines_left = _MOST_LINES
+        self._sent: set[tuple[str, type, str, int]] = set()  # Warnings that show only once.
         self._settings = NO_SETTINGS
 
     def install(self) -> None:
@@ -89,6 +95,7 @@ class LogCapture:
         for level, name in new.level_names.items() - old.level_names.items():
             logging.addLevelName(level, name)
         follow_filters(new.filters)
+        self._sent.clear()
 
     def take_notices(self) -> list[bytes]:
         """Those that have not gone out yet."""
@@ -132,19 +139,26 @@ class LogCapture:
     def _on_warning(
         self, message: Any, category: type, filename: str, lineno: int, *_: Any, **__: Any
     ) -> None:
+        key = str(message), category, filename, lineno
+        if key in self._sent:  # Python has forgotten that, as it does in `catch_warnings`.
+            return
         self._repeats[filename, lineno] += 1
         if self._repeats[filename, lineno] > _MOST_REPEATS:
             return
+        own = (frame for frame in frames() if frame.f_code.co_filename == filename)
+        names = next((frame.f_globals for frame in own), {})
+        if str(module := names.get("__name__")).startswith("remoteobj._host") and self._lines_left:
+            # To Python the next is a repeat, but it may be for another line of the user's.
+            self._lines_left -= 1
+            names.get("__warningregistry__", {}).clear()
+        elif len(self._sent) < _MOST_REPEATS and not may_show_repeats(
+            self._settings.filters, category
+        ):
+            self._sent.add(key)
         categories = []
         for kind in category, next(c for c in category.__mro__ if c.__module__ == "builtins"):
             with suppress(*PICKLING_ERRORS):
                 categories.append(seal(dumps(kind)))
-        own = (frame for frame in frames() if frame.f_code.co_filename == filename)
-        names = next((frame.f_globals for frame in own), {})
-        if is_ours(module := names.get("__name__")) and self._lines_left:
-            # To Python it is a repeat, but the next may be for another line of the user's.
-            self._lines_left -= 1
-            names.get("__warningregistry__", {}).clear()
         caught = CaughtWarning(_as_plain(str(message)), categories, filename, lineno, module)
         self._post("warning", tuple(caught))
 

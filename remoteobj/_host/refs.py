@@ -9,6 +9,7 @@ import pickle
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
 from typing import Any, NamedTuple
 
+from remoteobj._host.live import is_async
 from remoteobj._wire.serialize import Bundle, Packet, loads
 
 _PICKLED_FILE = pickle.SHORT_BINUNICODE + b"\x13_file_reconstructor"  # cloudpickle's maker of one.
@@ -19,6 +20,7 @@ class Kept(NamedTuple):
     """The reply in place of a result that stays."""
 
     class_name: str
+    class_key: int  # The same for all values that one `live` class can stand for.
 
 
 class EndOfStream:
@@ -40,6 +42,7 @@ class RefTable:
         self._objects: dict[int, Any] = {}
         self._generators: dict[int, Any] = {}  # Those that their stream's end closes.
         self._of_source: list[Any] = []
+        self._classes: dict[int, type] = {}
 
     def __getitem__(self, number: int) -> Any:
         try:
@@ -51,8 +54,9 @@ class RefTable:
             ) from None
 
     def keep(self, number: int, value: Any) -> Kept:
-        self._objects[number] = value
-        return Kept(type(value).__name__)
+        self._objects[number], kind = value, type(value)
+        self._classes[id(kind)] = kind  # Or another could get its id.
+        return Kept(kind.__name__, id(kind) + is_async(value))
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -60,8 +64,8 @@ class RefTable:
             self._generators.pop(number, None)
 
     def begin_stream(self, number: int, source: Any, owns_source: bool) -> Kept:
-        is_async = isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
-        iterator = aiter(source) if is_async else iter(source)
+        is_awaited = isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
+        iterator = aiter(source) if is_awaited else iter(source)
         is_ours = owns_source or iterator is not source
         if is_ours and isinstance(iterator, Generator | AsyncGenerator):
             self._generators[number] = iterator

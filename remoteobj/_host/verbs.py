@@ -3,12 +3,14 @@
 import functools
 from typing import Any, Literal, NamedTuple
 
+from remoteobj._host.live import Itself, as_result
 from remoteobj._host.paths import get_path, has_path, set_path
 from remoteobj._wire.exceptions import Failure
 
 Verb = Literal[
     "call", "get", "set", "hasattr", "apply",
     "ref", "stream",  # Like "call", but the result stays in the worker.
+    "invoke",  # For `live`: "call", of the object itself if the path is empty.
     "iterate", "lookup",  # For `obj`: "stream" over the object itself, and "get".
     "next", "end", "release",  # On what has stayed.
     "build", "setup", "copy", "close",
@@ -17,7 +19,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Arguments = tuple[Args, Kwargs]
 
-CALLING = frozenset(["call", "ref", "stream"])
+CALLING = frozenset(["call", "ref", "stream", "invoke"])
 _DESCRIPTIONS = {
     "build": "start-up",
     "setup": "start-up",
@@ -37,6 +39,9 @@ class Method(NamedTuple):
 
 
 def run(obj: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+    if verb == "invoke":
+        function = get_path(obj, path) if path else obj
+        return as_result(obj, function, function(*args, **kwargs))
     if verb in CALLING:
         return get_path(obj, path)(*args, **kwargs)
     if verb == "get":
@@ -80,10 +85,6 @@ def as_array(obj: Any, dtype: Any = None, copy: Any = None) -> Any:
     return np.asarray(obj, dtype)
 
 
-class Itself:
-    """This class is the reply in place of the object, from an `__enter__` that returns it."""
-
-
 def enter(obj: Any) -> Any:
     if hasattr(type(obj), "__enter__"):
         value = obj.__enter__()
@@ -99,7 +100,16 @@ async def _enter_async(obj: Any) -> Any:
 
 
 def leave(obj: Any, failure: Failure | None) -> Any:
-    method = obj.__exit__ if hasattr(type(obj), "__enter__") else obj.__aexit__
+    if hasattr(type(obj), "__enter__"):
+        return obj.__exit__(*_exception_of(failure))
+    return leave_async(obj, failure)
+
+
+async def leave_async(obj: Any, failure: Failure | None) -> Any:
+    return await obj.__aexit__(*_exception_of(failure))
+
+
+def _exception_of(failure: Failure | None) -> tuple[Any, Any, Any]:
     if failure is None:
-        return method(None, None, None)
-    return method(type(failure.error), failure.error, failure.error.__traceback__)
+        return None, None, None
+    return type(failure.error), failure.error, failure.error.__traceback__

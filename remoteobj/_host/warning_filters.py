@@ -52,6 +52,16 @@ def follow_filters(described: list[Filter]) -> None:
     )  # Which also makes Python forget what it has shown.
 
 
+def may_show_repeats(described: list[Filter], category: type) -> bool:
+    names = set(map(_name_of, category.__mro__))
+    for action, message, name, module, line in described:
+        if name in names and action in ("always", "all", "error"):
+            return True
+        if name in names and not (message or module or line):
+            return False
+    return True
+
+
 def _rebuild(described: Filter) -> tuple[Any, ...]:
     action, message, (home, name), module, line = described
     category = _ByName(name, (), {"__module__": home})

@@ -1,6 +1,8 @@
 """`Future` and `wait`: the user's view of calls that may not be done yet."""
 
+import asyncio
 import math
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
 from time import monotonic
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease, Unique
+from remoteobj._workers.loans import answer_blocking
 from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.wait import block, deadline_after, read_ready
 
@@ -57,6 +60,7 @@ class Future(Unique, Generic[T]):
         """Whether `result` would return or raise at once. This collects nothing."""
         if not self._call.done:
             self._call.worker.catch_up()
+            answer_blocking(self._call.worker, [self._call])
         return self._call.done
 
     def cancel(self) -> bool:
@@ -70,11 +74,22 @@ class Future(Unique, Generic[T]):
         return in_time
 
     def __await__(self) -> Generator[Any, None, T]:
-        yield from aio.block([self._call], 1, math.inf).__await__()
+        call = self._call
+        try:
+            yield from aio.block([call], 1, math.inf).__await__()
+        except asyncio.CancelledError:
+            if not (call.options.cancel_with_task and self.cancel()):
+                weakref.finalize(self, _abandon, call, self._uncollected).atexit = False
+            raise
         return self.result()
 
     def __repr__(self) -> str:
         return f"<Future of {self._call}: {'done' if self._call.done else 'pending'}>"
+
+
+def _abandon(call: Call, uncollected: Uncollected) -> None:
+    uncollected.pop(call, None)
+    call.abandon()
 
 
 def wait(

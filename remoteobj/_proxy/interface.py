@@ -8,17 +8,21 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
+from remoteobj._host.describing import describe
 from remoteobj._host.paths import check_path
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Convert, Future, T, Uncollected
 from remoteobj._proxy.kept import Hold, Reference, new_number
+from remoteobj._proxy.live import make_class
 from remoteobj._proxy.obj import Obj
 from remoteobj._proxy.stream import Stream
+from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.connection import Connection, State
 from remoteobj._workers.group import Lease, WorkerGroup
-from remoteobj._workers.wait import block
+from remoteobj._workers.options import SAME, USUAL, Options
+from remoteobj._workers.wait import Operation, Wait, block, drive
 from remoteobj._workers.worker import Worker
 
 P = ParamSpec("P")
@@ -35,8 +39,13 @@ def function_name(fn: object) -> str:
 class Proxy(Reference, ABC, Generic[T]):
     """Commands on one object. They run in the order sent; paths are dotted."""
 
-    def __init__(self, group: WorkerGroup, lease: Lease, worker: Worker) -> None:
-        self._group, self._lease, self._worker = group, lease, worker
+    _live_class: type | None = None
+    _has_warned_of_callables = False
+
+    def __init__(
+        self, group: WorkerGroup, lease: Lease, worker: Worker, options: Options = USUAL
+    ) -> None:
+        self._group, self._lease, self._worker, self._options = group, lease, worker, options
         # By thread object, not by id: a new thread may get the id of one that has ended.
         self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
         self._method_names: builtins.set[str] = set()  # Those that `obj` need not ask about again.
@@ -148,13 +157,45 @@ class Proxy(Reference, ABC, Generic[T]):
             )
         return Future(next(iter(uncollected)), uncollected, self._lease).result(timeout)
 
+    def with_options(
+        self,
+        *,
+        timeout: float | None = SAME,
+        soft_timeout: float | None = SAME,
+        cancel_with_task: bool = SAME,
+    ) -> Self:
+        """A view of the same object, whose commands have other limits. `None` is no limit."""
+        options = self._options.changed(timeout, soft_timeout, cancel_with_task)
+        return self._view(
+            options.check_possible(self._group.backend if self._worker.is_remote else None)
+        )
+
+    def _view(self, options: Options) -> Self:
+        vars(view := object.__new__(type(self))).update(vars(self), _options=options)
+        return view
+
     @property
-    def obj(self) -> T:
+    def live(self) -> T:
         """The object, in ordinary Python syntax. Each use is a command, and blocks.
 
-        Results are copies, but one that cannot be pickled stays, and comes as another such `obj`.
+        What you read from it stays in the worker, and is live too. Results of calls are copies.
         """
+        if self._live_class is None:
+            drive(self._learning_class())
+        return cast(T, cast(type, self._live_class)(self))
+
+    def _learning_class(self) -> Operation[None]:
+        yield Wait([call := self._submit("apply", "live", (describe,), {})])
+        self._live_class = make_class(call.collect())
+
+    @property
+    def obj(self) -> T:
+        """Like `live`, but what you read from it is a copy, unless it cannot be pickled."""
         return cast(T, Obj(self))
+
+    def _number_in_worker(self) -> int | None:
+        """By which `live` arrives there as the object itself, if it can."""
+        return None
 
     @property
     def pid(self) -> int | None:
@@ -200,7 +241,8 @@ class Proxy(Reference, ABC, Generic[T]):
         call = self._submit(verb, path, args, kwargs, number := new_number())
         return call, Hold(self._group, self._lease, call, number)
 
-    def _copy_or_obj(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+    def _copy_or_view(self, view: str, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+        """A result that stays comes as the `view` of a reference: its "obj" or its "live"."""
         call = self._submit(verb, path, args, kwargs, number := new_number())
         try:
             block((call,), 1, math.inf)
@@ -209,8 +251,16 @@ class Proxy(Reference, ABC, Generic[T]):
             raise
         value = call.value if call.error is None else call.collect()
         if type(value) is Kept:
-            return _as_obj(Hold(self._group, self._lease, call, number), value)
+            return getattr(Ref(Hold(self._group, self._lease, call, number))._describe(value), view)
         return value
+
+    async def _copy_or_live(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+        call, hold = self._keeping(verb, path, args, kwargs)
+        if type(value := await Future(call, Uncollected(), self._lease)) is not Kept:
+            return value
+        if (ref := Ref(hold)._describe(value))._live_class is None:
+            await aio.drive(ref._learning_class())
+        return ref.live
 
     def _iterate(self) -> Stream:
         call, hold = self._keeping("iterate", "", (), {})
@@ -232,8 +282,8 @@ class Ref(Proxy[Any]):
     """
 
     def __init__(self, hold: Hold) -> None:
-        super().__init__(hold.group, hold.lease, hold.worker)
-        self._hold, self._class_name = hold, ""
+        super().__init__(hold.group, hold.lease, hold.worker, hold.options)
+        self._hold, self._class_name, self._class_key = hold, "", 0
 
     def close(self) -> None:
         """Let go of the object, without calling its `close`."""
@@ -259,8 +309,13 @@ class Ref(Proxy[Any]):
         return super().alive and not (self._hold.is_released or self._hold.connection.ending)
 
     def _describe(self, kept: Kept) -> Self:
-        self._class_name = kept.class_name
+        self._class_name, self._class_key = kept
+        self._live_class = self._hold.connection.live_classes.get(kept.class_key)
         return self
+
+    def _learning_class(self) -> Operation[None]:
+        yield from super()._learning_class()
+        self._hold.connection.live_classes[self._class_key] = cast(type, self._live_class)
 
     def _remoteobj_hold(self) -> Hold:
         return self._hold
@@ -277,7 +332,7 @@ class Ref(Proxy[Any]):
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         check_path(path)
-        return self._hold.submit(verb, path, args, kwargs, keep)
+        return self._hold.submit(verb, path, args, kwargs, keep, self._options)
 
 
 def _as_obj(hold: Hold, kept: Kept) -> Any:

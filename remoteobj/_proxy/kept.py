@@ -15,10 +15,14 @@ from remoteobj._errors import ClosedError
 from remoteobj._host.host import resolve
 from remoteobj._host.refs import RefTable
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._proxy.blocks import check_blocks, open_blocks
+from remoteobj._wire.serialize import are_atoms, dumps_atoms
 from remoteobj._workers.call import NEW, Call
 from remoteobj._workers.connection import Connection, LocalConnection
 from remoteobj._workers.group import Lease, Unique, WorkerGroup
-from remoteobj._workers.worker import DroppedRef
+from remoteobj._workers.loans import Loan
+from remoteobj._workers.options import USUAL, Options
+from remoteobj._workers.worker import DroppedRef, pickle_now
 
 new_number = itertools.count(1).__next__
 _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
@@ -29,7 +33,7 @@ class Hold:
 
     def __init__(self, group: WorkerGroup, lease: Lease, keeping: Call, number: int) -> None:
         self.group, self.lease, self.worker, self.number = group, lease, keeping.worker, number
-        self.is_released, self._keeping = False, keeping
+        self.is_released, self._keeping, self.options = False, keeping, keeping.options
         self._dropped = DroppedRef(self, self.worker.dropped.append)
         self._dropped.number = self.number
         self.worker.referenced.add(self._dropped)
@@ -51,11 +55,19 @@ class Hold:
         if (is_replaced or connection.ending) and (self._keeping.done or not worker.queue):
             raise ClosedError("this reference ended when its worker was restarted; make a new one")
 
-    def submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
+    def submit(
+        self,
+        verb: Verb,
+        path: str,
+        args: Args,
+        kwargs: Kwargs,
+        keep: int = 0,
+        options: Options | None = None,
+    ) -> Call:
         self.check()
         call = Call(self.worker, verb, path, (args, kwargs))
         call.target, call.keep = self.number, keep
-        return send(call)
+        return send(call, options or self.options)
 
     def release(self) -> None:
         """The worker hears of it with its next command."""
@@ -84,20 +96,29 @@ class Reference(Unique):
         return super().__reduce_ex__(None)
 
 
-def send(call: Call) -> Call:
+def send(call: Call, options: Options) -> Call:
     """Submit a call whose arguments are the user's own objects, and let go of those."""
     worker = call.worker
-    if not worker.is_remote and _holds:  # Nothing is pickled, so nothing would resolve them.
+    if options is not USUAL:
+        call.use(options)
+    if worker.is_remote:
+        if type(call.arguments) is tuple and are_atoms(call.arguments):
+            call.encode = dumps_atoms
+        elif Loan.living and not pickle_now(call):
+            return call
+    elif Loan.living or _holds:  # Nothing is pickled, so nothing would resolve them.
         try:
             table = cast(LocalConnection, worker.connection).host.refs
             # With none of its own, a glance for others' will do.
-            finder = _Finder(table, most_parts=10**8 if worker.referenced else 200)
+            finder = _Finder(table, most_parts=10**8 if worker.referenced or Loan.living else 200)
             call.arguments = finder.resolved(call.arguments)
         except (ClosedError, ReferenceError) as error:
             call.fail(error)
             return call
     with worker.mutex.lock:  # Or a recycling could queue it again in between.
-        if worker.submit(call).state is not NEW:
+        if open_blocks.get() and call.backlog is None:
+            check_blocks(worker)
+        if worker.submit(call).state is not NEW and call.backlog is None:
             call.arguments = None
     return call
 
@@ -111,6 +132,8 @@ class _Finder:
         if issubclass(kind := type(value), Reference) and (hold := value._remoteobj_hold()):
             hold.check()
             return self._table[hold.number]
+        if kind is Loan:
+            return value.value
         seen = self._seen
         if id(value) in seen or not depth or not (parts := _parts(value, self._parts_left)):
             return seen.get(id(value), value)

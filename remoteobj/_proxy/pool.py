@@ -1,39 +1,40 @@
 """`ProxyPool`: several replicas of one object, each in a worker of its own."""
 
-import itertools
-import logging
 import math
-import threading
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from typing import Any, Generic, NoReturn, overload
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import Any, Generic, NoReturn, Self, overload
 
 from remoteobj._backends.base import Backend, Factory
 from remoteobj._host.host import repeat_broadcast
 from remoteobj._host.paths import check_path
+from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Future, T, Uncollected
+from remoteobj._proxy.interface import function_name
 from remoteobj._proxy.kept import send
+from remoteobj._proxy.mapping import Window
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, note_success, start_group
-from remoteobj._proxy.stream import collect_in_loop
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     Sealed,
+    are_atoms,
     dumps,
     seal,
     serialization_error,
 )
-from remoteobj._workers.call import Call
-from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit
+from remoteobj._workers import aio
+from remoteobj._workers.balancer import Balancer, LeaseRequest
+from remoteobj._workers.call import DONE, Call
+from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit, started
+from remoteobj._workers.loans import check_not_in_callback, collecting_loans
+from remoteobj._workers.options import SAME, USUAL
 from remoteobj._workers.settings import Settings
-from remoteobj._workers.wait import block, drive, until_done
-
-log = logging.getLogger("remoteobj")
-
-# For each replica, `map` has this many items unanswered, and this many not yet handed out.
-_QUEUED, _AHEAD = 2, 4
+from remoteobj._workers.wait import Operation, Wait, drive, until_done
+from remoteobj._workers.worker import Reason, pickle_now
 
 
 class Replica(WorkerProxy[T]):
+    _leased_by: object = None
+
     def close(self, timeout: float | None = None) -> NoReturn:
         name = self._worker.connection.label.name
         raise TypeError(f"{name} belongs to a pool; close the pool instead")
@@ -69,6 +70,8 @@ class ProxyPool(Unique, Closing, Generic[T]):
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
         max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -80,6 +83,8 @@ class ProxyPool(Unique, Closing, Generic[T]):
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
         max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -90,24 +95,30 @@ class ProxyPool(Unique, Closing, Generic[T]):
         backend: Backend | None = None,
         on_crash: OnCrash = "raise",
         max_restarts: int | None = 5,
+        soft_timeout: float | None = None,
+        cancel_with_task: bool = False,
     ) -> None:
         if not is_count(size) or not size:
             raise ValueError(f"size must be an integer of 1 or more, not {size!r}")
         limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
+        self._options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
         backend._check_room(size)
         names = [f"replica {index}" for index in range(size)]
         self._group = group = start_group(factory, names, backend, timeout, limit)
-        self._lease = Lease(group)
-        self._replicas = [Replica[T](group, self._lease, worker) for worker in group.workers]
+        self._lease, self._balancer = Lease(group), Balancer(group)
+        self._replicas = [Replica[T](group, self._lease, w, self._options) for w in group.workers]
         self._broadcasts = _Broadcasts(timeout)
         for worker in group.workers:
-            worker.prepare = self._broadcasts.prepare
-        self._turns = itertools.count()
-        self._broadcasting = threading.RLock()  # So that all replicas get them in one order.
+            worker.prepare, worker.balancer = self._broadcasts.prepare, self._balancer
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Call a method of the replica that has the fewest commands to answer."""
-        call = self._least_busy()._submit("call", path, args, kwargs)
+        """Call a method of whichever replica is free first."""
+        check_path(path)
+        return Future(self._submit("call", path, args, kwargs), Uncollected(), self._lease)
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Run `fn(obj, *args, **kwargs)` beside whichever replica is free first."""
+        call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
         return Future(call, Uncollected(), self._lease)
 
     def map(self, path: str, items: Iterable[Any]) -> Iterator[Any]:
@@ -115,40 +126,48 @@ class ProxyPool(Unique, Closing, Generic[T]):
 
         Only a few items for each replica are taken ahead of the result that is due.
         """
-        check_path(path)
-        self._group.check_open()
-        return self._map(path, iter(items))
+        return self._window(path).results(iter(items))
+
+    def amap(self, path: str, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+        """`map`, for `async for`. The items may come from an async iterable too."""
+        source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        return self._window(path).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every replica. The last for each path is repeated after a restart."""
-        check_path(path)
-        try:
-            setting = seal(dumps((path, args, kwargs)))
-        except PICKLING_ERRORS as error:
-            raise serialization_error(f"pickle the arguments of {path}()", error) from error
-        broadcasts, successes = self._broadcasts, list[Call]()
+        return drive(self._broadcast(path, args, kwargs))
 
-        def remember(call: Call, value: Any) -> Any:  # As replies arrive, even after Ctrl-C.
-            if not successes:
-                broadcasts.settings = broadcasts.settings.adding(path, setting)
-            successes.append(call)
-            return note_success(call, value)
+    async def abroadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """`broadcast`, without blocking the event loop."""
+        return await aio.drive(self._broadcast(path, args, kwargs))
 
-        self._group.check_open()
-        with self._broadcasting:
-            calls = [Call(worker, "call", path, (args, kwargs)) for worker in self._group.workers]
-            for replica, call in zip(self._replicas, calls, strict=True):
-                replica._look_ahead()
-                call.on_reply = remember
-                send(call)
-            drive(until_done(calls))
-            # Another thread's command may have restarted a replica meanwhile, without the setting.
-            for call in calls:
-                if successes and call.connection is not call.worker.connection:
-                    send(Call(call.worker, "call", path, (args, kwargs)))
-        for call in calls:
-            call.mark_read()
-        return [call.collect() for call in calls]
+    def lease(self) -> "ReplicaLease[T]":
+        """For `with` or `async with`: wait for an idle replica, and keep other calls off it."""
+        return ReplicaLease(self)
+
+    def restart(self) -> None:
+        """Build the replicas again that are dead. The living are left alone."""
+        with self._group.mutex.lock:
+            self._group.check_open()
+            dead = [each._worker for each in self._replicas if each._connection().exit]
+            replacements = [worker.replace(Reason.RESTART) for worker in dead]
+            self._balancer.run()
+        drive(started(replacements))
+
+    def with_options(
+        self,
+        *,
+        timeout: float | None = SAME,
+        soft_timeout: float | None = SAME,
+        cancel_with_task: bool = SAME,
+    ) -> Self:
+        """A view of the same pool, whose commands have other limits. `None` is no limit."""
+        options = self._options.changed(timeout, soft_timeout, cancel_with_task)
+        options.check_possible(self._group.backend)
+        replicas = [replica._view(options) for replica in self._replicas]
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _options=options, _replicas=replicas)
+        return view
 
     def __getitem__(self, index: int) -> Replica[T]:
         return self._replicas[index]
@@ -165,37 +184,101 @@ class ProxyPool(Unique, Closing, Generic[T]):
         state = "closed" if self._group.closed else f"{living} running"
         return f"<ProxyPool of {len(self)} {connections[0].class_name}: {state}>"
 
-    def _least_busy(self) -> Replica[T]:
-        """Equals take turns. A dead one is chosen, to raise its error, only if all are dead."""
-        self._group.check_open()
-        first = next(self._turns) % len(self)
-        best, least = self._replicas[first], math.inf
-        for replica in self._replicas[first:] + self._replicas[:first]:
-            replica._look_ahead()
-            own = replica._connection()
-            if not (own.exit or own.ending) and len(own.pending) < least:
-                best, least = replica, len(own.pending)
-                if not least:
-                    break
-            elif own.exit and not own.first_loss and not own.ending:
-                log.warning("%s; the pool goes on without it", own.explain_loss())
-        return best
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
+        group, balancer = self._group, self._balancer
+        call = Call(group.workers[0], verb, path, (args, kwargs))
+        call.on_reply = _note_done
+        with group.mutex.lock:
+            self._check_usable()
+            worker = None if balancer.backlog else balancer.choose()
+            if worker is None or worker.connection.pending or worker.queue:
+                if not (are_atoms(call.arguments) or pickle_now(call)):
+                    return call
+                balancer.note_queued(call)
+            if worker:
+                call.worker = worker
+                return send(call, self._options)
+            call.use(self._options)
+            balancer.put_off(call)
+        return call
 
-    def _map(self, path: str, items: Iterator[Any]) -> Iterator[Any]:
-        calls: deque[Call] = deque()
-        has_more, failure = True, None
-        while calls or has_more:
-            waiting = [call for call in calls if not call.done]
-            if has_more and len(calls) < _AHEAD * len(self) and len(waiting) < _QUEUED * len(self):
-                try:
-                    item = next(items)
-                except Exception as error:  # Raised in its turn, after the earlier results.
-                    has_more, failure = False, None if type(error) is StopIteration else error
-                else:
-                    calls.append(self._least_busy()._submit("call", path, (item,), {}))
-            elif not calls[0].done:
-                block(waiting, 1, math.inf)
-            while calls and calls[0].done:
-                yield collect_in_loop(calls.popleft())
-        if failure is not None:
-            raise failure
+    def _check_usable(self) -> None:
+        self._group.check_open()
+        check_not_in_callback(self._group.workers)
+
+    def _window(self, path: str) -> Window:
+        check_path(path)
+        self._group.check_open()
+        return Window(lambda item: self._submit("call", path, (item,), {}), len(self))
+
+    def _broadcast(self, path: str, args: Args, kwargs: Kwargs) -> Operation[list[Any]]:
+        check_path(path)
+        try:
+            with collecting_loans() as loans:
+                setting = seal(dumps((path, args, kwargs)))
+        except PICKLING_ERRORS as error:
+            raise serialization_error(f"pickle the arguments of {path}()", error) from error
+        group, broadcasts = self._group, self._broadcasts
+
+        def remember(call: Call, value: Any) -> Any:  # As replies arrive, even after Ctrl-C.
+            if not loans and all(each.state is not DONE for each in calls):
+                broadcasts.settings = broadcasts.settings.adding(path, setting)
+            return note_success(call, value)
+
+        self._check_usable()
+        # An earlier call must not be moved to a replica that has had the broadcast.
+        yield from until_done(self._balancer.movable())
+        calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
+        with group.mutex.lock:  # So that all replicas get broadcasts in one order.
+            group.check_open()
+            for replica, call in zip(self._replicas, calls, strict=True):
+                replica._look_ahead()
+                call.on_reply = remember
+                send(call, self._options)
+        yield from until_done(calls)
+        # Another command may have restarted a replica meanwhile, without the setting.
+        for call in calls:
+            is_latest = broadcasts.settings.by_path.get(path) is setting
+            if is_latest and call.connection is not call.worker.connection:
+                send(Call(call.worker, "call", path, (args, kwargs)), self._options)
+            call.mark_read()
+        return [call.collect() for call in calls]
+
+
+def _note_done(call: Call, value: Any) -> Any:
+    call.arguments = None
+    return note_success(call, value)
+
+
+class ReplicaLease(Generic[T]):
+    def __init__(self, pool: ProxyPool[T]) -> None:
+        self._pool, self._requests = pool, list[LeaseRequest]()
+
+    def __enter__(self) -> Replica[T]:
+        return drive(self._waiting())
+
+    async def __aenter__(self) -> Replica[T]:
+        return await aio.drive(self._waiting())
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool._balancer.end_lease(self._requests.pop())
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+    def _waiting(self) -> Operation[Replica[T]]:
+        pool, workers = self._pool, self._pool._group.workers
+        request = LeaseRequest(workers[0], self)
+        try:
+            with pool._group.mutex.lock:
+                pool._check_usable()
+                pool._balancer.put_off(request)
+            yield Wait([request])
+            request.collect()
+            self._requests += [request]
+            replica = pool[workers.index(request.worker)]._view(pool._options)
+            replica._leased_by = self
+            return replica
+        except BaseException:
+            pool._balancer.end_lease(request)
+            raise

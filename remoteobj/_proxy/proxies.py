@@ -16,6 +16,7 @@ from remoteobj._workers.call import Call
 from remoteobj._workers.connection import Label
 from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
 from remoteobj._workers.group import Lease, OnCrash, WorkerGroup, restart_limit, started
+from remoteobj._workers.options import SAME, USUAL
 from remoteobj._workers.wait import drive
 from remoteobj._workers.worker import Reason
 
@@ -95,7 +96,10 @@ class WorkerProxy(Proxy[T]):
         if worker.max_restarts:
             self._look_ahead()
             call.on_reply = note_success
-        return send(call)
+        return send(call, self._options)
+
+    def _number_in_worker(self) -> int | None:
+        return -(self._worker.connection.pid or 0)
 
 
 def note_success(call: Call, value: Any) -> Any:
@@ -109,6 +113,9 @@ class ChildProxy(WorkerProxy[T], Closing):
     `timeout` limits each command: past it the worker is killed, and `CallTimeout` raised. With
     `on_crash="restart"`, commands that are sent after a worker was lost reach a new object, up to
     `max_restarts` times in a row without a command that succeeds. `None` is no limit.
+
+    Past `soft_timeout` a command is only interrupted, as by Ctrl-C. With `cancel_with_task`, it is
+    cancelled when the task that awaits it is.
 
     >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
     ...     sorting = numbers.call("sort")
@@ -125,6 +132,8 @@ class ChildProxy(WorkerProxy[T], Closing):
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
         max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -135,6 +144,8 @@ class ChildProxy(WorkerProxy[T], Closing):
         backend: Backend | None = ...,
         on_crash: OnCrash = ...,
         max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -144,10 +155,13 @@ class ChildProxy(WorkerProxy[T], Closing):
         backend: Backend | None = None,
         on_crash: OnCrash = "raise",
         max_restarts: int | None = 5,
+        soft_timeout: float | None = None,
+        cancel_with_task: bool = False,
     ) -> None:
-        limit = restart_limit(on_crash, max_restarts)
-        group = start_group(factory, ["the worker"], choose_backend(backend), timeout, limit)
-        super().__init__(group, Lease(group), group.workers[0])
+        limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
+        options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
+        group = start_group(factory, ["the worker"], backend, timeout, limit)
+        super().__init__(group, Lease(group), group.workers[0], options)
 
     def clone(self) -> "ChildProxy[T]":
         """An exact and independent copy of the object as it is now, by a fork of its worker."""
@@ -155,7 +169,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         self._look_ahead()
         group = self._group.empty_twin()
         clone: ChildProxy[T] = object.__new__(ChildProxy)
-        WorkerProxy.__init__(clone, group, Lease(group), group.workers[0])
+        WorkerProxy.__init__(clone, group, Lease(group), group.workers[0], self._options)
         try:
             with new_spares(group) as copies:
                 drive(copy_workers(group, [CopyOrder(source, source.connection.label)], copies))

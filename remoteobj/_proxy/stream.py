@@ -153,7 +153,10 @@ class _Loop:
 
     async def __anext__(self) -> Any:
         self._has_begun = True
-        return await self._stream.__anext__()
+        try:
+            return await self._stream.__anext__()
+        finally:
+            del self  # Or the traceback of a cancel would keep the loop open.
 
     def __del__(self) -> None:
         if self._has_begun:

@@ -54,7 +54,7 @@ class Channel:
         self._reads = map(reader.read, repeat(_LARGE))
 
     def send(self, call_id: int, packet: Packet) -> None:
-        """Queue `packet`, and start writing it if nothing is ahead."""
+        """Queue `packet`, and start writing it if nothing is ahead. Id 0 is outside the order."""
         if type(packet) is bytes and len(packet) < _LARGE:
             if self._outgoing.is_oversized:
                 self._outgoing.shrink(self._peer_has_read)
@@ -64,20 +64,20 @@ class Channel:
         if len(frame) <= _WHOLE_OR_NOTHING and not more and not self.backlog:
             previous = self.last_sent
             try:
-                self.last_sent = call_id  # No interrupt can come between this and the write.
+                self.last_sent = call_id or previous  # No interrupt comes before the write.
                 self._write(frame)
                 return
             except (BlockingIOError, BrokenPipeError):
                 self.last_sent = previous
         first, entries = not self.backlog, [[piece, 0] for piece in (frame, *(more or ()))]
-        self.last_sent = call_id
+        self.last_sent = call_id or self.last_sent
         self.backlog += entries
         if first:
             self.flush()
 
     def _frame_bundle(self, call_id: int, pieces: list[Any]) -> list[Any]:
         kind, size = BUNDLE, sum(map(len, pieces))
-        if size >= _LARGE:
+        if size >= _LARGE and call_id:
             offset = self._outgoing.write(pieces, size, call_id, self._peer_has_read)
             if offset is not None:
                 pieces, kind, size = [PLACE.pack(offset, size)], SHARED, PLACE.size
@@ -136,7 +136,7 @@ class Channel:
                 break
             body = inbox[HEADER_SIZE:end]
             deliver(call_id, body if kind == PLAIN else self._open_bundle(kind, body))
-            self.last_read, self._copied_out = call_id, None
+            self.last_read, self._copied_out = call_id or self.last_read, None
             self._inbox = inbox = inbox[end:]
         return True
 
@@ -153,7 +153,7 @@ class Channel:
                 return entry[2] is not None
         call_id = HEADER.unpack_from(frame)[0]
         deliver(call_id, framing.unbundle(frame[HEADER_SIZE:]))
-        self.last_read, self._large_frame = call_id, []
+        self.last_read, self._large_frame = call_id or self.last_read, []
         resize_pipe(self.read_fd, _USUAL_PIPE)  # All of a user's pipes share one allowance.
         return True
 

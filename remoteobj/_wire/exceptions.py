@@ -21,6 +21,8 @@ class RemoteTraceback(Exception):
 class Failure:
     """Holds `error`. `attempt` says which pickling step raised it, if one did."""
 
+    place = "worker"
+
     def __init__(self, error: BaseException, attempt: str | None = None) -> None:
         if not isinstance(error, Exception):
             # Raised as itself, a SystemExit would end the caller.
@@ -31,7 +33,7 @@ class Failure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
-        trace = "".join(traceback.format_exception(error))
+        trace = f"in the {self.place}:\n" + "".join(traceback.format_exception(error))
         summary = f"{type(error).__name__}: {_message(error)}"
         return _arrive, (_faithful_packet(error), summary, trace, self.attempt)
 
@@ -42,7 +44,7 @@ def _arrive(packet: Sealed | None, summary: str, trace: str, attempt: str | None
         with suppress(*PICKLING_ERRORS):  # Its class may exist only in the worker.
             error = unseal(packet)
     # Not setattr: a frozen dataclass can be an exception too.
-    object.__setattr__(error, "__cause__", RemoteTraceback("in the worker:\n" + trace.rstrip()))
+    object.__setattr__(error, "__cause__", RemoteTraceback(trace.rstrip()))
     return Failure(error, attempt)
 
 

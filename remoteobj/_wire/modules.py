@@ -57,7 +57,3 @@ def frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
-
-
-def is_ours(module: object) -> bool:
-    return str(module).startswith("remoteobj.")

@@ -91,6 +91,19 @@ def dumps(value: Any) -> Packet:
     return dumps_carefully(value) if any(view.readonly for view in views) else Bundle(data, views)
 
 
+def are_atoms(arguments: tuple[Any, Any]) -> bool:
+    """Whether a command's arguments are all positional `ATOMS`, which nothing can change."""
+    return not arguments[1] and ATOMS.issuperset(map(type, arguments[0]))
+
+
+def dumps_atoms(value: Any) -> Packet:
+    """`dumps`, for nothing but `ATOMS` in tuples, lists and dicts."""
+    try:
+        return marshal.dumps(value)
+    except ValueError:  # It stops at 2 GiB.
+        return dumps(value)
+
+
 def _pickle_with_tensors(value: object, buffers: list[pickle.PickleBuffer]) -> bytes:
     pickler = pickle.Pickler(output := io.BytesIO(), 5, buffer_callback=buffers.append)
     pickler.dispatch_table = {**copyreg.dispatch_table, tensor_class(): reduce_tensor}  # type: ignore[dict-item]

@@ -1,12 +1,15 @@
 """What this operating system offers. Every Linux-only call is guarded by `on_linux`."""
 
 import os
+import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from io import FileIO
 from itertools import chain, starmap
+from types import FrameType
 
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE, and the FALLOC_FL_KEEP_SIZE that it needs.
 _OPENMP_SOFT_PAUSE = 1  # It keeps the settings, and threads start again when they are needed.
@@ -96,3 +99,36 @@ def openmp_pause(library: str) -> Callable[[], object] | None:
 
     pause = getattr(ctypes.CDLL(library), "omp_pause_resource_all", None)
     return partial(pause, _OPENMP_SOFT_PAUSE) if pause else None
+
+
+def descendants(pid: int) -> list[int]:
+    """Only Linux tells."""
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                found += map(int, file.read().split())
+    return [each for child in found for each in (child, *descendants(child))]
+
+
+@contextmanager
+def deferring_ctrl_c(defer: Callable[[BaseException, FrameType | None], bool]) -> Iterator[None]:
+    """What the program's handler raises meanwhile is dropped, if `defer` takes care of it."""
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            previous(number, frame)
+        except BaseException as error:
+            if not defer(error, frame):
+                raise
+
+    try:
+        signal.signal(signal.SIGINT, handle)
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is handle:
+            signal.signal(signal.SIGINT, previous)

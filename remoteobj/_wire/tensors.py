@@ -11,6 +11,8 @@ from typing import Any
 
 _WORTH_SHARING = 2**20  # A smaller one is copied on arrival, into memory that torch can resize.
 
+guards_gradients = False  # While a worker pickles a result of `live`, which looks like a local one.
+
 
 def tensor_class() -> type | None:
     return getattr(sys.modules.get("torch"), "Tensor", None)
@@ -30,7 +32,8 @@ def reduce_tensor(tensor: Any) -> Any:
     layout = {"data": (data.data_ptr(), False), "shape": (span * data.element_size(),)}
     owner = SimpleNamespace(__array_interface__=layout | {"typestr": "|u1"}, tensor=data)
     memory = pickle.PickleBuffer(np.asarray(owner).data)
-    return _rebuild, (memory, data.dtype, tuple(data.shape), data.stride(), tensor.requires_grad)
+    parts = memory, data.dtype, tuple(data.shape), data.stride(), tensor.requires_grad
+    return _rebuild_guarded if guards_gradients and tensor.grad_fn else _rebuild, parts
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -47,3 +50,15 @@ def _rebuild(memory: Any, dtype: Any, shape: Any, strides: Any, requires_grad: b
     storage = (flat if len(memory) >= _WORTH_SHARING else flat.clone()).untyped_storage()
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     return tensor.requires_grad_(requires_grad)
+
+
+def _rebuild_guarded(*parts: Any) -> Any:
+    def refuse(gradient: Any) -> None:
+        raise RuntimeError(
+            "gradients cannot flow back into the worker: this tensor is a copy of a result. Call "
+            "backward() there, by a method or apply(); or detach() it to train only your own layers"
+        )
+
+    refuse.__torch_unserializable__ = True  # type: ignore[attr-defined]  # Or saving it warns.
+    (tensor := _rebuild(*parts)).register_hook(refuse)
+    return tensor

@@ -11,7 +11,16 @@ from typing import TypeVar, cast
 from remoteobj._workers.call import Call
 from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.remote import RemoteConnection
-from remoteobj._workers.wait import Operation, Wait, is_over, next_poll, waking, workers_of
+from remoteobj._workers.wait import (
+    Operation,
+    Wait,
+    check_can_wait,
+    end_loans,
+    is_over,
+    next_poll,
+    waking,
+    workers_of,
+)
 from remoteobj._workers.worker import Worker
 
 T = TypeVar("T")
@@ -50,13 +59,20 @@ async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
         call.line = call.line or line
     with ExitStack() as stack:
         stack.enter_context(waking(calls, wake))
-        watches = [stack.enter_context(_watching(worker, loop)) for worker in workers_of(calls)]
+        stack.push(lambda error, *_: end_loans(calls) if error else None)
+        watches: dict[Worker, _Watch] = {}
         if deadline < math.inf:
             stack.callback(loop.call_later(deadline - monotonic(), expire).cancel)
         while True:
             woken.clear()
-            for watch in watches:
-                watch.arm()
+            for worker in workers_of(calls):  # A pool may have moved some.
+                if worker not in watches:
+                    watches[worker] = stack.enter_context(_watching(worker, loop))
+                if question := worker.connection.question:
+                    await question.answer(worker, calls, is_blocking=False)
+                if deadline == math.inf:
+                    check_can_wait(worker, calls, is_blocking=False)
+                watches[worker].arm()
             if is_over(calls, count) or expired.is_set():
                 return
             await woken.wait()
@@ -69,6 +85,7 @@ class _Watch:
         self.users = 0
         self._worker, self._loop, self._connection = worker, loop, worker.connection
         self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf
         # For reading; and for writing, while there is a backlog.
         self._unwatchers: list[Callable[[], None]] = []
 
@@ -90,7 +107,10 @@ class _Watch:
                 )
         if len(self._unwatchers) > wanted:
             self._unwatchers.pop()()
-        if self._timer is None and (deadline := next_poll(worker)) < math.inf:
+        if (deadline := next_poll(worker)) < (self._due if self._timer else math.inf):
+            if self._timer:
+                self._timer.cancel()
+            self._due = deadline
             self._timer = loop.call_later(max(0, deadline - monotonic()), self._on_timer)
 
     def _poll(self) -> None:

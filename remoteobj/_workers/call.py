@@ -1,9 +1,10 @@
 """`Call`: one command to a worker, and its outcome.
 
 NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
- ^────────┘ if the worker is recycled before it runs the command
+ ^────────┘ if it has not begun when its worker is recycled, or its pool finds a better one
 """
 
+import logging
 import traceback
 from collections.abc import Callable
 from enum import Enum, auto
@@ -12,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 from remoteobj._host.verbs import Arguments, Verb, describe
 from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._workers.log_replay import Line
+from remoteobj._workers.options import USUAL, Options
 
 if TYPE_CHECKING:
     from remoteobj._workers.worker import Worker
+
+log = logging.getLogger("remoteobj")
 
 
 class CallState(Enum):
@@ -49,6 +53,11 @@ class Call:
     can_cancel = True
     has_future = False  # So it is still owed its turn after `close`, even behind a start-up.
     logs_if_unread = True
+    is_abandoned = False  # Nobody can collect it any more.
+    options = USUAL
+    loans: dict[int, Any] | None = None  # By number, until it is done: see `loans.py`.
+    thread = 0  # That which is to run its callbacks.
+    backlog: dict["Call", None] | None = None  # Its pool's, to go back to if it has not begun.
     line: Line | None = None  # The user's, unless they block for the reply on that very line.
     wakers: tuple[Callable[[], None], ...] = ()
     _unread_key: object = None
@@ -63,7 +72,7 @@ class Call:
         return describe(self.verb, self.path)
 
     def succeed(self, value: Any) -> None:
-        self.value, self.state, self.done = value, DONE, True
+        self.value, self.state, self.done, self.loans = value, DONE, True, None
         for wake in self.wakers:
             wake()
 
@@ -73,7 +82,9 @@ class Call:
             report = "".join(traceback.format_exception(error)).rstrip()
             key = self._unread_key = self._unread_key or object()
             self.worker.unread_errors[key] = f"{self} failed and nobody collected it:\n{report}"
-        self.error, self.state, self.done = error, state, True
+        self.error, self.state, self.done, self.loans = error, state, True, None
+        if self.is_abandoned:
+            self.abandon()
         for wake in self.wakers:
             wake()
 
@@ -82,6 +93,15 @@ class Call:
             return self.value
         self.mark_read()
         raise self.error
+
+    def abandon(self) -> None:
+        """Log its failure as soon as that is known, or a service would hoard them."""
+        self.is_abandoned = True
+        if report := self.worker.unread_errors.pop(self._unread_key, None):
+            log.error("%s", report)
+
+    def use(self, options: Options) -> None:
+        self.options, self.time_limit = options, options.timeout
 
     def mark_read(self) -> None:
         self.worker.unread_errors.pop(self._unread_key, None)

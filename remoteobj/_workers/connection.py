@@ -20,6 +20,7 @@ from remoteobj._errors import ClosedError, WorkerDied
 from remoteobj._host.host import Host, running
 from remoteobj._wire.exceptions import Failure
 from remoteobj._workers.call import FAILED, LOST, Call, quiet
+from remoteobj._workers.loans import Question
 
 
 class State(Enum):
@@ -60,6 +61,8 @@ class Connection(ABC):
         self.ending: Call | None = None  # Once told to close: done when it is GONE.
         self.exit: ExitInfo | None = None  # Once it is GONE.
         self.first_loss: Exception | None = None  # As for the first call that was lost with it.
+        self.question: Question | None = None  # Which it is waiting to have answered.
+        self.live_classes: dict[int, type] = {}  # By `Kept.class_key`.
 
     @abstractmethod
     def send(self, call: Call) -> bool:
@@ -71,6 +74,9 @@ class Connection(ABC):
 
     def cancel(self, call: Call) -> None:
         """Make a pending call CANCELLED, if it is not too late."""
+
+    def withdraw(self, call: Call) -> None:
+        """Put a pending call back in its `backlog`, if it surely has not begun."""
 
     def close(self, worker: Any, limits: CloseLimits = USUAL_LIMITS) -> Call:
         """Have the object closed and the process ended, and return `ending`."""

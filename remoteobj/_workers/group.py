@@ -116,7 +116,7 @@ class WorkerGroup:
         self.is_inherited = False  # This process is a fork of the one that made the group.
         self.unread_errors: dict[object, str] = {}
         self.launcher: Launcher | None = None
-        self._factories, self._labels, self._backend = factories, labels, backend
+        self._factories, self._labels, self.backend = factories, labels, backend
         self._first_remote = int(use_caller) if backend else len(factories)
         try:
             _open_groups.add(self)
@@ -156,9 +156,9 @@ class WorkerGroup:
         if not worker.is_remote:
             build.arguments = (self._factories[worker.origin],), {}
             return LocalConnection(label)
-        assert self.launcher is not None and self._backend is not None
+        assert self.launcher is not None and self.backend is not None
         build.arguments = (self.launcher.bootstrap(worker.origin - self._first_remote),), {}
-        build.time_limit = self._backend._start_timeout
+        build.time_limit = self.backend._start_timeout
         return self._remote(label, self.launcher.start())
 
     def _remote(self, label: Label, transport: Transport) -> RemoteConnection:
@@ -177,7 +177,7 @@ class WorkerGroup:
         with self.mutex.lock:
             self.check_open()
             limits = self.timeout, self.max_restarts
-            return WorkerGroup(self._factories, self._labels, self._backend, *limits, source=self)
+            return WorkerGroup(self._factories, self._labels, self.backend, *limits, source=self)
 
     def expect_copy(
         self, source: Worker, label: Label, is_snapshot: bool, made: list[Worker]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from remoteobj._host.log_capture import CaughtWarning, LogSettings, destination
 from remoteobj._host.warning_filters import describe_filters
-from remoteobj._wire.modules import is_ours
 from remoteobj._wire.serialize import PICKLING_ERRORS, unseal
 
 _USUAL_LEVELS = "NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
@@ -74,7 +73,8 @@ def replay(notice: bytes, worker: str, line: Line | None) -> None:
     suffix = f" (in {source})" if source else ""
     if kind == "warning":
         caught = CaughtWarning(*content)
-        if is_ours(caught.module):  # By its `stacklevel`, it is about whoever made the call.
+        # If its `stacklevel` leads to our code, it is about whoever made the call.
+        if str(caught.module).startswith("remoteobj."):
             caught = caught._replace(**(line or users_line())._asdict())
         _warn(caught, suffix)
     else:

@@ -6,19 +6,27 @@ An interrupted `poll` is completed by the next one, so each step of it can be re
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from remoteobj._backends.base import Transport
+from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
-from remoteobj._host.host import CLOSING_ID
+from remoteobj._host.caller import ASIDE, CLOSING, PROCESSES
 from remoteobj._host.log_capture import NO_SETTINGS, Noticed
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, loads, serialization_error
-from remoteobj._workers.call import CANCELLED, SENT, Call, quiet
+from remoteobj._wire.serialize import (
+    PICKLING_ERRORS,
+    Packet,
+    Sealed,
+    dumps_atoms,
+    loads,
+    serialization_error,
+)
+from remoteobj._workers.call import CANCELLED, NEW, SENT, Call, quiet
 from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection, Label, State
+from remoteobj._workers.loans import Question
 from remoteobj._workers.log_replay import log_settings, replay
 
 log = logging.getLogger("remoteobj")
@@ -27,6 +35,7 @@ log = logging.getLogger("remoteobj")
 _FINISH_SECONDS, _INTERRUPT_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 60.0, 1.0
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
 _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
+_UNWIND_SECONDS = 1.0
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
 _KILLING = State.KILLING
 
@@ -35,6 +44,17 @@ def suggest_references(error: Exception, call: Call) -> None:
     ways = "loop over a method of obj" if call.verb == "next" else "use ref(), stream() or obj"
     advice = f"To leave it in the worker, {ways}"
     error.args = (f"{str(error).rstrip('.')}. {advice}",)
+
+
+class _Run(NamedTuple):
+    """What is known of the running command, beyond when it began."""
+
+    seconds: float = 0.0  # That it had run before its last question.
+    older_processes: Collection[int] = ()  # Which it has not started.
+    interrupted_at: float = math.inf  # For passing its soft timeout.
+
+
+_NOT_BEGUN = _Run()
 
 
 class RemoteConnection(Connection):
@@ -57,12 +77,16 @@ class RemoteConnection(Connection):
         self._reason = ""  # Why the process is ending, if we know better than its transport.
         self._fatal_id: int | None = None  # The call during which it ended.
         self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
+        self._last_begun = 0  # No call with a higher id has begun, once the process is gone.
+        self._last_question = 0
+        self._run = _NOT_BEGUN
 
     def send(self, call: Call) -> bool:
         settings = log_settings()
         changed = None if settings is self.log_settings else tuple(settings)
         try:
-            command = call.verb, call.path, call.arguments, changed, call.target, call.keep
+            is_soft = call.options.soft_timeout != math.inf
+            command = call.verb, call.path, call.arguments, changed, call.target, call.keep, is_soft
             packet = call.encode(command)
         except PICKLING_ERRORS as error:
             call.fail(serialization_error(f"pickle the arguments of {call}", error))
@@ -91,6 +115,8 @@ class RemoteConnection(Connection):
                     self._since = monotonic()
                 elif monotonic() > self._since + _QUIET_SECONDS:
                     self._check_silence()
+                if self._run.seconds:  # One that keeps asking is never silent.
+                    self._check_limits()
                 if self._state_ends != math.inf:
                     self._check_state()
             except EOFError:
@@ -104,11 +130,38 @@ class RemoteConnection(Connection):
         if not self.pending:
             return math.inf
         check = max(self._since, self._checked) + _CHECK_SECONDS
-        return min(self._time_limit_ends(), self._state_ends, check, monotonic() + self._timeout)
+        limits = self._time_limit_ends(), self._soft_limit_ends(), self._state_ends
+        return min(*limits, check, monotonic() + self._timeout)
 
     def cancel(self, call: Call) -> None:
         if self.exit is None and self.ending is None:
             self.transport.cancel(call.id, partial(self._mark_cancelled, call))
+
+    def withdraw(self, call: Call) -> None:
+        def take_back() -> None:
+            while self.poll():
+                pass
+            pending, backlog = self.pending, call.backlog
+            # The worker replies to a command before it begins the next.
+            if backlog is not None and not call.done and call in pending and pending[0] is not call:
+                (stand_in := Call(call.worker, call.verb, call.path)).succeed(None)
+                stand_in.id, index = call.id, pending.index(call)
+                # No call comes between these, and so no interrupt.
+                pending[index], call.state, call.connection, backlog[call] = (
+                    stand_in,
+                    NEW,
+                    None,
+                    None,
+                )
+
+        if self.exit is None and self.ending is None:
+            self.transport.withdraw(call.id, take_back, lambda: call.connection is not self)
+
+    def send_answer(self, question: Question, answer: Sealed) -> None:
+        if self.exit is None:
+            self.transport.send(ASIDE, dumps_atoms((question.number, answer)))
+        if self.question is question:
+            self.question, self._since = None, monotonic()
 
     def close(self, worker: Any, limits: CloseLimits = USUAL_LIMITS) -> Call:
         ending = super().close(worker)
@@ -139,8 +192,9 @@ class RemoteConnection(Connection):
     def _deliver(self, call_id: int, packet: Packet) -> None:
         pending = self.pending
         if not pending or pending[0].id != call_id or self.state is _KILLING:
-            if call_id == CLOSING_ID and self.state is State.INTERRUPTED:
-                self._enter(State.CLOSING, self._close_seconds)
+            if call_id == ASIDE:
+                self._note_aside(*loads(packet))
+            self._last_begun = max(self._last_begun, call_id + 1)
             return
         call = pending[0]
         if not call.done or call.state is CANCELLED:  # It may have had effects.
@@ -155,6 +209,8 @@ class RemoteConnection(Connection):
                 self._explain(call, result)
             elif call.on_reply:
                 result = call.on_reply(call, result)
+            if self._run.interrupted_at != math.inf:
+                result = Failure(self._soft_timeout_error(call, result))
             call.warning_error, self._warning_error = (
                 call.warning_error or self._warning_error,
                 None,
@@ -167,7 +223,30 @@ class RemoteConnection(Connection):
                 self._finish(call, result)
         if len(pending) > 1:
             self._since = monotonic()
+        self._run, self.question = _NOT_BEGUN, None
         pending.popleft()
+
+    def _note_aside(self, kind: int, *content: Any) -> None:
+        if kind == CLOSING:
+            if self.state is State.INTERRUPTED:
+                self._enter(State.CLOSING, self._close_seconds)
+        elif kind == PROCESSES:
+            self._run = self._run._replace(older_processes=content[0])
+        else:
+            number, seconds, sealed = content
+            if number > self._last_question:  # Or an interrupt has had it delivered again.
+                run, question = (
+                    _Run(self._run.seconds + seconds, *self._run[1:]),
+                    Question(self, number, sealed),
+                )
+                self._run, self.question, self._last_question = run, question, number
+            for (
+                call
+            ) in self.pending:  # Those who wait for it; or else the first who wait behind it.
+                for wake in call.wakers:
+                    wake()
+                if call.wakers:
+                    break
 
     def _replay(self, notices: Iterable[bytes]) -> None:
         for notice in notices:
@@ -221,7 +300,21 @@ class RemoteConnection(Connection):
         )  # A signal handler may have read its reply.
         if call is None or call.verb == "close" or self.state is State.KILLING:
             return math.inf
-        return self._since + (call.time_limit or self._timeout)
+        return self._limit_ends(call.time_limit or self._timeout)
+
+    def _soft_limit_ends(self) -> float:
+        call = self.pending[0] if self.pending else None
+        if call is None or call.done or not call.can_cancel or self.state is not State.RUNNING:
+            return math.inf
+        if self._run.interrupted_at == math.inf:
+            return self._limit_ends(call.options.soft_timeout)
+        # With no `timeout` to end it, a command that does not stop is left behind.
+        is_endless = (call.time_limit or self._timeout) == math.inf
+        return self._run.interrupted_at + _UNWIND_SECONDS if is_endless else math.inf
+
+    def _limit_ends(self, limit: float) -> float:
+        left = limit - self._run.seconds
+        return math.inf if self.question and left > 0 else self._since + left
 
     def _check_silence(self) -> None:
         self._checked = monotonic()
@@ -229,20 +322,44 @@ class RemoteConnection(Connection):
         if self.transport.has_ended():
             if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
-        elif self.pending and self._checked >= self._time_limit_ends():
-            self._since += self.transport.paused_seconds(self._since)
-            if self._checked >= self._time_limit_ends():
-                self._time_out(self.pending[0])
-        elif (
-            self.pending
-            and self.pending[0].state is CANCELLED
-            and self._checked > self._signalled + _CHECK_SECONDS
-        ):
-            # A signal that comes just before a blocking system call does not interrupt that call.
-            self._signalled = self._checked
-            self.transport.cancel(
-                self.pending[0].id, lambda: not self.transport.exchange(self._deliver)
-            )
+        elif not self._check_limits() and self._checked > self._signalled + _CHECK_SECONDS:
+            call = self.pending[0] if self.pending else None
+            if call and (call.state is CANCELLED or self._run.interrupted_at != math.inf):
+                # A signal that comes just before a blocking system call does not interrupt that.
+                self._signalled = self._checked
+                self.transport.cancel(call.id, lambda: not self.transport.exchange(self._deliver))
+
+    def _check_limits(self) -> bool:
+        """Return whether one has been passed."""
+        if (now := monotonic()) < min(self._time_limit_ends(), self._soft_limit_ends()):
+            return False
+        self._since += self.transport.paused_seconds(self._since)
+        call = self.pending[0]
+        if now >= self._time_limit_ends():
+            self._time_out(call)
+        elif now >= self._soft_limit_ends() and self._run.interrupted_at != math.inf:
+            call.fail(self._soft_timeout_error(call, None))
+        elif now >= self._soft_limit_ends():
+            self.transport.cancel(call.id, partial(self._mark_interrupted, call))
+            if self._run.interrupted_at != math.inf:
+                self.transport.interrupt_processes(self._run.older_processes)
+        return True
+
+    def _mark_interrupted(self, call: Call) -> bool:
+        while not call.done and self.transport.exchange(self._deliver):
+            pass
+        if not call.done:
+            self._signalled = now = monotonic()
+            self._run = self._run._replace(interrupted_at=now)
+        return not call.done
+
+    def _soft_timeout_error(self, call: Call, outcome: Any) -> CallTimeout:
+        error = CallTimeout(
+            f"{self._name()} did not finish {call} within its soft_timeout of "
+            f"{call.options.soft_timeout:g} s, and was interrupted. The object lives on."
+        )
+        error.__cause__ = outcome.error.__cause__ if type(outcome) is Failure else None
+        return error
 
     def _time_out(self, call: Call) -> None:
         advice = self._slow_start_advice() if call.verb == "build" else self.label.advice
@@ -256,12 +373,19 @@ class RemoteConnection(Connection):
     def _note_exit(self) -> None:
         self._replay(self.transport.take_notices())
         self._fatal_id = self.pending[0].id if self.pending else None
-        self.exit, self.state = self.transport.exit_info(), State.GONE
+        self._last_begun = max(self._last_begun, self._fatal_id or 0)
+        self.exit, self.state, self.question = self.transport.exit_info(), State.GONE, None
 
     def _lose_pending(self) -> None:
+        exit = cast(ExitInfo, self.exit)
+        can_tell = not (self.ending or exit.is_intended or exit.loses_replies)
         while self.pending:
-            if not self.pending[0].done:
-                self.lose(self.pending[0])
+            if (call := self.pending[0]).done or call.connection is not self:
+                pass
+            elif can_tell and call.backlog is not None and call.id > self._last_begun:
+                call.state, call.connection, call.backlog[call] = NEW, None, None
+            else:
+                self.lose(call)
             self.pending.popleft()
         self.transport.release()
 

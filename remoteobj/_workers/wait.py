@@ -5,16 +5,18 @@ Work that waits is written once, as an `Operation`: a generator that yields what
 calls are done, at its deadline, or as soon as one of them is lost with its worker.
 """
 
+import _thread
 import math
-import sys
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
 from time import monotonic
-from typing import Generic, NoReturn, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from remoteobj._backends.base import Transport
-from remoteobj._workers.call import LOST, Call
+from remoteobj._workers.call import LOST, Call, quiet
+from remoteobj._workers.loans import answer_blocking, check_not_in_callback
 from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.worker import Worker
 
@@ -39,7 +41,7 @@ class Wait:
 # Anything else that is yielded is a short way to wait until a deadline, which asyncio skips.
 Operation = Generator[Wait | Callable[[float], object], None, T]
 
-_SHORT_SLEEP, _LONGEST_SLEEP = 0.02, 1.0
+_POOL_SLEEP, _SHORT_SLEEP, _LONGEST_SLEEP = 0.002, 0.02, 1.0
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -119,27 +121,51 @@ def is_over(calls: Sequence[Call], count: int) -> bool:
 
 def block(calls: Sequence[Call], count: int, deadline: float) -> None:
     """Wait for `count` of `calls`. All of them, if they end soon, take one pipe at a time."""
-    if count == len(calls):
-        for call in calls:
+    try:
+        for call in calls if count == len(calls) else ():
             worker = call.worker
             if not call.done and call is not calls[0]:  # It has had as long as the first.
                 worker.poll()
-            if not call.done:
-                transport = worker.connection.transport  # type: ignore[attr-defined]  # Or it is done.
+            while not call.done:
+                connection: Any = worker.connection  # A remote one, or the call would be done.
+                transport = connection.transport
                 if worker.contended or worker.needs_poll or worker.queue or transport.backlog:
                     break
-                seconds = _SHORT_SLEEP
+                seconds = _POOL_SLEEP if worker.balancer else _SHORT_SLEEP
                 if deadline != math.inf:
                     seconds = max(0, min(seconds, deadline - monotonic()))
-                if transport.poller.wait((transport.read_fd,), (), seconds):
+                if not connection.question and transport.poller.wait(
+                    (transport.read_fd,), (), seconds
+                ):
                     worker.poll()
                 elif call.done:  # Another thread read it, and had no way to wake us.
                     worker.contended = _has_other_threads()
+                if not (connection.question and seconds and answer_blocking(worker, calls)):
+                    break
             if not call.done or call.state is LOST:
                 break
         else:
-            return
-    _block_on_all(calls, count, deadline)
+            if count == len(calls):
+                return
+        _block_on_all(calls, count, deadline)
+    except BaseException:
+        end_loans(calls)
+        raise
+
+
+def end_loans(calls: Sequence[Call]) -> None:
+    """Of commands whose wait is given up, and that nobody can wait for again."""
+    for call in calls:
+        if call.loans and not call.has_future:
+            quiet(call).loans = None
+
+
+def check_can_wait(worker: Worker, calls: Sequence[Call], is_blocking: bool) -> None:
+    if worker.connection.question and not worker.connection.ending:
+        check_not_in_callback([worker])
+    if worker.balancer:
+        with worker.mutex.lock:
+            worker.balancer.check_can_wait(calls, is_blocking)
 
 
 def read_ready(calls: Sequence[Call]) -> None:
@@ -156,13 +182,19 @@ def workers_of(calls: Sequence[Call]) -> list[Worker]:
 def next_poll(worker: Worker) -> float:
     """When it must be polled even if its pipes stay silent."""
     with worker.mutex.lock:
-        return (
+        due = (
             0.0 if worker.needs_poll else cast(RemoteConnection, worker.connection).next_deadline()
         )
+        return min(due, worker.balancer.due) if worker.balancer else due
 
 
 def _block_on_all(calls: Sequence[Call], count: int, deadline: float) -> None:
     while (workers := workers_of(calls)) and not is_over(calls, count):
+        for worker in workers:
+            if worker.connection.question:
+                answer_blocking(worker, calls)
+            if deadline == math.inf:
+                check_can_wait(worker, calls, is_blocking=True)
         transports = [cast(RemoteConnection, worker.connection).transport for worker in workers]
         due, now = list(map(next_poll, workers)), monotonic()
         seconds = max(0, min(deadline, now + _LONGEST_SLEEP, *due) - now)
@@ -193,13 +225,19 @@ def _sleep(
         except OSError:  # Out of descriptors: look again soon instead.
             return dict(poller.wait(readers, writers, min(seconds, 0.005)))
         stack.enter_context(waking(calls, wake))
-        missed = is_over(calls, count) or any(worker.needs_poll for worker in workers)
+        missed = is_over(calls, count) or any(
+            worker.needs_poll
+            or ((asked := worker.connection.question) and asked.is_for(calls, True))
+            for worker in workers
+        )
+        missed = missed or workers_of(calls) != workers  # A pool has moved one.
         return dict(poller.wait([*readers, wakeup], writers, 0 if missed else seconds))
 
 
 def _has_other_threads() -> bool:
     # Not `threading.active_count`: on Python 3.14, an interrupt there can leave its lock held.
-    return len(sys._current_frames()) > 1
+    # Nor `sys._current_frames`: on 3.11, a finalizer that runs inside it can deadlock.
+    return _thread._count() > 0
 
 
 @contextmanager
@@ -209,7 +247,7 @@ def waking(calls: Sequence[Call], wake: Callable[[], None]) -> Iterator[None]:
     try:
         for call in waiting:
             with call.worker.mutex.lock:
-                call.wakers += (wake,)
+                call.wakers, call.thread = (*call.wakers, wake), threading.get_ident()
         yield
     finally:
         for call in waiting:

@@ -13,13 +13,17 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.host import Built
 from remoteobj._wire.serialize import PICKLING_ERRORS, Pickled, serialization_error
 from remoteobj._workers.call import CANCELLED, LOST, NEW, Call, quiet
 from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection
+from remoteobj._workers.loans import check_not_in_callback, collecting_loans, grant
+
+if TYPE_CHECKING:
+    from remoteobj._workers.balancer import Balancer
 
 log = logging.getLogger("remoteobj")
 
@@ -87,6 +91,7 @@ class Worker:
         self.contended = False  # Threads have been seen to read each other's replies.
         self.prepare: Prepare | None = None  # Unless a replacement has its own.
         self.before_command: Callable[[], None] | None = None
+        self.balancer: Balancer | None = None  # In a pool.
         self.max_restarts: float = 0
         self.restarts = 0
         self.restarts_in_a_row = 0  # Cleared by whoever sees the new object do well.
@@ -102,6 +107,8 @@ class Worker:
                 raise reentry_error()
             if self.before_command:
                 self.before_command()
+            if self.connection.question and call.verb != "release":
+                check_not_in_callback([self])
             if self.dropped and call.verb != "release":
                 self.release_dropped()
             if self.connection.exit:
@@ -134,6 +141,8 @@ class Worker:
                 traceback.clear_frames(error.__traceback__)  # They may hold a half-started process.
                 self._wake_all()  # Other waiters must take over.
                 raise
+            if self.balancer:
+                self.balancer.run_if_due(self)
         return moved
 
     def catch_up(self) -> None:
@@ -152,7 +161,7 @@ class Worker:
         """Return whether the call is CANCELLED."""
         with self.mutex.lock:
             if not call.done and call.can_cancel:
-                self._exclusively(self._cancel, call)
+                self.exclusively(self._cancel, call)
             return call.state is CANCELLED
 
     def release_dropped(self) -> None:
@@ -170,7 +179,7 @@ class Worker:
     ) -> Replacement:
         """After the commands so far, close the object, and go on with one in a new process."""
         replacement = self._new_replacement(reason, prepare, copy)
-        self._exclusively(self._queue_up, replacement)
+        self.exclusively(self._queue_up, replacement)
         return replacement
 
     def _queue_up(self, entry: Call | Replacement) -> None:
@@ -200,12 +209,12 @@ class Worker:
 
     def close(self, limits: CloseLimits = USUAL_LIMITS) -> Call:
         """Begin to close the object. The call that is returned is done when its process is gone."""
-        return self._exclusively(lambda: self.connection.close(self, limits))  # type: ignore[no-any-return]
+        return self.exclusively(lambda: self.connection.close(self, limits))  # type: ignore[no-any-return]
 
     def abandon(self) -> None:
         """`end`, for a user who wants to hear nothing more of its calls."""
         with self.mutex.lock:
-            self._exclusively(lambda: [*map(quiet, self.unanswered())])
+            self.exclusively(lambda: [*map(quiet, self.unanswered())])
             self.end()
 
     def end(self, reason: str = "", kills: bool = True) -> None:
@@ -214,9 +223,11 @@ class Worker:
             if kills:
                 self.connection.kill()
             self.connection.disown(reason)
-            self._fail_queue(ClosedError(reason or "the worker was closed"))
+            self._fail_queue(error := ClosedError(reason or "the worker was closed"))
+            if self.balancer:
+                self.balancer.fail_backlog(error)
 
-    def _exclusively(self, action: Callable[..., Any], *arguments: Any) -> Any:
+    def exclusively(self, action: Callable[..., Any], *arguments: Any) -> Any:
         with self.mutex.lock:
             if self.mutex.is_busy:
                 raise reentry_error()
@@ -232,17 +243,13 @@ class Worker:
             return result
 
     def _enqueue(self, call: Call) -> bool:
-        try:
-            call.arguments = Pickled(call.arguments)  # Their owner may change them meanwhile.
-        except PICKLING_ERRORS as error:
-            call.fail(serialization_error(f"pickle the arguments of {call}", error))
-        else:
+        if pickle_now(call):  # Their owner may change them meanwhile.
             call.encode = Call.encode
             self._queue_up(call)
         return False
 
     def _cancel(self, call: Call) -> None:
-        if call in self.queue:
+        if call.state is NEW:
             quiet(call).fail(CallCancelled(f"{call} was cancelled"), CANCELLED)
         else:
             self.connection.cancel(call)
@@ -322,6 +329,18 @@ class Worker:
         for call in self.unanswered():
             for wake in call.wakers:
                 wake()
+
+
+def pickle_now(call: Call) -> bool:
+    """Copy its arguments, and grant it the loans among them. Return whether that worked."""
+    try:
+        if type(call.arguments) is not Pickled:
+            with collecting_loans() as loans:
+                call.arguments = Pickled(call.arguments)
+            grant(call, loans)
+    except PICKLING_ERRORS as error:
+        call.fail(serialization_error(f"pickle the arguments of {call}", error))
+    return not call.done
 
 
 def _note_built(call: Call, built: Built) -> None:

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextvars
+import os
+import signal
+import sys
+import threading
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from functools import partial
 
 import anyio
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, LocalProxy, RemoteError
+from remoteobj import AsyncBatch, ChildProxy, LocalProxy, RemoteError, SyncBatch
 from tests.support.objects import append_line, kill_self
 from tests.support.processes import eventually
 
@@ -165,3 +169,71 @@ def test_a_copy_goes_on_in_the_same_task():
         batch.restore(batch[0].snapshot())
         assert batch.reset().obs == ("a playing",) * 2
         assert batch.step([False] * 2).rewards.tolist() == [1, 1]
+
+
+async def busy(_=None, seconds=0):
+    while True:
+        await asyncio.sleep(seconds)
+
+
+@pytest.mark.posix
+def test_a_cancel_that_lands_in_the_loops_own_code_is_heard():
+    with ChildProxy(Session, timeout=20) as proxy:
+        for turn in range(150):
+            future = proxy.apply(busy)
+            time.sleep(turn % 5 / 2000)
+            assert future.cancel() and proxy.call_sync("step", False)[1] == 1
+
+
+class Acting(Session):
+    async def step(self, action):
+        await action()
+        return await super().step(False)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_ctrl_c_ends_the_step_of_async_envs_in_the_caller(in_a_loop):
+    async def press(seconds):
+        threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+        await busy()
+
+    def play():
+        for turn in range(40):
+            batch.reset()
+            with pytest.raises(KeyboardInterrupt):
+                batch.step([partial(press, 0.002 + turn / 10_000), busy])
+
+    async def main():
+        play()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with SyncBatch([Acting] * 2, on_error="truncate") as batch:
+            with closing(asyncio.new_event_loop()) as loop:
+                loop.run_until_complete(main()) if in_a_loop else play()
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_an_exit_in_a_subtask_ends_only_its_episode(make_batch, error):
+    async def tool():
+        raise error
+
+    batch = make_batch([Acting] * 3, on_error="truncate")
+    batch.reset()
+    step = batch.step([lambda: asyncio.gather(tool())] * 2 + [partial(asyncio.sleep, 0)])
+    assert step.truncated.tolist() == [True, True, False] and len(batch.reset().obs) == 3
+
+
+def test_a_timeout_that_expires_between_commands_leaves_the_task():
+    async def hold(session):
+        await session.stack.enter_async_context(asyncio.timeout(0.01))
+
+    with ChildProxy(Session) as proxy:
+        proxy.call_sync("reset")
+        proxy.apply_sync(hold)
+        time.sleep(0.1)
+        assert proxy.call_sync("step", False)[1] == 1 or sys.version_info >= (3, 14)

@@ -7,7 +7,7 @@ from tests.support.processes import ROOT
 
 SCRIPT = """
 from typing import Any, assert_type
-from remoteobj import ChildProxy, Future, LocalProxy, ProxyPool, Ref, Stream
+from remoteobj import ChildProxy, Future, LocalProxy, ProxyPool, Ref, Stream, lend
 
 class Model:
     size: int
@@ -25,12 +25,16 @@ assert_type(ProxyPool(Model, 2)[0].obj.predict("a"), float)
 assert_type(proxy.apply(lambda model: model.size).result(), int)
 assert_type(proxy.apply_sync(scaled, by=2), list[int])
 assert_type(proxy.apply_sync(Model.fetch), bytes)
+assert_type(proxy.with_options(timeout=1).live.predict("a"), float)
+assert_type(lend(scaled)(Model(), 1), list[int])
 assert_type(proxy.ref("x").result(), Ref)
 assert_type(proxy.stream("x"), Stream)
 
 def unchanged(old: ChildProxy) -> Future: return old.call("anything")
 
 async def main() -> None:
+    async with ProxyPool(Model, 2).lease() as leased:
+        assert_type(await leased.live.fetch(), bytes)
     with ChildProxy(Model) as inside:
         assert_type(await inside.apply(scaled, 2), list[int])
 

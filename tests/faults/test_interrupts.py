@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, SyncBatch, WorkerDied
+from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, ProxyPool, SyncBatch, WorkerDied, lend
 from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, kill_self
 from tests.support.processes import descendants, eventually, finish, start_script
@@ -31,6 +31,9 @@ def interrupted_everywhere(work, stride=1, handler=None):
         countdown = itertools.count(point, -1)
 
         def profile(frame, event, argument, countdown=countdown):
+            # Before Python 3.13, `logging` would keep its lock, and hang a later test's threads.
+            if frame.f_globals.get("__name__") == "logging":
+                return
             if event in ("call", "c_return") and next(countdown) == 0:
                 (handler or signal.default_int_handler)(signal.SIGINT, frame)
 
@@ -122,6 +125,36 @@ class TestAtEveryPoint:
                 assert batch.reset().obs[0, TIME] == 0
                 assert batch.step([point]).final_obs[0][ACTION] == point
                 assert eventually(lambda: len(descendants()) == processes), point
+
+    @pytest.mark.posix
+    @pytest.mark.parametrize("name", ["a callback", "live", "a lease", "calls that move"])
+    def test_a_pool_works_after(self, name):
+        def lease():
+            with pool.lease() as proxy:
+                proxy.call_sync("echo")
+
+        def move():
+            pool[0].call("sleep", 0.01)
+            for future in [pool.call("add", next(numbers)) for _ in range(4)]:
+                future.result()
+
+        with ProxyPool(Thing, 2, timeout=30) as pool:
+            numbers = itertools.count()
+            work = {
+                "a callback": lambda: pool[0].call_sync("items.sort", key=lend(abs)),
+                "live": lambda: pool[0].live.inner.level,
+                "a lease": lease,
+                "calls that move": move,
+            }[name]
+            pool[0].live.items.append(-1)
+            pool[0].live.inner.level = pool[0].live.inner.deep.level
+            for point in interrupted_everywhere(
+                work, stride=STRIDE // 4 + 1 if work is move else 1
+            ):
+                assert pool.broadcast("echo", point) == [point] * 2
+                assert pool.call("items.sort", key=lend(abs)).result() is None
+            added = [number for items in pool.broadcast("items.copy") for number in items]
+            assert len(added) == len(set(added))
 
     @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
     def test_reset_works_after(self, name):

@@ -5,7 +5,7 @@ import os
 import pytest
 import ray
 
-from remoteobj import AsyncBatch, CallTimeout, ChildProxy, RayBackend
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy, RayBackend, SerializationError, lend
 from tests.support.docs import snippets
 from tests.support.envs import echoes
 from tests.support.objects import Thing
@@ -21,6 +21,15 @@ def test_more_envs_than_cpus_start_and_are_released():
         pids = {env.pid for env in batch.envs}
         assert len(pids) == 5
     assert eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_what_needs_interrupts_or_questions_is_refused():
+    with pytest.raises(ValueError, match="Ray cannot interrupt"):
+        ChildProxy(Thing, backend=RayBackend(), soft_timeout=1)
+    with ChildProxy(Thing, backend=RayBackend()) as proxy:
+        with pytest.raises(SerializationError, match="nothing can be lent"):
+            proxy.call_sync("echo", lend(print))
+        assert proxy.call_sync("echo", 1) == 1
 
 
 def test_actor_options_pass_through():

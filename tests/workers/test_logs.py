@@ -209,6 +209,8 @@ def test_an_envs_own_settings_for_warnings_and_logs_hold(run, start):
 def test_a_warning_that_would_not_show_is_not_sent(make_async, monkeypatch, action, stacklevel):
     class Warns(Echo):
         def step(self, move):
+            with warnings.catch_warnings():  # After this, Python forgets what it has shown.
+                pass
             text = f"step {self.time}" if action == "ignore" else f"again {id(self)}"
             warnings.warn(text, Outdated, stacklevel=stacklevel)
             return super().step(move)

@@ -15,13 +15,13 @@ from typing import Any
 from remoteobj._backends import serving
 from remoteobj._backends.posix import control, orphans
 from remoteobj._backends.posix.forking import Copied, Copier
-from remoteobj._host.host import CLOSING_ID, Host, Interrupted
+from remoteobj._host.caller import ASIDE, CLOSING_PACKET
+from remoteobj._host.host import Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.modules import after_import
 from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, FdPoller
-from remoteobj._wire.serialize import dumps
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import after_fork, on_linux
 
@@ -90,8 +90,8 @@ class _Child:
         host, was_stuck = self._host, False
         try:
             try:
-                signal.signal(control.SIGNALS[control.INTERRUPT], lambda *_: host.heed_close())
-                signal.signal(control.CANCEL_SIGNAL, lambda *_: host.heed_cancel())
+                signal.signal(control.SIGNALS[control.INTERRUPT], lambda _, at: host.heed_close(at))
+                signal.signal(control.CANCEL_SIGNAL, lambda _, at: host.heed_cancel(at))
                 while True:
                     try:
                         self._serve()
@@ -104,7 +104,7 @@ class _Child:
         except Interrupted:
             was_stuck = True
             with suppress(ValueError):  # In a fork, whose channel is closed.
-                self._channel.send(CLOSING_ID, dumps(None))
+                self._channel.send(ASIDE, CLOSING_PACKET)
         except BaseException:
             traceback.print_exc()
             self._clean_up(was_stuck=True)
@@ -145,6 +145,7 @@ class _Child:
 def _set_up(group: control.GroupInfo) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit this.
     serving.flush_each_line()
+    serving.open_debugger_at_breakpoints()
 
     # A tracker of our own would delete, at our exit, shared memory that we had only attached to.
     def use_callers_tracker(module: Any) -> None:

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from time import monotonic, sleep
@@ -26,7 +26,7 @@ from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, FdPoller
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import fill_standard_fds, on_linux, pipe
+from remoteobj._wire.system import descendants, fill_standard_fds, on_linux, pipe
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -319,6 +319,20 @@ class _ProcessTransport(Channel, Transport):
                 if pid and exitcode is None:
                     with suppress(ProcessLookupError):
                         os.kill(pid, control.CANCEL_SIGNAL)
+
+    def withdraw(
+        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
+    ) -> None:
+        with self._cancels.posting(call_id, is_ours):
+            take_back()
+
+    def interrupt_processes(self, spared: Collection[int]) -> None:
+        pid, exitcode = control.read_status(self._transfer, self.index)
+        if pid and exitcode is None:
+            # Where they cannot be listed, its group must do. The worker itself ignores the signal.
+            for each in {*descendants(pid)}.difference(spared) if on_linux() else [-pid]:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(each, signal.SIGINT)
 
     def take_notices(self) -> Sequence[bytes]:
         return self._notices.take(self.ticket)

@@ -70,7 +70,7 @@ class RingChannel:
         header = HEADER.pack(call_id, 0, BUNDLE if is_bundle else PLAIN, sum(map(len, pieces)))
         data = memoryview(b"".join([header, *pieces]))
         frame = _Frame(self._queued, self._queued + len(data), data)
-        self.last_sent, self._queued = call_id, frame.end
+        self.last_sent, self._queued = call_id or self.last_sent, frame.end
         self.backlog += (frame,)
         self._write()
 
@@ -112,7 +112,7 @@ class RingChannel:
             call_id, _, kind, _ = HEADER.unpack_from(frame.data)
             body = frame.data[HEADER_SIZE:]
             deliver(call_id, bytes(body) if kind == PLAIN else framing.unbundle(body))
-            self.last_read, self._arriving, moved = call_id, None, True
+            self.last_read, self._arriving, moved = call_id or self.last_read, None, True
 
     def release(self) -> None:
         """Each handle is closed as soon as no other thread is using it."""

@@ -13,14 +13,15 @@ import signal
 import threading
 from contextlib import suppress
 from time import monotonic, sleep
+from types import FrameType
 
 from remoteobj._backends import serving
 from remoteobj._backends.cancels import CancelReader
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.waiting import Event, EventPoller, is_set, reset_event
-from remoteobj._host.host import CLOSING_ID, Host, Interrupted
+from remoteobj._host.caller import ASIDE, CLOSING_PACKET
+from remoteobj._host.host import Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
-from remoteobj._wire.serialize import dumps
 
 MOST_CANCELS = 2**16
 
@@ -67,10 +68,10 @@ class _Relay:
             if loop := self._host.loop:  # Once any other loop has closed, no signal wakes it.
                 loop.wake()
 
-    def _handle(self, *_: object) -> None:
+    def _handle(self, _: int, frame: FrameType | None) -> None:
         if self._control.must_close[0]:
-            self._host.heed_close()
-        self._host.heed_cancel()
+            self._host.heed_close(frame)
+        self._host.heed_cancel(frame)
 
 
 def main(name: str, caller: int) -> None:
@@ -79,6 +80,7 @@ def main(name: str, caller: int) -> None:
     msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
     channel, host = RingChannel(name, "worker", "caller"), Host(LogCapture(lambda notice: False))
     serving.flush_each_line()
+    serving.open_debugger_at_breakpoints()
     with suppress(RuntimeError):  # There is no error output.
         faulthandler.enable()
     _Relay(Control(name), host, caller).start()
@@ -90,7 +92,7 @@ def main(name: str, caller: int) -> None:
     except EOFError:
         serving.run_all([host.close, serving.limit_wait_for_children])
     except Interrupted:
-        channel.send(CLOSING_ID, dumps(None))
+        channel.send(ASIDE, CLOSING_PACKET)
         ending = [serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files]
         serving.run_all([host.close, _join_threads, *ending])
         os._exit(0)  # The interpreter would wait for the threads again.

@@ -120,6 +120,13 @@ class _WindowsTransport(RingChannel, Transport):
             if decide():
                 set_event(event)
 
+    def withdraw(
+        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
+    ) -> None:
+        if self.last_sent - self.last_read < child.MOST_CANCELS // 2:
+            with self._cancels.posting(call_id, is_ours):
+                take_back()
+
     def kill(self) -> None:
         self._job.terminate(_KILLED)
 

@@ -1,0 +1,159 @@
+"""What a worker has in place of a value that its caller has lent: see `_workers/loans.py`."""
+
+import io
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from remoteobj._host.caller import CallerLine
+from remoteobj._host.host import Cancelled, running
+from remoteobj._host.live import Itself
+from remoteobj._host.verbs import leave
+from remoteobj._wire.exceptions import Failure
+
+CONSOLE = 0  # The number of a loan that every command has.
+# What an answer holds.
+VALUE, AWAITED_VALUE, LOAN, ERROR, INTERRUPT = range(5)
+
+
+lent_here: Callable[[int], Any] | None = None  # Set by `loans.py`, for objects in the caller.
+
+
+def borrow(number: int, kind: str) -> Any:
+    """What a loan unpickles as."""
+    if (host := running.host) is None or host.logs is None:
+        assert lent_here is not None
+        return lent_here(number)
+    if host.caller is None:
+        raise TypeError(
+            "nothing can be lent to a worker on Ray: send a copy, and return the result"
+        )
+    return _KINDS[kind](host.caller, host.caller.begin_term(), number)
+
+
+def ask(caller: CallerLine, term: object, *question: Any) -> Any:
+    """A question is a loan's number, a function of its value (`None` calls it), and arguments."""
+    kind, value = caller.ask(question, term)
+    if kind == VALUE:
+        return value
+    if kind == LOAN:
+        number, kind = value
+        return _KINDS[kind](caller, term, number)
+    if kind == AWAITED_VALUE:
+        asyncio = sys.modules.get("asyncio")
+        return _ready(value) if asyncio and asyncio._get_running_loop() else value
+    raise value.error if kind == ERROR else Cancelled
+
+
+async def _ready(value: Any) -> Any:
+    return value
+
+
+def _forward(function: Callable[..., Any] | None) -> Callable[..., Any]:
+    def method(self: "Borrowed", /, *args: Any, **kwargs: Any) -> Any:
+        result = ask(*self._remoteobj_loan, function, args, kwargs)
+        return self if result is Itself else result
+
+    return method
+
+
+def call_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(value, name)(*args, **kwargs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, /, *args, **kwargs: _call_method(self, name, *args, **kwargs)
+
+
+_call_method, _getattr = _forward(call_method), _forward(getattr)
+
+
+class Borrowed:
+    """Its own name is long, so that it hides none of the value's."""
+
+    _remoteobj_loan: tuple[CallerLine, object, int]
+
+    def __init__(self, caller: CallerLine, term: object, number: int) -> None:
+        vars(self)["_remoteobj_loan"] = caller, term, number
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array"):  # NumPy would take an address in the caller for ours.
+            raise AttributeError(name)
+        if type(value := _getattr(self, name)) is _Method:
+            vars(self)[name] = value
+        return value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("a lent value cannot be copied or returned")
+
+    def __copy__(self, *_: Any) -> Any:
+        return self
+
+    def __repr__(self) -> str:
+        return "<a value that the caller has lent>"
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
+        return _forward(leave)(self, error and Failure(error))
+
+    __deepcopy__ = __copy__
+    __enter__ = _method("__enter__")
+    __setattr__, __delattr__ = _forward(setattr), _forward(delattr)
+    __getitem__, __setitem__ = _forward(operator.getitem), _forward(operator.setitem)
+    __delitem__, __contains__ = _forward(operator.delitem), _forward(operator.contains)
+    __iter__, __next__, __len__ = _forward(iter), _forward(next), _forward(len)
+    __bool__, __str__ = _forward(bool), _forward(str)
+
+
+class _Callable(Borrowed):
+    __call__ = _forward(None)
+
+
+class _Method(_Callable):
+    """It will be the same next time."""
+
+
+class _File(Borrowed):
+    """Libraries ask whether it is an `io` class, whose own methods must not answer for it."""
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("a lent file has no descriptor in the worker")
+
+    def write(self, data: Any) -> Any:
+        return _call_method(self, "write", data if isinstance(data, str) else bytes(data))
+
+    def writelines(self, lines: Any) -> None:
+        for line in lines:
+            self.write(line)
+
+    @property
+    def closed(self) -> bool:
+        caller, term, _ = self._remoteobj_loan
+        return term is not caller.term or _getattr(self, "closed")
+
+    def __del__(self) -> None:
+        """The caller's file stays open."""
+
+    read, readline, readlines = map(_method, ("read", "readline", "readlines"))
+    seek, tell, truncate, flush, close = map(
+        _method, ("seek", "tell", "truncate", "flush", "close")
+    )
+    readable, writable, seekable = map(_method, ("readable", "writable", "seekable"))
+    isatty = _method("isatty")
+
+
+class _BinaryFile(_File, io.BufferedIOBase):
+    read1 = _File.read  # Which `readinto` and `readinto1` use too.
+
+
+class _TextFile(_File, io.TextIOBase):
+    encoding = property(lambda self: _getattr(self, "encoding"))
+
+
+_KINDS: dict[str, type[Borrowed]] = {
+    "value": Borrowed,
+    "callable": _Callable,
+    "method": _Method,
+    "binary": _BinaryFile,
+    "text": _TextFile,
+}

@@ -1,0 +1,117 @@
+"""A worker's line to its caller. Commands come in order, and get their replies in order.
+
+Beside those go *asides*, with the id 0. By one, a command can ask the caller something:
+
+    caller ── command ──> worker
+           <─ question ──           later commands, which come meanwhile, wait in `requests`
+           ── answer ───>
+           <─ reply ─────
+"""
+
+import os
+import threading
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from remoteobj._errors import ClosedError
+from remoteobj._wire.poll import Poller
+from remoteobj._wire.serialize import (
+    PICKLING_ERRORS,
+    Packet,
+    are_atoms,
+    dumps,
+    dumps_atoms,
+    loads,
+    seal,
+    serialization_error,
+    unseal,
+)
+from remoteobj._wire.system import descendants
+
+ASIDE = 0
+# The kinds of a worker's asides.
+CLOSING = 0  # It was interrupted, and is closing its object.
+PROCESSES = 1  # Its descendants before a command that may be interrupted with its own.
+QUESTION = 2
+
+CLOSING_PACKET = dumps((CLOSING,))
+LOAN_IS_OVER = (
+    "this value was lent only for one command, and that has ended. To keep it in the worker, send "
+    "a copy: for a file, its bytes or its path"
+)
+
+
+class CallerLine:
+    def __init__(self, channel: Any, poller: Poller) -> None:
+        self.requests: deque[tuple[int, Packet]] = deque()
+        self.term: object = None  # Stands for the running command, if it has borrowed anything.
+        self._channel, self._poller, self._pid = channel, poller, os.getpid()
+        self._lock = threading.RLock()  # Any thread of the command's may ask.
+        self._last_id = self._asked = 0
+        self._answer: Packet | None = None
+        self._busy_since = 0.0
+
+    def receive(self, call_id: int, packet: Packet) -> None:
+        """A message may come again, after an interrupt."""
+        if call_id == ASIDE:
+            self._answer = packet
+        elif call_id > self._last_id:
+            self._last_id = call_id
+            self.requests += ((call_id, packet),)
+
+    def send(self, call_id: int, packet: Packet) -> None:
+        channel = self._channel
+        channel.send(call_id, packet)
+        while channel.backlog:  # This cannot deadlock, because the caller never blocks on a write.
+            self._poller.wait((), (channel.write_fd,), None)
+            channel.flush()
+
+    def tell_of_processes(self) -> None:
+        if pids := descendants(self._pid):
+            self.send(ASIDE, dumps((PROCESSES, pids)))
+
+    def begin_term(self) -> object:
+        if self.term is None:
+            self.term, self._busy_since = object(), monotonic()
+        return self.term
+
+    def end_term(self) -> None:
+        with self._lock:
+            self.term = None
+
+    def ask(self, question: Any, term: object) -> Any:
+        """Wait for the answer. The caller's time limits count only the time in between."""
+        try:
+            is_plain = question[1] is None and are_atoms(question[2:])
+            sealed = seal(dumps_atoms(question) if is_plain else dumps(question))
+        except PICKLING_ERRORS as error:
+            raise serialization_error("pickle the arguments of a callback", error) from error
+        if os.getpid() != self._pid:
+            raise ClosedError("a lent value works only in its worker, and this is a fork of that")
+        with self._lock:
+            if term is not self.term:
+                raise ClosedError(LOAN_IS_OVER)
+            self._asked = number = self._asked + 1
+            seconds = monotonic() - self._busy_since if term else 0.0
+            try:
+                self.send(ASIDE, dumps_atoms((QUESTION, number, seconds, sealed)))
+                answer = self._wait_for(number)
+            except EOFError:
+                raise ClosedError("the process that lent this value is gone") from None
+            finally:
+                self._busy_since = monotonic()
+        try:
+            return unseal(answer)
+        except PICKLING_ERRORS as error:
+            raise serialization_error("unpickle the result of a callback", error) from error
+
+    def _wait_for(self, number: int) -> Any:
+        channel = self._channel
+        while True:
+            self._poller.wait((channel.read_fd,), (), None)
+            while channel.exchange(self.receive):
+                if (packet := self._answer) is not None:
+                    self._answer, (answered, answer) = None, loads(packet)
+                    if answered == number:  # Or it is late, for a wait that was cancelled.
+                        return answer
