@@ -228,7 +228,7 @@ def pool_calls(is_ours: bool, at_once: int) -> Iterator[Timer]:
         submit: Any = (
             partial(pool.call, "small")
             if isinstance(pool, remoteobj.ProxyPool)
-            else partial(pool.submit, abs)
+            else lambda number: pool.submit(abs, number)
         )
 
         def work() -> None:

@@ -1,5 +1,6 @@
 """What a worker has in place of a value that its caller has lent: see `_workers/loans.py`."""
 
+import copy
 import io
 import operator
 import sys
@@ -87,8 +88,8 @@ class Borrowed:
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("a lent value cannot be copied or returned")
 
-    def __copy__(self, *_: Any) -> Any:
-        return self
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _forward(copy.deepcopy)(self)
 
     def __repr__(self) -> str:
         return "<a value that the caller has lent>"
@@ -96,7 +97,10 @@ class Borrowed:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
         return _forward(leave)(self, error and Failure(error))
 
-    __deepcopy__ = __copy__
+    __copy__, __hash__ = _forward(copy.copy), _forward(hash)
+    __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)
+    __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
+    __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
     __enter__ = _method("__enter__")
     __setattr__, __delattr__ = _forward(setattr), _forward(delattr)
     __getitem__, __setitem__ = _forward(operator.getitem), _forward(operator.setitem)
@@ -105,7 +109,13 @@ class Borrowed:
     __bool__, __str__ = _forward(bool), _forward(str)
 
 
-class _Callable(Borrowed):
+class _Unique(Borrowed):
+    """Libraries keep these in lists and sets, also after the command."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+class _Callable(_Unique):
     __call__ = _forward(None)
 
 
@@ -113,14 +123,16 @@ class _Method(_Callable):
     """It will be the same next time."""
 
 
-class _File(Borrowed):
+class _File(_Unique):
     """Libraries ask whether it is an `io` class, whose own methods must not answer for it."""
 
     def fileno(self) -> int:
         raise io.UnsupportedOperation("a lent file has no descriptor in the worker")
 
     def write(self, data: Any) -> Any:
-        return _call_method(self, "write", data if isinstance(data, str) else bytes(data))
+        return _call_method(
+            self, "write", data if isinstance(data, str) else bytes(memoryview(data))
+        )
 
     def writelines(self, lines: Any) -> None:
         for line in lines:

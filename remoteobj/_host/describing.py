@@ -66,10 +66,10 @@ def describe(obj: Any) -> Description:
     kind = type(obj)
     members = {name: each for cls in kind.__mro__[::-1] for name, each in vars(cls).items()}
     special = {n for n, each in members.items() if n[:2] == n[-2:] == "__" and each is not None}
-    methods = {}
+    methods, shadowed = {}, () if "__dict__" not in special else obj.__dict__
     for name, member in members.items():
         is_method = inspect.isroutine(member) and (callable(member) or type(member) is classmethod)
-        if is_method and name not in special:
+        if is_method and name not in special and name not in shadowed:
             with suppress(Exception):
                 bound = member.__get__(obj, kind) if hasattr(member, "__get__") else member
                 methods[name] = describe_routine(bound)

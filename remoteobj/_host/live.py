@@ -1,7 +1,7 @@
 """Which results of `live` stay in the worker. These functions return the replies."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, MappingView
 from enum import Enum
 from types import CoroutineType
 from typing import Any
@@ -95,6 +95,7 @@ def as_result(obj: Any, function: Any, value: Any) -> Any:
         return _as_awaited_result(obj, function, value)
     stays = (
         issubclass(type(function), type)
+        or issubclass(kind, MappingView)  # Only cloudpickle can copy one, and with all its values.
         or any(
             getattr(function, "__self__", None) is cls for cls in kind.__mro__
         )  # A class method.

@@ -127,15 +127,18 @@ async def _run_awaited(view: Live, verb: Verb, path: str, args: Args, kwargs: Kw
 
 def _lending_files(value: Any, depth: int = 5) -> Any:
     """What is written to a copy of a file is lost."""
-    if (kind := type(value)) not in (tuple, list, dict) or not depth:
+    if not (issubclass(kind := type(value), (tuple, list, dict)) and depth):
         return Loan(value) if is_file(value) else value
-    parts = value.values() if kind is dict else value
+    parts = value.values() if issubclass(kind, dict) else value
     if ATOMS.issuperset(map(type, parts)):
         return value
     new = [_lending_files(part, depth - 1) for part in parts]
     if all(map(operator.is_, new, parts)):
         return value
-    return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+    if not issubclass(kind, dict):
+        return getattr(kind, "_make", kind)(new)
+    (result := copy.copy(value)).update(zip(value, new, strict=True))
+    return result
 
 
 def _enter(self: Live) -> Any:
@@ -178,6 +181,7 @@ def _special_methods() -> dict[str, Method]:
     methods |= {
         "iter": looping(forward(iter, live.read)),
         "aiter": looping(forward(aiter, live.read)),
+        "rdivmod": forward(divmod, live.operate_reflected),
         "anext": _awaiting("__anext__"),
         "array": forward(verbs.as_array),
         "enter": _enter,

@@ -108,14 +108,14 @@ def looping(iterate: Method) -> Method:
     """`iterate`, whose loop is a block for as long as its iterator lives."""
 
     def method(self: View) -> Any:
-        if self._remoteobj_hold():  # It ends with its worker anyway.
-            return iterate(self)
         block = begin(self, is_loop=True)
         try:
             iterator = iterate(self)
         except BaseException:
             block.close()
             raise
+        if iterator is self:  # Which outlasts the loop.
+            iterator = type(self)(self._remoteobj_proxy)
         weakref.finalize(iterator, setattr, block, "is_open", False).atexit = False
         return iterator
 

@@ -22,7 +22,7 @@ from remoteobj._wire.serialize import (
     serialization_error,
 )
 from remoteobj._workers import aio
-from remoteobj._workers.balancer import Balancer, LeaseRequest
+from remoteobj._workers.balancer import Balancer, LeaseRequest, PoolCall
 from remoteobj._workers.call import DONE, Call
 from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit, started
 from remoteobj._workers.loans import check_not_in_callback, collecting_loans
@@ -186,7 +186,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
         group, balancer = self._group, self._balancer
-        call = Call(group.workers[0], verb, path, (args, kwargs))
+        call = PoolCall(group.workers[0], verb, path, (args, kwargs))
         call.on_reply = _note_done
         with group.mutex.lock:
             self._check_usable()
@@ -226,8 +226,8 @@ class ProxyPool(Unique, Closing, Generic[T]):
             return note_success(call, value)
 
         self._check_usable()
-        # An earlier call must not be moved to a replica that has had the broadcast.
-        yield from until_done(self._balancer.movable())
+        # An earlier call must not move to a replica that has had this, or crash one ahead of it.
+        yield from until_done(self._balancer.unfinished())
         calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
         with group.mutex.lock:  # So that all replicas get broadcasts in one order.
             group.check_open()

@@ -68,8 +68,10 @@ async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
             for worker in workers_of(calls):  # A pool may have moved some.
                 if worker not in watches:
                     watches[worker] = stack.enter_context(_watching(worker, loop))
-                if question := worker.connection.question:
-                    await question.answer(worker, calls, is_blocking=False)
+                if (question := worker.connection.question) and question.is_for(calls, False):
+                    answering = question.answer(worker, calls, is_blocking=False)
+                    # A cancel of this task must not end another's command.
+                    await (answering if question.call() in calls else asyncio.shield(answering))
                 if deadline == math.inf:
                     check_can_wait(worker, calls, is_blocking=False)
                 watches[worker].arm()

@@ -21,6 +21,10 @@ _REVIEW_SECONDS, _LEASE_SECONDS = 0.005, 0.5
 _MOST_MOVES, _LONG_QUEUE = 32, 4
 
 
+class PoolCall(Call):
+    """One that any replica may take."""
+
+
 class LeaseRequest(Call):
     """It is never sent. When it is done, it has its `worker` to itself."""
 
@@ -69,10 +73,10 @@ class Balancer:
                 del self._leases[request.worker]
             self.run()
 
-    def movable(self) -> list[Call]:
-        """The unfinished calls that workers have, and may yet lose."""
-        calls = (call for worker in self._workers for call in worker.unanswered())
-        return [call for call in calls if call.backlog is not None and not call.done]
+    def unfinished(self) -> list[Call]:
+        with self._group.mutex.lock:
+            calls = [call for worker in self._workers for call in worker.unanswered()]
+            return [call for call in (*calls, *self.backlog) if type(call) is PoolCall]
 
     def run_if_due(self, polled: Worker) -> None:
         if monotonic() >= self.due or (self.backlog and polled.connection.exit):
@@ -135,7 +139,7 @@ class Balancer:
                 worker = self.choose()
                 is_lease = type(call) is LeaseRequest
                 if worker is None or (is_lease and worker.connection.pending):
-                    return self._watch_the_living()
+                    return self._direct_waiters()
                 call.worker = worker
                 if isinstance(call, LeaseRequest):
                     self._leases[worker] = call
@@ -146,12 +150,13 @@ class Balancer:
             if call.state is not NEW or call in call.worker.queue:  # Or it is back already.
                 del self.backlog[call]
 
-    def _watch_the_living(self) -> None:
-        """Whoever waits for a call watches its worker, whose pipe must be open."""
+    def _direct_waiters(self) -> None:
+        """They watch their call's worker. Its pipe must be open, and a question must be heard."""
         living = [worker for worker in self._workers if not worker.connection.exit]
-        for call in self.backlog:
-            if living and call.worker.connection.exit:
-                call.worker = living[0]
+        asking = [worker for worker in living if worker.connection.question]
+        for call in self.backlog if living else ():
+            if call.worker not in (wanted := asking[:1] or living):
+                call.worker = wanted[0]
                 _wake(call)
 
 

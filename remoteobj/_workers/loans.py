@@ -19,7 +19,7 @@ from time import monotonic
 from types import BuiltinMethodType, CoroutineType, MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
-from remoteobj._errors import ClosedError
+from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host import borrowed
 from remoteobj._host.borrowed import AWAITED_VALUE, CONSOLE, ERROR, INTERRUPT, LOAN, VALUE
 from remoteobj._host.caller import LOAN_IS_OVER
@@ -36,7 +36,7 @@ from remoteobj._wire.serialize import (
     serialization_error,
     unseal,
 )
-from remoteobj._workers.call import Call, quiet
+from remoteobj._workers.call import CANCELLED, Call, quiet
 
 if TYPE_CHECKING:
     from remoteobj._workers.remote import RemoteConnection
@@ -159,10 +159,13 @@ class Question:
         self._asked_at = monotonic()
         self._answer: Sealed | None = None
 
+    def call(self) -> Call | None:
+        pending = self.connection.pending
+        return pending[0] if pending else None
+
     def is_for(self, calls: Sequence[Call], is_blocking: bool) -> bool:
         """Whether it is up to this waiter."""
-        pending = self.connection.pending
-        if self.is_running or (call := pending[0] if pending else None) is None:
+        if self.is_running or (call := self.call()) is None:
             return False
         if call in calls or not call.loans:
             return True
@@ -186,8 +189,9 @@ class Question:
             if call:
                 self.is_running = False
                 _answering.set(outer)
-                if self._answer is None:  # The command is interrupted too, and matters to nobody.
-                    quiet(call).loans = None
+                if self._answer is None and not call.done:
+                    error = CallCancelled(f"{call} was interrupted in the middle of a callback")
+                    worker.exclusively(quiet(call).fail, error, CANCELLED)
                 answer = self._answer or seal(dumps((INTERRUPT, None)))
                 worker.exclusively(self.connection.send_answer, self, answer)
 

@@ -1,6 +1,7 @@
 """Callbacks and other values that stay in the caller."""
 
 import asyncio
+import copy
 import gc
 import io
 import os
@@ -290,3 +291,29 @@ def test_a_breakpoint_opens_pdb_on_the_callers_terminal(tmp_path, use):
             assert script.wait() == 0
         finally:
             script.kill()
+
+
+def test_a_stand_in_compares_and_copies_as_its_value(tree):
+    def use(_, settings):
+        copy.deepcopy(settings)["tags"].append("mine")
+        return settings["tags"] == ["a"], settings != {}
+
+    assert tree.apply_sync(use, lend(settings := {"tags": ["a"]})) == (True, True)
+    assert settings == {"tags": ["a"]}
+
+
+def test_a_cancel_ends_a_callback_only_of_the_tasks_own_command(tree):
+    async def slow(number):
+        await asyncio.sleep(0.3)
+        return number
+
+    async def main():
+        others = tree.call("visit", lend(slow), 1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(tree.call("echo"), 0.1)
+        assert await others == [0]
+        own = tree.call("visit", lend(lambda _: task.cancel() and asyncio.sleep(9)))
+        await asyncio.wait([task := asyncio.ensure_future(own)])
+        assert type(own.exception()) is CallCancelled and await tree.call("echo", 1) == 1
+
+    asyncio.run(main())

@@ -11,6 +11,7 @@ import pydoc
 import sqlite3
 import sys
 import typing
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from remoteobj import ChildProxy, ClosedError, WorkerDied
 from tests.support.envs import cartpole
 from tests.support.objects import SIGKILL, kill_self
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.posix
 
 
 class Colour(enum.Enum):
@@ -237,3 +240,27 @@ def test_obj_compares_and_warns_of_a_callable_that_is_a_copy(caplog):
         assert model.obj.Page().pid == model.obj.Page().pid == os.getpid() != model.live.Page().pid
     (message,) = caplog.messages
     assert "obj.Page" in message and "proxy.live" in message
+
+
+def test_views_of_dicts_files_in_subclasses_and_shadowed_methods():
+    def build():
+        (model := Model()).history = 3
+        return model
+
+    with ChildProxy(build) as proxy:
+        model = proxy.live
+        for _, queue in model.queues.items():
+            queue.append(1)
+        model.save(OrderedDict(out=(buffer := io.BytesIO())))
+        assert (model.queues, buffer.getvalue(), model.history) == ({"a": [[], 1]}, b"saved", 3)
+
+
+def test_a_loop_over_a_part_is_a_block_only_until_it_ends():
+    with ChildProxy(Model) as model, ChildProxy(lambda: io.StringIO("a")) as file:
+        with pytest.raises(ClosedError, match="`for`"):
+            for _ in model.live.queues:
+                model.restart()
+                model.live.fit(1)
+        assert list(lines := file.live) == ["a"]
+        file.restart()
+        assert lines.read() == "a"

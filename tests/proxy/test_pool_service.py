@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from remoteobj import CallCancelled, CallTimeout, ClosedError, ProxyPool, WorkerDied
+from remoteobj import CallCancelled, CallTimeout, ClosedError, ProxyPool, WorkerDied, lend
 from tests.support.objects import Thing, append_line, hang, kill_self
 from tests.support.processes import eventually
 
@@ -188,3 +188,29 @@ def test_amap_and_abroadcast(make_pool, backend):
     pool, seen = make_pool(backend=backend()), []
     asyncio.run(main())
     assert seen == list(range(20))
+
+
+def test_a_broadcast_comes_after_calls_that_crash_or_wait_behind_a_lease(make_pool):
+    async def lease():
+        async with pool.lease():
+            pass
+
+    async def main():
+        busy = [pool.call("sleep", 0.1), pool.apply(lambda _: time.sleep(0.1) or kill_self())]
+        leasing = asyncio.create_task(lease())
+        await asyncio.sleep(0)
+        early = pool.call("read")
+        assert await pool.abroadcast("set_value", 2) == [None] * 2
+        assert await early == 0 and type(busy[1].exception()) is WorkerDied
+        await leasing
+
+    pool = make_pool(on_crash="restart")
+    asyncio.run(main())
+
+
+def test_who_waits_for_a_lease_runs_the_callbacks_that_are_in_its_way(make_pool):
+    pool = make_pool()
+    with pool.lease():
+        future = pool.apply(lambda _, callback: callback(-1), lend(abs))
+        with pool.lease():
+            assert future.result() == 1
