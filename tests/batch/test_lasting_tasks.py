@@ -177,6 +177,7 @@ async def busy(_=None, seconds=0):
 
 
 @pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*never awaited")  # If it lands as the coroutine is made.
 def test_a_cancel_that_lands_in_the_loops_own_code_is_heard():
     with ChildProxy(Session, timeout=20) as proxy:
         for turn in range(150):

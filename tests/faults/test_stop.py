@@ -143,7 +143,9 @@ def test_close_after_a_crash_closes_the_living(make_async, tmp_path, caplog):
 @pytest.mark.posix
 def test_closed_batches_hold_nothing(start, count):
     def held():
-        return psutil.Process().num_fds(), descendants(), shared_maps(), os.listdir("/dev/shm")
+        # Other tests make semaphores and `SharedMemory` there at the same time.
+        named = {name for name in os.listdir("/dev/shm") if not name.startswith(("sem.", "psm_"))}
+        return psutil.Process().num_fds(), descendants(), shared_maps(), named
 
     before, kept = held(), []
     for _ in range(count):
