@@ -34,17 +34,21 @@ def serve(channel: Any, host: Host, poller: Poller, runs_tasks: bool = True) -> 
             has_command = bool(poller.wait((channel.read_fd,), (), seconds))
         if has_command:
             channel.exchange(caller.receive)
+        must_look = False
         while requests:
             call_id, request = requests.popleft()
             reply, request = host.answer(request, call_id), b""
             if caller.term:
                 caller.end_term()
-            caller.send(call_id, reply)
+            must_look |= caller.send(call_id, reply)
             reply = b""  # Either may be large.
             if host.after_reply:
                 host.after_reply.pop()()
             if host.finished:
                 raise EOFError
+            if must_look and not requests:
+                must_look = False
+                channel.exchange(caller.receive)
 
 
 def open_debugger_at_breakpoints() -> None:

@@ -60,12 +60,15 @@ class CallerLine:
             self._last_id = call_id
             self.requests += ((call_id, packet),)
 
-    def send(self, call_id: int, packet: Packet) -> None:
+    def send(self, call_id: int, packet: Packet) -> bool:
+        """Return whether it had to wait. On Windows, that can swallow the news of a command."""
         channel = self._channel
         channel.send(call_id, packet)
+        has_waited = bool(channel.backlog)
         while channel.backlog:  # This cannot deadlock, because the caller never blocks on a write.
             self._poller.wait((), (channel.write_fd,), None)
             channel.flush()
+        return has_waited
 
     def tell_of_processes(self) -> None:
         if pids := descendants(self._pid):
