@@ -1,5 +1,7 @@
 """The one event loop on which a host awaits its object's coroutines."""
 
+from __future__ import annotations
+
 import asyncio
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
@@ -32,7 +34,7 @@ class EventLoop:
     Once a coroutine raises an `interruption`, the others are cancelled and that is raised.
     """
 
-    def __init__(self, in_caller: bool, host: "Host") -> None:
+    def __init__(self, in_caller: bool, host: Host) -> None:
         self._loop = _beside_any_loop(asyncio.new_event_loop) if in_caller else _loop_of_process()
         self._in_caller, self._host = in_caller, host
         self._tasks: dict[int, LastingTask] = {}  # By the id of their context.

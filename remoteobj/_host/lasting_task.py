@@ -3,6 +3,8 @@
 What a command enters, such as an anyio scope, may only be left by the task that entered it.
 """
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextvars import Context

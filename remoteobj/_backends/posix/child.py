@@ -1,5 +1,7 @@
 """A worker process: answers commands until it is closed or the caller is gone."""
 
+from __future__ import annotations
+
 import atexit
 import faulthandler
 import os

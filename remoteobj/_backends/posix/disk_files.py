@@ -1,5 +1,7 @@
 """The files on disk that an object has open: their buffers, positions and locks in a copy."""
 
+from __future__ import annotations
+
 import ctypes
 import fcntl
 import io

@@ -7,6 +7,8 @@ The process in between exits at once, which makes the copy a child of the superv
 it is a worker like any other, and owes nothing to its source.
 """
 
+from __future__ import annotations
+
 import io
 import os
 import random

@@ -4,6 +4,8 @@ That is only an optimisation, and must not show. If the imports leave anything t
 share or lose, the supervisor starts again without them, and each worker imports for itself.
 """
 
+from __future__ import annotations
+
 import atexit
 import importlib
 import os

@@ -1,5 +1,7 @@
 """What a process holds, beyond its memory, that a fork would share or lose. Linux only."""
 
+from __future__ import annotations
+
 import gc
 import os
 import socket
@@ -81,12 +83,12 @@ def descriptors_of(root: object, among: Collection[int]) -> set[int]:
         seen.update(new)
         level = []
         for each in new.values():
-            if issubclass(kind := type(each), socket.socket | FileIO | connection):
+            if issubclass(kind := type(each), (socket.socket, FileIO, connection)):
                 with suppress(OSError, ValueError):
                     found.add(each.fileno())  # type: ignore[attr-defined]
             elif kind is FunctionType:
                 level += each.__closure__ or ()  # type: ignore[attr-defined]
-            elif not issubclass(kind, type | ModuleType) and not _is_plumbing(kind):
+            elif not issubclass(kind, (type, ModuleType)) and not _is_plumbing(kind):
                 level += gc.get_referents(each)
     return found.intersection(among)
 
