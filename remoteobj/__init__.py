@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
     from remoteobj._proxy.stream import Stream
+    from remoteobj._wire.named import by_name
     from remoteobj._workers.loans import lend
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Stream",
     "SyncBatch",
     "WorkerDied",
+    "by_name",
     "lend",
     "wait",
 ]
@@ -69,6 +71,7 @@ _MODULES = {
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
     "_proxy.interface": ["Ref"],
     "_proxy.stream": ["Stream"],
+    "_wire.named": ["by_name"],
     "_workers.loans": ["lend"],
 }
 

@@ -1,5 +1,7 @@
 """The errors that remoteobj itself raises."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 

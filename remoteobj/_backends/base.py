@@ -1,5 +1,7 @@
 """All that a backend implements: launch a `Launcher`, which starts workers behind `Transport`s."""
 
+from __future__ import annotations
+
 import errno
 import math
 import os
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
+from remoteobj._backends.interpreter import Interpreter
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.poll import Poller
@@ -42,8 +45,9 @@ class LaunchOptions(NamedTuple):
     """The settings of local workers."""
 
     forks_caller: bool
+    interpreter: Interpreter
+    other_version: tuple[int, ...] | None  # Only if that is of another environment.
     environ: dict[str, str]
-    extra_path: list[str]  # What the backend's own `environ` has in PYTHONPATH.
     initializer: Callable[[], object] | None
     start_timeout: float
     has_enough_cores: bool
@@ -160,7 +164,10 @@ class CopyingLauncher(Launcher):
 
 
 class Backend(ABC):
+    """Where workers run: `ProcessBackend` or `RayBackend`. This class is only for annotations."""
+
     _can_interrupt = True
+    _is_callers_python = True
 
     def __init__(self, initializer: Callable[[], object] | None, start_timeout: float | None):
         if initializer is not None and not callable(initializer):
@@ -170,6 +177,9 @@ class Backend(ABC):
 
     def _check_room(self, workers: int) -> None:
         """Refuse a number of workers that could never start, before anything is prepared."""
+
+    def _check_batch(self, use_caller: bool) -> None:
+        """Refuse a batch that these workers cannot run."""
 
     @abstractmethod
     def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:

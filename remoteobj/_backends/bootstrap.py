@@ -4,6 +4,9 @@ This is what `multiprocessing` gives a spawned child, except that the script is 
 `_wire/script.py`. The table in docs/workers.md lists it all.
 """
 
+from __future__ import annotations
+
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +17,8 @@ from typing import Any, NamedTuple
 
 from remoteobj._backends import imports, registries, seeding, sharing
 from remoteobj._backends.base import Factory
-from remoteobj._wire import script
+from remoteobj._errors import SerializationError
+from remoteobj._wire import foreign, script
 from remoteobj._wire.modules import after_import
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
@@ -66,19 +70,24 @@ class Bootstrap:
 
 
 class Bootstraps:
-    """Those of one group of workers. Without `fds`, nothing can be shared with the workers."""
+    """Those of one group of workers. Without `fds`, nothing can be shared with the workers.
+
+    With an `other_version` of Python, they are in another environment.
+    """
 
     def __init__(
         self,
         factories: Sequence[Factory],
         initializer: Callable[[], object] | None,
         fds: sharing.SharedFds | None = None,
-        can_fork: bool = True,
+        other_version: tuple[int, ...] | None = None,
     ) -> None:
         script.find_if_spawned()
         script.has_workers = True
+        can_fork = os.name == "posix" and other_version is None
         self._advice = f", or {sharing.FORK_ADVICE}" if can_fork else ""
-        self._fds, self._caller = fds, _describe_caller()
+        self._fds, self._caller = fds, _describe_caller(is_foreign=other_version is not None)
+        self._version = (other_version or foreign.VERSION)[:2]
         self._seeds = seeding.LaunchSeeds()
         self._modules = set(self._caller.registries)
         self._copies_in: set[str] = set()
@@ -108,13 +117,16 @@ class Bootstraps:
         except PICKLING_ERRORS as error:
             advice = f"build what cannot be pickled inside it{self._advice}"
             raise serialization_error(f"pickle the {name} ({advice})", error) from error
+        if pickler.has_code and self._version != foreign.VERSION:
+            reason = foreign.code_mismatch(foreign.VERSION, self._version)
+            raise SerializationError(f"could not send the {name}: {reason}")
         self._modules |= pickler.modules
         if pickler.has_copied_shared_memory:
             self._copies_in.add(name)
         return sealed
 
 
-def _describe_caller() -> CallerState:
+def _describe_caller(is_foreign: bool) -> CallerState:
     main, classes = script.namespace(), {}
     for name, value in list(main.items()):
         if issubclass(type(value), type) and value.__module__ in script.MAIN_NAMES:
@@ -123,9 +135,9 @@ def _describe_caller() -> CallerState:
     multiprocessing: Any = sys.modules.get("multiprocessing")
     return CallerState(
         argv=list(map(str, sys.argv)),
-        search_path=list(sys.path),
-        module_files=imports.module_files(),
-        registries=registries.read_registries(),
+        search_path=[] if is_foreign else list(sys.path),
+        module_files={} if is_foreign else imports.module_files(),
+        registries=registries.read_registries(only_users=is_foreign),
         script_depth=script.depth,
         script_attributes={name: main[name] for name in ("__file__", "__package__") if name in main}
         | (

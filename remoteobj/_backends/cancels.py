@@ -10,6 +10,8 @@ the next command begins, and cannot even cut one of its system calls short.
 Both sides see one row of numbers: how many are posted, how many are settled, and a ring of ids.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic, sleep

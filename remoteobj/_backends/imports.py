@@ -1,5 +1,7 @@
 """Importing in a worker as the caller did."""
 
+from __future__ import annotations
+
 import importlib.util
 import logging
 import os

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from remoteobj._backends.base import Backend, Factory, Launcher, LaunchOptions, out_of_descriptors
+from remoteobj._backends.interpreter import this_interpreter
+from remoteobj._backends.other_python import OtherPython
+from remoteobj._wire import foreign
 from remoteobj._wire.system import require_posix, usable_cores
 
 _THREAD_VARIABLES = (
@@ -23,10 +26,14 @@ _WORKER_BYTES = 2 * 2**20  # Less than even an idle worker takes.
 class ProcessBackend(Backend):
     """Runs workers as processes on this machine. This is the default backend.
 
-    `start="fresh"` forks them from a clean interpreter. `"fork"` forks them from the caller, so
-    factories need not be picklable; that is unsafe once the caller has started threads.
-    `environ` adds environment variables, and `initializer()` runs in each worker before its
-    factory. A worker that is not built within `start_timeout` seconds is killed.
+    Args:
+        start: `"fresh"` forks them from a clean interpreter. `"fork"` forks them from the caller,
+            so factories need not be picklable; that is unsafe once the caller has started threads.
+        environ: Environment variables to add.
+        initializer: A function that runs in each worker before its factory.
+        start_timeout: Seconds within which a worker must be built, or it is killed.
+        python: Another Python to run them in: its executable, or the folder of a virtualenv or
+            conda environment. They have its packages and your script's folder, and none of yours.
     """
 
     def __init__(
@@ -36,6 +43,7 @@ class ProcessBackend(Backend):
         environ: Mapping[str, str] | None = None,
         initializer: Callable[[], object] | None = None,
         start_timeout: float | None = 300.0,
+        python: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(initializer, start_timeout)
         if start not in ("fresh", "fork"):
@@ -46,6 +54,19 @@ class ProcessBackend(Backend):
         self._environ = dict(environ or {})
         if not all(isinstance(text, str) for item in self._environ.items() for text in item):
             raise TypeError(f"environ must map strings to strings, not {environ!r}")
+        self._python: OtherPython | None = None
+        if python is not None:
+            if start == "fork":
+                raise ValueError('start="fork" copies this Python, so it cannot go with python=')
+            self._python, self._is_callers_python = OtherPython(python, self._environ), False
+
+    def _check_batch(self, use_caller: bool) -> None:
+        if self._python and use_caller:
+            raise ValueError(
+                "use_caller=True would run some envs in this Python, so it cannot go with python="
+            )
+        if self._python:
+            self._python.check_numpy(self._start_timeout)
 
     def _check_room(self, workers: int) -> None:
         if sys.platform == "win32":  # It sets no limit of its own.
@@ -63,11 +84,17 @@ class ProcessBackend(Backend):
                 )
 
     def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
-        busy = len(factories) + caller_works
+        busy, other = len(factories) + caller_works, self._python
+        interpreter, environ = this_interpreter(), self._worker_environ(busy)
+        if other:
+            interpreter, environ = other.interpreter(), other.activate(environ)
+            foreign.translate_from_now_on()
+        first = filter(None, self._environ.get("PYTHONPATH", "").split(os.pathsep))
         options = LaunchOptions(
             forks_caller=self._start == "fork",
-            environ=self._worker_environ(busy),
-            extra_path=list(filter(None, self._environ.get("PYTHONPATH", "").split(os.pathsep))),
+            interpreter=interpreter._replace(folders=[*first, *interpreter.folders]),
+            other_version=other.version if other else None,
+            environ=environ,
             initializer=self._initializer,
             start_timeout=self._start_timeout,
             # With more workers than cores, a spinning caller holds up those that wait for a turn.

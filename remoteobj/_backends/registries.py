@@ -1,14 +1,16 @@
 """The envs that the caller has registered, so that a factory need only name an id."""
 
 import copy
+import re
 import sys
 import warnings
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
+from remoteobj._backends.imports import is_users
 from remoteobj._wire import script
-from remoteobj._wire.modules import after_import, frames, imported
+from remoteobj._wire.modules import after_import, file_of, frames, imported
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
 
 Registries = dict[str, dict[str, Sealed]]  # By library, then by env id.
@@ -21,10 +23,12 @@ _LIBRARIES = {
 }
 
 
-def read_registries() -> Registries:
+def read_registries(only_users: bool) -> Registries:
     registries: Registries = {}
     for library in _LIBRARIES:
         for env_id, spec in list(_registry(library).items()):
+            if only_users and _is_a_packages(spec):
+                continue
             with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the rest.
                 registries.setdefault(library, {})[env_id] = seal(dumps(_portable(spec)))
     return registries
@@ -38,6 +42,15 @@ def write_registries(registries: Registries) -> None:
 def _registry(library: str) -> dict[str, Any]:
     registry = getattr(imported(_LIBRARIES[library][-1]), "registry", {})
     return registry if isinstance(registry, dict) else getattr(registry, "env_specs", {})
+
+
+def _is_a_packages(spec: Any) -> bool:
+    """Whether its code is an installed package's, which another environment has its own ids for."""
+    entry = getattr(spec, "entry_point", None)
+    name = entry if isinstance(entry, str) else str(getattr(entry, "__module__", ""))
+    package = re.split("[.:]", name)[0]
+    module = None if package in script.MAIN_NAMES else imported(package)
+    return module is not None and not is_users(file_of(module))
 
 
 def _portable(spec: Any) -> Any:

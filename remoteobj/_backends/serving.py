@@ -1,5 +1,7 @@
 """What a local worker does on every system: answer commands, and then exit as a program would."""
 
+from __future__ import annotations
+
 import gc
 import io
 import os

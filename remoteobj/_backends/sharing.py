@@ -3,6 +3,8 @@
 They are pickled by `multiprocessing`'s own reductions, as if it were spawning the worker.
 """
 
+from __future__ import annotations
+
 import logging
 import os
 import sys
@@ -10,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from remoteobj._wire.named import ByName
 from remoteobj._wire.serialize import CarefulPickler
 from remoteobj._wire.views import (
     is_array,
@@ -70,6 +73,8 @@ class FactoryPickler(CarefulPickler):
     has_copied_shared_memory = False
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is ByName:
+            self.modules.add(value.module)
         reduction = sys.modules.get("multiprocessing.reduction")
         reducers = reduction.ForkingPickler._extra_reducers if reduction else {}
         if self.can_share and type(value) in reducers and _is_shared(value):

@@ -110,6 +110,7 @@ class AsyncBatch(_WholeBatch):
         episodes = arguments.check_recycle_after(recycle_after)
         backend = choose_backend(backend)
         backend._check_room(shards - use_caller)
+        backend._check_batch(use_caller)
         scheduler = Scheduler(
             factories,
             arguments.spread(len(factories), shards),

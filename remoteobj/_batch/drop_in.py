@@ -10,7 +10,7 @@ from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.stats import Stats
-from remoteobj._envs.dialects import SeededByReset
+from remoteobj._envs.dialects import EitherGym, SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
@@ -22,6 +22,7 @@ __all__ = [
     "Backend",
     "Batch",
     "DropInBatch",
+    "EitherGym",
     "HasStats",
     "OnCrash",
     "Proxy",

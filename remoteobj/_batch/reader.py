@@ -90,11 +90,22 @@ class Reader:
 
     def note_spaces(self, described: list[dict[str, Frozen]]) -> None:
         self._check_one_api()
-        spaces = thaw([each for each in described if each])
+        spaces = [
+            {name: self._space(name, frozen) for name, frozen in each.items()}
+            for each in described
+            if each
+        ]
         self.observation_space, self.action_space = spaces[0]["observation"], spaces[0]["action"]
         if self.api.by_agent:
             pairs = (pair for each in spaces for pair in (each["observation"] or {}).items())
             self._agents = Agents(dict(pairs))
+
+    def _space(self, name: str, frozen: Frozen) -> Any:
+        try:
+            return thaw(frozen)
+        except SerializationError as error:
+            self.warn_once(f"{name}_space", f"single_{name}_space is None, for we {error}")
+            return None
 
     def make_reset(self, rows: Rows) -> Reset:
         try:

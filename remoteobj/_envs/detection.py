@@ -1,5 +1,7 @@
 """Finding an env's dialect, without ever calling the env just to look."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -10,15 +12,18 @@ from remoteobj._envs.dialects import (
     DIALECTS,
     Dialect,
     DmEnv,
+    EitherGym,
     Gym,
     PettingZoo,
+    SeededByReset,
     Smac,
     TextWorld,
     Transition,
+    is_pair,
     is_time_step,
     wrong_api,
 )
-from remoteobj._host.paths import has_path
+from remoteobj._host.paths import has_path, layers
 from remoteobj._step.messages import Api
 
 
@@ -30,9 +35,15 @@ def check_api(api: Any) -> type[Dialect] | None:
     return DIALECTS[api]
 
 
-def detect(env: Any) -> Dialect:
+def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
     """Go by the outermost layer, since a wrapper may well translate between APIs."""
     bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+    if asked in (Dialect, SeededByReset) and ("gym", "Env") in bases:
+        if not has_path(env, "render_mode"):  # Which the drop-ins read.
+            layers(env)[-1].render_mode = None
+        return EitherGym()
+    if asked:
+        return asked()
     if not (has_path(env, "reset") and has_path(env, "step")):
         raise TypeError(
             f"the factory returned {env!r:.80}, which lacks reset() or step(). It must return the "
@@ -63,7 +74,7 @@ class Undecided(Dialect):
         self._reset_obs: Any = None
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
-        if _is_pair(result):
+        if is_pair(result):
             # Taken as `obs, info`. If it was one tuple observation, the first step will show.
             self._reset_obs = result[0]
             self.forgets_seed_on_load = isinstance(result[0], str)
@@ -79,10 +90,10 @@ class Undecided(Dialect):
         return self.found.read_reset(env, result)
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        length = len(result) if isinstance(result, tuple | list) else 0
+        length = len(result) if isinstance(result, (tuple, list)) else 0
         if length == 5 and not isinstance(result[1], Mapping):
             self.found = Dialect()
-        elif length == 4 and (not _is_pair(result[0]) or _is_pair(self._reset_obs)):
+        elif length == 4 and (not is_pair(result[0]) or is_pair(self._reset_obs)):
             self.found = TextWorld()
             self.found.reward_is_total = False  # Others, such as ScienceWorld, share the shapes.
             self.found.is_guess = True
@@ -95,7 +106,7 @@ class Undecided(Dialect):
 
 
 def api_of(dialect: Dialect, env: Any) -> Api:
-    kind = type(dialect)
+    kind = Dialect if isinstance(dialect, SeededByReset) else type(dialect)
     name = next((name for name, each in DIALECTS.items() if each is kind), kind.__name__)
     by_agent = isinstance(dialect, PettingZoo)
     is_async = inspect.iscoroutinefunction(getattr(env, "step", None))
@@ -108,9 +119,5 @@ def _is_first_time_step(value: Any) -> bool:
     if type(value) is not tuple or len(value) != 4:
         return False
     step_type, reward, discount, obs = value
-    is_first = isinstance(step_type, int | np.integer) and step_type == 0
-    return is_first and reward is discount is None and isinstance(obs, Mapping | np.ndarray)
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
+    is_first = isinstance(step_type, (int, np.integer)) and step_type == 0
+    return is_first and reward is discount is None and isinstance(obs, (Mapping, np.ndarray))

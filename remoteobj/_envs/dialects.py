@@ -1,5 +1,7 @@
 """The env APIs. A dialect says how to seed, reset and step an env, and how to read the results."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -87,6 +89,17 @@ class Gym(Dialect):
         done = bool(np.all(list(done.values()) if isinstance(done, Mapping) else done))
         cut = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
         return obs, reward, done and not cut, cut, info
+
+
+class EitherGym(SeededByReset):
+    """For an env of old Gym's class, which may have either API, where Gymnasium's is asked for."""
+
+    def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
+        return result if is_pair(result) else (result, {})
+
+    def read_step(self, env: Any, result: Any) -> Transition:
+        is_old = isinstance(result, _SEQUENCES) and len(result) == 4
+        return (Gym() if is_old else Dialect()).read_step(env, result)
 
 
 class TextWorld(Gym):
@@ -180,6 +193,10 @@ def shape_of(result: Any) -> str:
 def wrong_api(finding: str) -> TypeError:
     names = ", ".join(map(repr, DIALECTS))
     return TypeError(f"{finding}. Pass api= with one of {names}, or a Dialect subclass.")
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
 
 
 def is_time_step(result: Any) -> bool:

@@ -1,5 +1,7 @@
 """The global random streams: seeing their use, and a set of them for each env."""
 
+from __future__ import annotations
+
 import itertools
 import pickle
 import random
@@ -40,7 +42,7 @@ class IsolatedStreams:
     torch's stream is among them from the moment that anything imports torch.
     """
 
-    _latest: "ClassVar[IsolatedStreams | None]" = None  # The last to have switched.
+    _latest: ClassVar[IsolatedStreams | None] = None  # The last to have switched.
 
     def __init__(self, ids: Iterable[int]) -> None:
         self._states: dict[int | None, StreamStates] = {}

@@ -1,5 +1,7 @@
 """One env and the state of its episode. Replay and auto-reset live here and nowhere else."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._envs.awaiting import settled, then
-from remoteobj._envs.detection import Undecided, api_of, detect
+from remoteobj._envs.detection import Undecided, api_of, dialect_of
 from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
 from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._envs.seeding import Seeder
@@ -109,7 +111,7 @@ class EnvRunner:
         self._rebuild_errors: dict[str, Exception] = {}  # By the path of a setting.
         self._ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
         self._no_reward: Frozen = 0.0
-        self._use_dialect(config.dialect() if config.dialect else detect(env))
+        self._use_dialect(dialect_of(env, config.dialect))
 
     def own_context(self, given: Context | None = None) -> Context:
         """Once it is known to be async, all of an env's code runs in a context of its own."""

@@ -1,5 +1,7 @@
 """A worker's place at the step table: see `_step/table.py`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

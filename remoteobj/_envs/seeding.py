@@ -1,5 +1,7 @@
 """One env's seed, from when it is given until a reset has used it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CoroutineType

@@ -8,6 +8,8 @@ it has begun `recycle_after` episodes, and all its envs are about to load or res
 each env's `Progress`, and the caller sends the same command to a new worker.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context

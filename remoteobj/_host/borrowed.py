@@ -1,5 +1,7 @@
 """What a worker has in place of a value that its caller has lent: see `_workers/loans.py`."""
 
+from __future__ import annotations
+
 import copy
 import io
 import operator
@@ -52,7 +54,7 @@ async def _ready(value: Any) -> Any:
 
 
 def _forward(function: Callable[..., Any] | None) -> Callable[..., Any]:
-    def method(self: "Borrowed", /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Borrowed, /, *args: Any, **kwargs: Any) -> Any:
         result = ask(*self._remoteobj_loan, function, args, kwargs)
         return self if result is Itself else result
 

@@ -8,6 +8,8 @@ Beside those go *asides*, with the id 0. By one, a command can ask the caller so
            <─ reply ─────
 """
 
+from __future__ import annotations
+
 import os
 import threading
 from collections import deque

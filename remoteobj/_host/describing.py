@@ -1,5 +1,7 @@
 """What the caller needs in order to make a class that looks like an object's own."""
 
+from __future__ import annotations
+
 import inspect
 import sys
 import typing

@@ -1,7 +1,8 @@
 """Holds one object and runs commands on it. Every backend puts a `Host` in its worker."""
 
+from __future__ import annotations
+
 import logging
-import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from remoteobj._host.live import Stay
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
 from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
-from remoteobj._wire import tensors
+from remoteobj._wire import foreign, tensors
 from remoteobj._wire.exceptions import Failure, came_by_signal
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
@@ -36,7 +37,7 @@ class _Running(threading.local):
     Not a `ContextVar`: Python 3.11 crashes if a finalizer sets one while it is being set.
     """
 
-    host: "Host | None" = None
+    host: Host | None = None
 
 
 running = _Running()
@@ -92,6 +93,10 @@ def repeat_broadcast(obj: Any, broadcast: Sealed) -> Any:
     return _discarding(result) if type(result) is CoroutineType else None
 
 
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
 async def _discarding(coroutine: Any) -> None:
     await coroutine
 
@@ -120,7 +125,7 @@ class Host:
         self.obj: Any = None
         # The object's code runs in this context, except for plain methods in the caller.
         self._context = copy_context()
-        self.enter: Callable[..., Any] = operator.call if logs is None else self._context.run
+        self.enter: Callable[..., Any] = _call if logs is None else self._context.run
         self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
         self._is_awaiting = False
@@ -227,7 +232,7 @@ class Host:
             raise job.error
         return job.value
 
-    def await_all(self, work: Sequence[tuple[Context, Any]]) -> "list[Job]":
+    def await_all(self, work: Sequence[tuple[Context, Any]]) -> list[Job]:
         """See `EventLoop.run`. None of the contexts may be entered now."""
         try:
             self._is_awaiting = True
@@ -243,7 +248,7 @@ class Host:
         """Whether it was sent to stop the object's code, and that did not raise it by itself."""
         if isinstance(error, Exception):
             return False
-        if isinstance(error, Interrupted | Cancelled | GeneratorExit) or (
+        if isinstance(error, (Interrupted, Cancelled, GeneratorExit)) or (
             self.loop and self.loop.is_cancelling()
         ):
             return True
@@ -256,7 +261,7 @@ class Host:
             return self.refs.keep(number, result)
         if verb in ("stream", "iterate"):
             return self.refs.begin_stream(number, result, owns_source=verb == "stream")
-        return result
+        return self.refs.offer(number, result) if foreign.is_worker and number else result
 
     def descriptors(self) -> list[int]:
         """Those that are open for the host's sake, and not the object's."""

@@ -1,5 +1,7 @@
 """Which results of `live` stay in the worker. These functions return the replies."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, MappingView
 from enum import Enum
@@ -37,7 +39,7 @@ def cannot_change(value: Any) -> bool:
         return True
     if issubclass(kind, type):
         return issubclass(value, BaseException)
-    if issubclass(kind, tuple | frozenset):
+    if issubclass(kind, (tuple, frozenset)):
         return not getattr(value, "__dict__", None) and all(map(cannot_change, value))
     return any(
         issubclass(kind, getattr(sys.modules[module], name))
@@ -55,6 +57,11 @@ def is_async(value: Any) -> bool:
 
 
 _NO_CODE = is_async.__code__
+
+
+def begin_async_loop(obj: Any) -> Any:
+    """`aiter`, which Python 3.9 lacks."""
+    return type(obj).__aiter__(obj)
 
 
 def itself(obj: Any) -> Any:

@@ -4,6 +4,8 @@ Each becomes a notice. That goes out at once if the backend has a way, so that a
 it, and otherwise with the next reply.
 """
 
+from __future__ import annotations
+
 import logging
 import marshal
 import sys

@@ -4,13 +4,16 @@ The caller picks each one's number before the command is sent, and never picks o
 let go of a result whether or not the command succeeded, and another worker's number is never ours.
 """
 
+from __future__ import annotations
+
 import io
 import pickle
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remoteobj._host.live import is_async
-from remoteobj._wire.serialize import Bundle, Packet, loads
+from remoteobj._host.live import Itself, begin_async_loop, is_async
+from remoteobj._wire.serialize import PICKLING_ERRORS, Bundle, Packet, dumps, loads
 
 _PICKLED_FILE = pickle.SHORT_BINUNICODE + b"\x13_file_reconstructor"  # cloudpickle's maker of one.
 _LARGEST_HANDLE = 4096  # A longer pickle is surely data, and not worth a trial.
@@ -21,6 +24,23 @@ class Kept(NamedTuple):
 
     class_name: str
     class_key: int  # The same for all values that one `live` class can stand for.
+    copies: tuple[Any, ...] = ()  # One, if it was offered and the caller could rebuild it.
+
+
+class _Offer:
+    """Unpickles as `kept`, with a copy of its value if that can be unpickled too."""
+
+    def __init__(self, kept: Kept, packet: Bundle) -> None:
+        self._parts = kept, packet.data, list(map(pickle.PickleBuffer, packet.buffers))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _take_offer, self._parts
+
+
+def _take_offer(kept: Kept, data: bytes, buffers: list[Any]) -> Kept:
+    with suppress(*PICKLING_ERRORS):
+        return kept._replace(copies=(loads(Bundle(data, buffers)),))
+    return kept
 
 
 class EndOfStream:
@@ -58,6 +78,18 @@ class RefTable:
         self._classes[id(kind)] = kind  # Or another could get its id.
         return Kept(kind.__name__, id(kind) + is_async(value))
 
+    def offer(self, number: int, value: Any) -> Any:
+        """For a caller in another environment, who alone can tell whether it has the classes."""
+        if value is Itself or value is EndOfStream:
+            return value
+        try:
+            check_copyable(value, packet := dumps(value))
+        except PICKLING_ERRORS:
+            return self.keep(number, value)
+        packet = packet if isinstance(packet, Bundle) else Bundle(packet, ())
+        names_a_class = pickle.STACK_GLOBAL in packet.data
+        return _Offer(self.keep(number, value), packet) if names_a_class else value
+
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._objects.pop(number, None)
@@ -65,9 +97,9 @@ class RefTable:
 
     def begin_stream(self, number: int, source: Any, owns_source: bool) -> Kept:
         is_awaited = isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
-        iterator = aiter(source) if is_awaited else iter(source)
+        iterator = begin_async_loop(source) if is_awaited else iter(source)
         is_ours = owns_source or iterator is not source
-        if is_ours and isinstance(iterator, Generator | AsyncGenerator):
+        if is_ours and isinstance(iterator, (Generator, AsyncGenerator)):
             self._generators[number] = iterator
         return self.keep(number, iterator)
 
@@ -98,7 +130,10 @@ class RefTable:
 
 
 async def _next_item(iterator: AsyncIterator[Any]) -> Any:
-    return await anext(iterator, EndOfStream)
+    try:
+        return await iterator.__anext__()
+    except StopAsyncIteration:
+        return EndOfStream
 
 
 async def _close(generator: AsyncGenerator[Any, None]) -> None:

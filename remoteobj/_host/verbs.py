@@ -1,5 +1,7 @@
 """What each command does to an object. A command is a verb, a dotted path, and arguments."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any, Literal, NamedTuple
 

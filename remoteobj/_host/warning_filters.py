@@ -3,13 +3,16 @@
 They stand behind the worker's own, and only ever drop a warning: the caller decides on the rest.
 """
 
+from __future__ import annotations
+
 import builtins
 import re
 import warnings
-from typing import Any
+from typing import Any, Optional
 
 # Action, message, the category's module and name, module, line. A pattern comes with its flags.
-Filter = tuple[str, tuple[str, int] | None, tuple[str, str], tuple[str, int] | None, int]
+_Pattern = Optional[tuple[str, int]]
+Filter = tuple[str, _Pattern, tuple[str, str], _Pattern, int]
 
 _OUR_MODULES = r"remoteobj\."
 
@@ -70,11 +73,11 @@ def _rebuild(described: Filter) -> tuple[Any, ...]:
     if module and action != "ignore":  # A warning about our code will be shown as the user's.
         pattern, flags = module
         module = f"{pattern}|{_OUR_MODULES}", flags
-    action = "always" if action == "error" else action
+    action = "always" if action in ("error", "all") else action
     return action, message and re.compile(*message), category, module and re.compile(*module), line
 
 
-def _describe(pattern: Any) -> tuple[str, int] | None:
+def _describe(pattern: Any) -> _Pattern:
     if isinstance(pattern, str):  # As in Python's own filters, where it must match exactly.
         return re.escape(pattern) + r"\Z", 0
     return pattern and (str(pattern.pattern), int(pattern.flags))

@@ -251,22 +251,22 @@ class Proxy(Reference, ABC, Generic[T]):
             raise
         value = call.value if call.error is None else call.collect()
         if type(value) is Kept:
-            return getattr(Ref(Hold(self._group, self._lease, call, number))._describe(value), view)
+            return _open_kept(Hold(self._group, self._lease, call, number), value, view)
         return value
 
     async def _copy_or_live(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
         call, hold = self._keeping(verb, path, args, kwargs)
         if type(value := await Future(call, Uncollected(), self._lease)) is not Kept:
             return value
-        if (ref := Ref(hold)._describe(value))._live_class is None:
+        if not value.copies and (ref := Ref(hold)._describe(value))._live_class is None:
             await aio.drive(ref._learning_class())
-        return ref.live
+        return _open_kept(hold, value, "live")
 
     def _iterate(self) -> Stream:
         call, hold = self._keeping("iterate", "", (), {})
         block((call,), 1, math.inf)
         call.collect()  # `iter` itself must raise for what is not iterable.
-        return Stream(hold, call, _as_obj)
+        return Stream(hold, call, _open_kept)
 
 
 class Ref(Proxy[Any]):
@@ -309,7 +309,7 @@ class Ref(Proxy[Any]):
         return super().alive and not (self._hold.is_released or self._hold.connection.ending)
 
     def _describe(self, kept: Kept) -> Self:
-        self._class_name, self._class_key = kept
+        self._class_name, self._class_key = kept.class_name, kept.class_key
         self._live_class = self._hold.connection.live_classes.get(kept.class_key)
         return self
 
@@ -335,5 +335,8 @@ class Ref(Proxy[Any]):
         return self._hold.submit(verb, path, args, kwargs, keep, self._options)
 
 
-def _as_obj(hold: Hold, kept: Kept) -> Any:
-    return Ref(hold)._describe(kept).obj
+def _open_kept(hold: Hold, kept: Kept, view: str = "obj") -> Any:
+    if kept.copies:
+        hold.release()
+        return kept.copies[0]
+    return getattr(Ref(hold)._describe(kept), view)

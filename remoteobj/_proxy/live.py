@@ -180,7 +180,7 @@ def _special_methods() -> dict[str, Method]:
         methods[f"r{name}"] = forward(of_operator(name), live.operate_reflected)
     methods |= {
         "iter": looping(forward(iter, live.read)),
-        "aiter": looping(forward(aiter, live.read)),
+        "aiter": looping(forward(live.begin_async_loop, live.read)),
         "rdivmod": forward(divmod, live.operate_reflected),
         "anext": _awaiting("__anext__"),
         "array": forward(verbs.as_array),

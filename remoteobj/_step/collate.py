@@ -1,5 +1,7 @@
 """One value for each env, as one batched value. Nothing is cast or cut."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -31,7 +33,7 @@ def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = N
         columns = {key: [value[key] for value in values] for key in first}
         return type(first)((k, stack(c, part(space, k), on_mixed)) for k, c in columns.items())
     if kinds == {tuple} and first and len(set(map(len, values))) == 1:
-        parts = enumerate(zip(*values, strict=True))
+        parts = enumerate(zip(*values))
         return tuple(stack(column, part(space, index), on_mixed) for index, column in parts)
     if not all(kind is np.ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
         return tuple(values)
@@ -70,6 +72,6 @@ def float_array(rewards: Sequence[Any]) -> Any:
     if all(array.shape == arrays[0].shape for array in arrays):
         return np.array(arrays)
     filled = np.zeros((len(arrays), max(array.size for array in arrays)))
-    for row, array in zip(filled, arrays, strict=True):
+    for row, array in zip(filled, arrays):
         row[: array.size] = array.ravel()
     return filled

@@ -5,6 +5,8 @@ containers, arrays and NumPy scalars become plain Python values, which is much f
 them; tuples there are tagged. Anything else is copied whole, so that aliases stay aliases.
 """
 
+from __future__ import annotations
+
 import copy
 import pickle
 import struct

@@ -4,8 +4,10 @@ A layout has the value's dicts and tuples as `Branch`es, a `Leaf` for each array
 `None` for each other part. `loop_c.c` reads both kinds of tuple by position.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
@@ -28,7 +30,7 @@ class Branch(NamedTuple):
     parts: tuple[Any, ...]
 
 
-Layout = Leaf | Branch | None
+Layout = Union[Leaf, Branch, None]
 
 
 def leaves_of(layout: Layout) -> list[Leaf]:

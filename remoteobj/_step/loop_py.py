@@ -3,6 +3,8 @@
 Processes that share a table may differ in which of the two they run.
 """
 
+from __future__ import annotations
+
 import os
 import select
 import struct
@@ -53,7 +55,7 @@ class Runner(Protocol):
     id: int
     plain_env: Any  # The env, if nothing but its own `step` is to be called now; or else `None`.
     row: memoryview  # Its latest, which each result overwrites.
-    floats: "memoryview[float]"  # Two more views of that.
+    floats: memoryview[float]  # Two more views of that.
     integers: memoryview
     info_form: Form | None  # What its next info is likely to fit, which C tries first.
 

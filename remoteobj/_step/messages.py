@@ -8,6 +8,8 @@
 Every value of the user's in here is frozen (see `frozen.py`), so a message can be kept.
 """
 
+from __future__ import annotations
+
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 

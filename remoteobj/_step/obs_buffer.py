@@ -7,6 +7,8 @@ Each env has several slots. A step never writes the slot that holds an env's lat
 result survives a worker that is killed in the middle of a write.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

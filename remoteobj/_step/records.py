@@ -3,6 +3,8 @@
 Packing one takes a single call into C, and many of one schema are read back by column at once.
 """
 
+from __future__ import annotations
+
 import marshal
 import math
 import struct

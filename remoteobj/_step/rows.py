@@ -4,6 +4,8 @@ Each env's result is one `Row` of 64 bytes, with its observation in a slot of th
 Whatever fits neither is carried beside the rows, frozen. `loop_c.c` knows this layout too.
 """
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Iterable
 from functools import partial
@@ -85,7 +87,7 @@ class Rows(NamedTuple):
     def row(self, env: int) -> Row:
         return Row(*ROW.unpack_from(self.data, self.index_of(env) * ROW.size))
 
-    def only(self, env: int, index: int | None = None) -> "Rows":
+    def only(self, env: int, index: int | None = None) -> Rows:
         start = ROW.size * (self.index_of(env) if index is None else index)
         return Rows(
             [env],
@@ -95,13 +97,13 @@ class Rows(NamedTuple):
             {env: self.extras[env]} if env in self.extras else {},
         )
 
-    def by_env(self) -> "dict[int, Rows]":
+    def by_env(self) -> dict[int, Rows]:
         return {env: self.only(env, index) for index, env in enumerate(self.ids)}
 
-    def with_row(self, row: Row) -> "Rows":
+    def with_row(self, row: Row) -> Rows:
         """This one result with another row, which may be another env's."""
         carried: list[dict[int, Frozen]] = [self.obs, self.infos, self.extras]
-        obs, infos, extras = (dict(zip([row.env], each.values(), strict=False)) for each in carried)
+        obs, infos, extras = (dict(zip([row.env], each.values())) for each in carried)
         return Rows([row.env], row.pack(), obs, infos, extras)
 
     def own_rewards(self) -> list[Any]:

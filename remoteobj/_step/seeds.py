@@ -1,5 +1,7 @@
 """Seeds: one for each env, for each restart, and for each worker's global random streams."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Sequence
 from typing import Any

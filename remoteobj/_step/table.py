@@ -9,6 +9,8 @@ Each worker has a seat: a mark, a mailbox, and the number of the process that ma
 what its rows carry, marshalled. For anything else it asks the caller to `collect` by message.
 """
 
+from __future__ import annotations
+
 import marshal
 from typing import Any, NamedTuple
 

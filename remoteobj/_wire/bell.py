@@ -3,6 +3,8 @@
 A bell says only that it is worth looking at shared memory, so a stale or repeated ring is harmless.
 """
 
+from __future__ import annotations
+
 import os
 import select
 import sys
@@ -18,7 +20,7 @@ _ONE = (1).to_bytes(8, sys.byteorder)
 class Bell:
     """Two eventfds. Sent to a worker, it arrives as the one that it inherited."""
 
-    inherited: ClassVar["Bell | None"] = None
+    inherited: ClassVar[Bell | None] = None
 
     def __init__(self, fds: Sequence[int] = ()) -> None:
         new = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
@@ -45,7 +47,7 @@ class Bell:
         except ValueError:  # Another thread has closed it.
             pass
 
-    def watch_in_worker(self, other_fd: int) -> "select.epoll":
+    def watch_in_worker(self, other_fd: int) -> select.epoll:
         """Edge-triggered, so that each worker hears each ring, and none need read it."""
         watched = select.epoll()
         watched.register(self._workers, select.EPOLLIN | select.EPOLLET)

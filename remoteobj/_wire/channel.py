@@ -8,6 +8,8 @@ a call has returned. So `n = pipe.write(data)` can write and lose `n`, but
 and write here records its effect in such a way, and every other step can be repeated.
 """
 
+from __future__ import annotations
+
 import os
 import select
 from collections import deque

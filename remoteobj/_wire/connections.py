@@ -1,5 +1,7 @@
 """Ends of a `multiprocessing.Pipe`. They pickle as a number, which elsewhere is another file."""
 
+from __future__ import annotations
+
 import os
 import sys
 from contextlib import suppress

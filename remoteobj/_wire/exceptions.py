@@ -1,9 +1,11 @@
 """An exception as a value that survives the trip, even when the exception would not."""
 
+from __future__ import annotations
+
+import builtins
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
 from opcode import opmap
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -11,7 +13,8 @@ from typing import Any
 from remoteobj._errors import RemoteError
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
 
-_WITHOUT_FIELDS = BaseException, BaseExceptionGroup  # Theirs travel in other ways.
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # From Python 3.11 on.
+_WITHOUT_FIELDS = BaseException, _GROUP  # Theirs travel in other ways.
 
 
 class RemoteTraceback(Exception):
@@ -33,7 +36,8 @@ class Failure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
-        trace = f"in the {self.place}:\n" + "".join(traceback.format_exception(error))
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        trace = f"in the {self.place}:\n" + "".join(lines)
         summary = f"{type(error).__name__}: {_message(error)}"
         return _arrive, (_faithful_packet(error), summary, trace, self.attempt)
 
@@ -63,7 +67,7 @@ def _faithful_packet(error: Exception) -> Sealed | None:
 def _candidates(error: Exception) -> Iterator[object]:
     yield error
     state = {name: value for name, value in vars(error).items() if _survives(value)}
-    if isinstance(error, ExceptionGroup):
+    if isinstance(error, _GROUP):
         yield _Parts(type(error), (error.message, list(map(_Member, error.exceptions))), state)
     yield _Parts(type(error), error.args, state)
     yield _Parts(type(error), tuple(a if _survives(a) else _Repr(a) for a in error.args), state)
@@ -166,7 +170,7 @@ def add_note(error: BaseException, note: str) -> None:
 def came_by_signal(error: BaseException) -> bool:
     """Whether Ctrl-C or a signal handler raised it, and not the code that it passed through."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for outer, inner in pairwise(frames):  # A handler is given the frame that it has interrupted.
+    for outer, inner in zip(frames, frames[1:]):  # A handler is given the interrupted frame.
         for value in inner.f_locals.values():
             if any(each is outer for each in (value if type(value) is tuple else [value])):
                 return True

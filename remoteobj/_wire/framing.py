@@ -8,6 +8,8 @@ unpickled still reaches the right command. The body is one of:
 - `SHARED`: the place in shared memory of such a bundle.
 """
 
+from __future__ import annotations
+
 import struct
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The program around us: the modules that it has imported, and its frames."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -6,6 +6,8 @@ vain or lost its core to something else, it rests for a multiple of the time los
 grows while misses follow each other closely.
 """
 
+from __future__ import annotations
+
 import os
 import select
 from collections.abc import Callable, Iterable, Iterator
@@ -38,7 +40,7 @@ class Poller(Protocol):
         """A descriptor, and a function by which any thread makes it readable."""
 
     def watch(
-        self, loop: "AbstractEventLoop", fd: int, is_write: bool, callback: Callable[[], None]
+        self, loop: AbstractEventLoop, fd: int, is_write: bool, callback: Callable[[], None]
     ) -> Callable[[], None]:
         """Have `loop` call back whenever `fd` is ready. Return the function that stops that."""
 
@@ -104,7 +106,7 @@ class FdPoller:
             yield reader.fileno(), wake
 
     def watch(
-        self, loop: "AbstractEventLoop", fd: int, is_write: bool, callback: Callable[[], None]
+        self, loop: AbstractEventLoop, fd: int, is_write: bool, callback: Callable[[], None]
     ) -> Callable[[], None]:
         # By a descriptor of our own: any thread may close `fd`, and a loop that still has the
         # number registered would mistake the next file for it.

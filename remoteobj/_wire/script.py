@@ -5,6 +5,8 @@ a fingerprint of each. A global is replaced only if its fingerprint is new, so w
 changed stays changed until the caller changes it too.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import sys
@@ -15,8 +17,7 @@ from pickle import PickleBuffer
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
+from remoteobj._wire.foreign import cloudpickle
 from remoteobj._wire.modules import frames, imported
 from remoteobj._wire.views import is_shared_memory
 

@@ -1,5 +1,7 @@
 """Values to packets and back: marshal or plain pickle where that is right, else cloudpickle."""
 
+from __future__ import annotations
+
 import copyreg
 import io
 import marshal
@@ -9,14 +11,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
-
-import cloudpickle
+from typing import Any, NamedTuple, TypeVar, Union
 
 from remoteobj._errors import ClosedError, SerializationError
-from remoteobj._wire import script
+from remoteobj._wire import foreign, script
 from remoteobj._wire.aliases import is_alias, reduce_alias
 from remoteobj._wire.connections import is_connection, reduce_connection
+from remoteobj._wire.foreign import cloudpickle
 from remoteobj._wire.tensors import reduce_tensor, tensor_class
 from remoteobj._wire.views import is_array
 
@@ -30,7 +31,7 @@ class Bundle(NamedTuple):
     buffers: Sequence[Any]
 
 
-Packet = bytes | bytearray | Bundle
+Packet = Union[bytes, bytearray, Bundle]
 # A packet that can be kept or pickled: its data in chunks, and copies of its buffers.
 Sealed = tuple[list[bytes], list[bytes]]
 
@@ -60,17 +61,13 @@ def plain(kind: type[T]) -> type[T]:
 def dumps(value: Any) -> Packet:
     """Serialise `value`. The packet's buffers are views of its arrays, not copies."""
     if type(value) in _plain_types:
-        value = tuple(value)
-        try:
-            return marshal.dumps(value)
-        except ValueError:  # It stops at 2 GiB.
-            pass
-    elif type(value) in _SHORT_ATOMS:
+        return dumps_atoms(tuple(value))
+    if type(value) in _SHORT_ATOMS:
         return marshal.dumps(value)
     buffers: list[pickle.PickleBuffer] = []
     try:
-        if "torch" in sys.modules:
-            data = _pickle_with_tensors(value, buffers)
+        if foreign.reducers or "torch" in sys.modules:
+            data = _pickle_with_reducers(value, buffers)
         else:
             data = pickle.dumps(value, 5, buffer_callback=buffers.append)
     except Exception:
@@ -104,9 +101,10 @@ def dumps_atoms(value: Any) -> Packet:
         return dumps(value)
 
 
-def _pickle_with_tensors(value: object, buffers: list[pickle.PickleBuffer]) -> bytes:
+def _pickle_with_reducers(value: object, buffers: list[pickle.PickleBuffer]) -> bytes:
     pickler = pickle.Pickler(output := io.BytesIO(), 5, buffer_callback=buffers.append)
-    pickler.dispatch_table = {**copyreg.dispatch_table, tensor_class(): reduce_tensor}  # type: ignore[dict-item]
+    tensors: dict[Any, Any] = {tensor_class(): reduce_tensor}
+    pickler.dispatch_table = copyreg.dispatch_table | foreign.reducers | tensors
     pickler.dump(value)
     return output.getvalue()
 
@@ -120,7 +118,7 @@ def loads(packet: Packet) -> Any:
     data, buffers = packet if isinstance(packet, Bundle) else (packet, None)
     if data[0] != _PICKLE_STARTS_WITH:
         return marshal.loads(data)
-    return pickle.loads(data, buffers=buffers)
+    return foreign.unpickle(data, buffers=buffers)
 
 
 def seal(packet: Packet, known: dict[bytes, bytes] | None = None) -> Sealed:
@@ -201,6 +199,7 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._output, self._buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         super().__init__(self._output, 5, buffer_callback=self._buffers.append)
         self.modules: set[str] = set()  # Those that unpickling will import.
+        self.has_code = False
         self.fingerprints: script.Fingerprints = {}
         self._largest_global, self._globals = largest_global, dict[int, script.Globals]()
         self._suspects: list[str] = []
@@ -223,6 +222,8 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is tensor_class():
             self.modules.add("torch")
             return reduce_tensor(value)
+        if kind in foreign.reducers:
+            return foreign.reducers[kind](value)
         if is_connection(value):
             return reduce_connection(value)
         if is_alias(value):
@@ -230,11 +231,12 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__name__ == "_TemporaryFileWrapper":  # Even a failed copy would delete the file.
             raise TypeError("a NamedTemporaryFile cannot be sent; put its name in a variable first")
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
-            return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
+            self.has_code, recipe = True, self.dispatch_table[CodeType](value)
+            return _make_code, (foreign.VERSION, value.co_filename, *recipe)
         recipe = super().reducer_override(value)
         if kind is ModuleType:
             self.modules.add(value.__name__)
-        elif not issubclass(kind, type | FunctionType):
+        elif not issubclass(kind, (type, FunctionType)):
             return script.reduce_cached(value)
         elif recipe is NotImplemented:
             self.modules.add(str(value.__module__))
@@ -272,7 +274,11 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return {name: self.fingerprints[name] for name in values}
 
 
-def _code_in_file(file: str, make: Callable[..., CodeType], arguments: Any) -> CodeType:
+def _make_code(
+    version: tuple[int, int], file: str, make: Callable[..., CodeType], arguments: Any
+) -> CodeType:
+    if version != foreign.VERSION:
+        raise TypeError(foreign.code_mismatch(version, foreign.VERSION))
     return make(*arguments).replace(co_filename=file)
 
 

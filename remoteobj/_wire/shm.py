@@ -4,6 +4,8 @@ Nothing here signals. The other side learns of a write from a message in a pipe,
 orders the two on every processor.
 """
 
+from __future__ import annotations
+
 import mmap
 import os
 import sys
@@ -30,7 +32,7 @@ class PrivateMemory:
 class SharedFile:
     """`Memory` across processes. Sent to a worker, it arrives as the one that it inherited."""
 
-    inherited: ClassVar["SharedFile | None"] = None
+    inherited: ClassVar[SharedFile | None] = None
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = nameless_file() if fd is None else fd

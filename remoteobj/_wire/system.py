@@ -1,5 +1,7 @@
 """What this operating system offers. Every Linux-only call is guarded by `on_linux`."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
@@ -79,7 +81,7 @@ def renew_epoll(epoll: int, reader: int, writer: int) -> None:
     import select
     import socket
 
-    for new, fd in zip(socket.socketpair(), (reader, writer), strict=True):
+    for new, fd in zip(socket.socketpair(), (reader, writer)):
         with new:
             new.setblocking(False)
             os.dup2(new.fileno(), fd, inheritable=False)

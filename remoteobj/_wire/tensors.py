@@ -4,6 +4,8 @@ torch's own way copies a tensor several times, and sends the whole storage of a 
 imports torch unless a tensor has arrived.
 """
 
+from __future__ import annotations
+
 import pickle
 import sys
 from types import SimpleNamespace
@@ -24,7 +26,7 @@ def reduce_tensor(tensor: Any) -> Any:
     import numpy as np
 
     data = tensor.detach()
-    steps = zip(data.shape, data.stride(), strict=True)
+    steps = zip(data.shape, data.stride())
     span = 1 + sum((length - 1) * stride for length, stride in steps)
     if span > data.numel():  # It skips some of its memory.
         data, span = data.contiguous(), data.numel()

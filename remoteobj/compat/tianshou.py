@@ -13,6 +13,7 @@ from remoteobj._batch.drop_in import (
     Backend,
     Batch,
     DropInBatch,
+    EitherGym,
     HasStats,
     OnCrash,
     Workers,
@@ -102,7 +103,8 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
 
     def reset(self, env_id: Any = None, **kwargs: Any) -> tuple[Any, Any]:
         ids = self._idle_ids(env_id)
-        obs, infos = zip(*self._view(ids).call("reset", **kwargs), strict=True)
+        results = self._view(ids).call("reset", **kwargs)
+        obs, infos = zip(*(EitherGym().read_reset(None, each) for each in results), strict=True)
         obs = self._fitted(obs, ids)
         if isinstance(obs[0], tuple):
             raise TypeError("Tianshou takes no tuple observations; make them an array or a dict")

@@ -1,8 +1,9 @@
 """What the caller, the supervisor and the workers agree on."""
 
+from __future__ import annotations
+
 import errno
 import fcntl
-import marshal
 import mmap
 import os
 import signal
@@ -14,6 +15,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from remoteobj._backends import cancels
+from remoteobj._backends.interpreter import Interpreter
 from remoteobj._wire.shm import OFFSET_UNIT, REGION_BYTES, SharedFile, ShmRegion
 from remoteobj._wire.system import nameless_file
 
@@ -72,7 +74,7 @@ class Clock(NamedTuple):
     def is_late(self) -> bool:
         return self.ticked > 0 and monotonic() - self.ticked > 1.5 * TICK_SECONDS
 
-    def tick(self) -> "Clock":
+    def tick(self) -> Clock:
         is_late, now = self.is_late(), monotonic()
         if is_late:
             return Clock(now, self.paused + now - self.ticked, resumed=now)
@@ -171,39 +173,31 @@ def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.s
     return first, second
 
 
-class Program:
-    """`module.main(*arguments)`, for a new interpreter with this one's flags and command line."""
+class Program(NamedTuple):
+    """`module.main(*arguments)`, in a new interpreter."""
 
-    def __init__(self, module: str, arguments: list[Any], search_path: list[str]) -> None:
-        self._module, self.arguments = module, arguments
-        self._search_path, self._argv = list(map(str, search_path)), list(map(str, sys.argv))
+    interpreter: Interpreter
+    module: str
+    arguments: list[Any]
 
     def command(self) -> tuple[list[str], int]:
         """The command line, and a descriptor that it must inherit: that has no limit on size."""
-        import subprocess
-
-        code = (
-            "import marshal, sys\n"
-            "with open(int(sys.argv[1]), 'rb') as file:\n"
-            "    sys.path[:], sys.argv[:], arguments = marshal.load(file)\n"
-            f"import {self._module} as module; module.main(*arguments)"
-        )
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        fd = nameless_file()
-        os.pwrite(fd, marshal.dumps((self._search_path, self._argv, self.arguments)), 0)
-        return [sys.executable, *flags, "-c", code, str(fd)], fd
+        os.pwrite(fd := nameless_file(), self.interpreter.start_data(self.arguments), 0)
+        read = f"with open({fd}, 'rb') as file: data = file.read()"
+        return [self.interpreter.executable, *self.interpreter.command(self.module, read)], fd
 
 
 def spawn(program: Program, fds: list[int], **options: Any) -> int:
     import subprocess  # Here, because most workers start without it.
 
     command, fd = program.command()
+    options |= {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         # The child inherits this, or `stty tostop` would stop it if it printed while starting.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[fd, *fds], process_group=0, **options
+            command, stdin=subprocess.DEVNULL, pass_fds=[fd, *fds], **options
         )
         process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
         return process.pid

@@ -53,7 +53,9 @@ class ProcessLauncher(CopyingLauncher):
             if options.forks_caller:
                 self._seeds = seeding.LaunchSeeds()
             else:
-                self._bootstraps = Bootstraps(factories, options.initializer, self._shared_fds)
+                self._bootstraps = Bootstraps(
+                    factories, options.initializer, self._shared_fds, options.other_version
+                )
             self.memory = SharedFile()
             stack.callback(self.memory.close)
             self.transfer = SharedFile()
@@ -116,7 +118,9 @@ class ProcessLauncher(CopyingLauncher):
 
     def _group_info(self, copy: Callable[[int], int]) -> control.GroupInfo:
         module = sys.modules.get("multiprocessing.resource_tracker")
-        tracker = module._resource_tracker._fd if module else None
+        # What is said to it has changed, even between patch releases.
+        is_alike = self._options.other_version in (None, sys.version_info[:3])
+        tracker = module._resource_tracker._fd if module and is_alike else None
         return control.GroupInfo(
             has_enough_cores=self._options.has_enough_cores,
             transfer=copy(self.transfer.fd),
@@ -131,7 +135,7 @@ class ProcessLauncher(CopyingLauncher):
         group, folder = self._group_info(int), self._folder
         arguments = [os.getpid(), theirs.fileno(), tuple(group), self._bootstraps.common_modules]
         return control.spawn(
-            control.Program(supervisor.__name__, arguments, self._options.extra_path + sys.path),
+            control.Program(self._options.interpreter, supervisor.__name__, arguments),
             [theirs.fileno(), *group.fds()],
             env=self._options.environ,
             cwd=folder if folder and os.path.isdir(folder) else None,
@@ -158,7 +162,7 @@ class ProcessLauncher(CopyingLauncher):
                 _inherited_factories = [partial(_build, initializer, f) for f in self._factories]
                 script.depth, script.received = script.depth + 1, fingerprints
                 script.has_workers = False
-                sys.path[:0] = self._options.extra_path
+                sys.path[:] = self._options.interpreter.folders
                 ours.close()
                 theirs.close()
                 supervisor.main_in_fork(self._options.environ, caller, orders, group)

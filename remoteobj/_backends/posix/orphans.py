@@ -4,6 +4,8 @@ The supervisor adopts its orphaned descendants, so each becomes its own child, s
 An inherited environment variable tells which worker one came from.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import signal

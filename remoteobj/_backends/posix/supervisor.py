@@ -1,5 +1,7 @@
 """The process that starts workers, reports their end, and outlives the caller to end them."""
 
+from __future__ import annotations
+
 import atexit
 import errno
 import fcntl
@@ -21,6 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from remoteobj._backends import imports, serving
 from remoteobj._backends.base import exit_hooks
+from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.posix import child, control, orphans
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import fill_standard_fds, on_linux
@@ -37,14 +40,14 @@ def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any
     if can_fork and modules:
         from remoteobj._backends.posix.preload import import_for_all
 
-        again, environ = control.Program(__name__, [], sys.path), dict(os.environ)
+        interpreter, environ = this_interpreter(), dict(os.environ)
         if failure := import_for_all(modules, supervisor.is_unwanted):
             # The fault is mostly with the user's own modules, and the time with the others.
             retries = [] if unshared else failure.packages
             count = failure.users_modules if retries else failure.all_modules
-            again.arguments = [caller, orders, info, retries, *unshared, (failure.reason, count)]
+            arguments = [caller, orders, info, retries, *unshared, (failure.reason, count)]
             weakref.finalize._exitfunc()  # type: ignore[attr-defined]  # Temporary folders go.
-            command, fd = again.command()
+            command, fd = control.Program(interpreter, __name__, arguments).command()
             for each in fd, orders, *group.fds():
                 os.set_inheritable(each, True)
             serving.flush_output()
@@ -233,7 +236,7 @@ class Supervisor:
         try:
             if not can_fork:
                 arguments = [(worker.place, worker.ticket, *pipes), tuple(self._group), None]
-                program = control.Program(child.__name__, arguments, sys.path)
+                program = control.Program(this_interpreter(), child.__name__, arguments)
                 pid = control.spawn(program, pipes + self._group.fds())
             elif not (pid := os.fork()):
                 self._become_worker(worker)

@@ -4,6 +4,8 @@ Each byte has a position in its ring's endless stream. A copy to or from a posit
 and takes effect by one store to a counter.
 """
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"

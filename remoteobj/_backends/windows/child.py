@@ -1,5 +1,7 @@
 """A worker process on Windows: answers commands until it is closed."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"

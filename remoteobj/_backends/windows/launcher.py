@@ -4,7 +4,6 @@ import sys
 
 assert sys.platform == "win32"
 
-import marshal
 import os
 import subprocess
 import sysconfig
@@ -28,13 +27,6 @@ _CRASHES = {
     0xC0000374: "heap corruption",
     0xC0000409: "an abort",
 }
-_PROGRAM = f"""
-import marshal, mmap, sys
-start = mmap.mmap(-1, int(sys.argv[2]), tagname=sys.argv[1])
-sys.path[:], sys.argv[:], arguments = marshal.loads(start)
-import {child.__name__} as child
-child.main(*arguments)
-"""
 
 
 def _new_name() -> str:
@@ -58,7 +50,7 @@ class WindowsLauncher(Launcher):
             raise NotImplementedError(f"on Windows, workers need an x86-64 Python, not {platform}")
         if getattr(sys, "frozen", False):  # Each worker would run the whole program again.
             raise NotImplementedError("a frozen program has no interpreter to start workers with")
-        self._bootstraps = Bootstraps(factories, options.initializer, can_fork=False)
+        self._bootstraps = Bootstraps(factories, options.initializer, None, options.other_version)
         self.memory, self._options, self._folder = _NamedMemory(), options, os.getcwd()
 
     def bootstrap(self, index: int) -> Factory:
@@ -75,19 +67,19 @@ class _WindowsTransport(RingChannel, Transport):
         super().__init__(name := _new_name(), "caller", "worker")
         self.poller, self._control, self._job = EventPoller(), child.Control(name), Job()
         self._cancels = CancelWriter(self._control.cancels.__setitem__, child.MOST_CANCELS)
-        paths, argv = list(map(str, options.extra_path + sys.path)), list(map(str, sys.argv))
-        start = marshal.dumps((paths, argv, (name, os.getpid())))
+        interpreter = options.interpreter
+        start = interpreter.start_data((name, os.getpid()))
         self._start = section(f"{name}-start", len(start))
         self._start[:] = start
         # A virtual environment's python.exe would start the real one, perhaps outside our job.
-        python, environ = getattr(sys, "_base_executable", sys.executable), dict(options.environ)
-        if os.path.normcase(python) != os.path.normcase(sys.executable):
-            environ["__PYVENV_LAUNCHER__"] = sys.executable
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        python, environ = interpreter.base_executable, dict(options.environ)
+        if os.path.normcase(python) != os.path.normcase(interpreter.executable):
+            environ["__PYVENV_LAUNCHER__"] = interpreter.executable
+        read = f"import mmap; data = mmap.mmap(-1, {len(start)}, tagname='{name}-start')"
         process = None
         try:
             self._process = process = subprocess.Popen(
-                [python, *flags, "-c", _PROGRAM, f"{name}-start", str(len(start))],
+                [python, *interpreter.command(child.__name__, read)],
                 stdin=subprocess.DEVNULL,
                 # With no console, as under pythonw, it would get a broken pipe.
                 stdout=None if sys.__stdout__ else subprocess.DEVNULL,

@@ -1,5 +1,7 @@
 """Events, and waiting for them."""
 
+from __future__ import annotations
+
 import sys
 
 assert sys.platform == "win32"
@@ -27,7 +29,7 @@ class Event(int):
 
     process: int | None = None
 
-    def __new__(cls, name: str | None = None) -> "Event":
+    def __new__(cls, name: str | None = None) -> Event:
         return super().__new__(cls, _overlapped.CreateEvent(None, True, False, name))
 
     def __del__(self, close: Any = _winapi.CloseHandle) -> None:
@@ -67,7 +69,7 @@ class EventPoller:
         yield event, lambda: set_event(event)
 
     def watch(
-        self, loop: "AbstractEventLoop", fd: Any, is_write: bool, callback: Callable[[], None]
+        self, loop: AbstractEventLoop, fd: Any, is_write: bool, callback: Callable[[], None]
     ) -> Callable[[], None]:
         """By a thread, because no event loop has a public way to wait for a handle."""
         if is_write:  # Room to write is told by the event that is watched for reading.
