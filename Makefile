@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OTHERS := .venv-others
 LOOP := remoteobj/_step/loop_c.c
 PIP := $(BIN)/python -m pip install --quiet
 HERMETIC := $(BIN)/python tools/hermetic.py
@@ -18,17 +19,36 @@ LOOP_TESTS := tests/batch tests/faults/test_interrupts.py tests/faults/test_rest
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(OTHERS)/numpy1/.made
 	$(BIN)/python -c 'from examples.games import make_games; make_games()'
 	$(BIN)/python -m compileall -q remoteobj tests # Or each new worker may compile them again.
 	$(PYTEST)
 
 test-all: test test-rest test-sanitized test-windows
 
-test-rest: $(VENV)/.test-all
+test-rest: $(VENV)/.test-all $(OTHERS)/old-gym/.made $(OTHERS)/newest/.made
 	REMOTEOBJ_PURE_PYTHON=1 $(PYTEST) $(LOOP_TESTS)
 	$(PYTEST) --extended
 	$(HERMETIC) $(BIN)/pytest -q --ray
+
+# Environments for `ProcessBackend(python=...)`. All but the first need micromamba.
+CONDA_CREATE = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) \
+	--channel conda-forge pip
+INSTALL_THERE = $(@D)/bin/python -m pip install --quiet
+$(OTHERS)/numpy1/.made:
+	$(PYTHON) -m venv --clear $(@D)
+	$(INSTALL_THERE) 'numpy==1.26.*; python_version < "3.13"' gymnasium
+	touch $@
+
+$(OTHERS)/old-gym/.made:
+	$(CONDA_CREATE) python=3.9
+	$(INSTALL_THERE) gym==0.23.1 numpy==1.22.4 pygame
+	touch $@
+
+$(OTHERS)/newest/.made:
+	$(CONDA_CREATE) python=3.14
+	$(INSTALL_THERE) numpy
+	touch $@
 
 # The compiled loop under AddressSanitizer, in a copy of the package.
 SANITIZED := build/sanitized

@@ -17,6 +17,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import remoteobj
+from tests.support.environments import environment
 from tests.support.processes import descendants, eventually
 
 settings.register_profile(
@@ -36,11 +37,13 @@ VARIANTS = {
         "make_proxy": ["local", "fresh"],
         "make_batch": ["sync", "each", "two", "caller"],
         "make_async": ["each", "two"],
+        "python": ["numpy1"],
     },
     "extended": {
         "backend": ["portable"],
         "make_batch": ["fresh"],
         "make_async": ["fresh", "portable"],
+        "python": ["old-gym", "newest"],
     },
     "on_ray": {name: ["ray"] for name in ("backend", "make_proxy", "make_batch", "make_async")},
 }
@@ -134,6 +137,12 @@ def _backend(name, monkeypatch, **options):
 def backend(request, monkeypatch):
     """Makes a backend."""
     return lambda **options: _backend(request.param, monkeypatch, **options)
+
+
+@pytest.fixture
+def python(request):
+    """The folder of another environment."""
+    return environment(request.param)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import docutils.core
 import pytest
 
 from remoteobj._proxy import interface, pool, proxies
+from remoteobj._wire import named
 from remoteobj._workers import loans
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
 from tests.support.processes import ROOT
@@ -19,7 +20,7 @@ def test_snippets_run(page, games, tmp_path):
     run_snippets(tmp_path, [block for block in snippets(page) if not is_extended(block)])
 
 
-@pytest.mark.parametrize("module", [interface, proxies, pool, loans])
+@pytest.mark.parametrize("module", [interface, proxies, pool, loans, named])
 def test_docstring_examples_run(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
+from tests.support.environments import environment
 
 
 @pytest.mark.timeout(180)
@@ -10,4 +11,5 @@ from tests.support.docs import PAGES, README, is_extended, run_snippets, snippet
     ids=lambda page: page.name,
 )
 def test_snippets_that_need_more_libraries_run(page, tmp_path):
+    (tmp_path / "envs").symlink_to(environment("old-gym").parent)
     run_snippets(tmp_path, filter(is_extended, snippets(page)))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.environments import environment
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.timeout(400)
@@ -48,6 +49,12 @@ def test_the_curriculum_rises(tmp_path):
 
 def test_ppo_improves(tmp_path):
     before, after = numbers(run(tmp_path, "sb3_ppo"), r"(\d+) before, (\d+) after")
+    assert after > 3 * before
+
+
+def test_ppo_improves_on_old_gym(tmp_path):
+    result = run(tmp_path, "old_gym_ppo", environment("old-gym"))
+    before, after = numbers(result, r"(\d+) before, (\d+) after")
     assert after > 3 * before
 
 

@@ -27,6 +27,7 @@ from remoteobj import (
     ProxyPool,
     RayBackend,
     WorkerDied,
+    by_name,
     wait,
 )
 from remoteobj.compat.gymnasium import AsyncVectorEnv
@@ -232,3 +233,12 @@ def test_what_needs_a_fork_is_refused(closing):
     for copy in closing(ChildProxy(Thing)).clone, closing(AsyncBatch(echoes(9))).snapshot:
         with pytest.raises(RuntimeError, match="outside Linux cannot be forked.*replay"):
             copy()
+
+
+def test_another_environment(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    backend = ProcessBackend(python=tmp_path / "other")
+    with ChildProxy(by_name("importlib:import_module", "sys"), backend=backend) as there:
+        assert there.get_sync("prefix") == str(tmp_path / "other")
+        with pytest.raises(ModuleNotFoundError):
+            there.apply_sync(lambda _: __import__("numpy"))
