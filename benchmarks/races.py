@@ -13,6 +13,7 @@ import gymnasium
 
 import remoteobj
 from benchmarks import contenders as c
+from benchmarks import elsewhere
 from benchmarks.branching import going_back
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
@@ -171,6 +172,15 @@ def _special_cases() -> Iterator[Race]:
     uneven = Workload(Uneven, 16)
     contenders = {"recv(8)": c.our_first_ready(uneven, 8), "our step": c.ours(uneven)}
     yield Race("uneven steps x16", contenders, [("recv(8)", "our step", 2.5)], seconds=0.5)
+
+    other, usual, http = "another virtualenv", "the usual worker", "an HTTP server"
+    for envs in 1, 16:
+        contenders = {name: elsewhere.in_workers(envs, name == other) for name in (other, usual)}
+        comparisons: Comparisons = [(other, usual, 0.9)]
+        if envs == 1:
+            contenders[http] = elsewhere.behind_http()
+            comparisons.append((other, http, 5))
+        yield Race(f"CartPole x{envs} elsewhere", contenders, comparisons)
 
     games = text_games()
     for name, factory in ("start", games.make_env), ("start and load", textworld(1).factory):
