@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic, sleep
 
+from remoteobj._host.caller import PART_UNIT
+
 _POSTED, _SETTLED, FIRST_ID = range(3)
 _SETTLE_SECONDS = 1.0
 
@@ -57,5 +59,5 @@ class CancelReader:
         while self._counters[_SETTLED] < posted and monotonic() < give_up:
             sleep(0.0001)
         ids = {self._read(FIRST_ID + post % self._ring) for post in range(self._seen, posted)}
-        self._ids = {each for each in self._ids | ids if each >= call_id}
+        self._ids = {each for each in self._ids | ids if each % PART_UNIT >= call_id % PART_UNIT}
         self._highest, self._seen = max(self._ids, default=0), posted

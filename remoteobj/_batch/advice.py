@@ -45,7 +45,8 @@ class Advisor:
     ) -> None:
         self._group, self._reader, self._shares = group, reader, len(shards)
         self._workers = sum(shard.worker.is_remote for shard in shards)
-        is_guarded = group.timeout < math.inf or group.max_restarts or config.recycle_after
+        is_limited = min(group.timeout, config.soft_timeout) < math.inf
+        is_guarded = is_limited or group.max_restarts or config.recycle_after
         self._needs_workers = is_guarded or (group.backend and not group.backend._is_callers_python)
         self._release_threads: Callable[[], object] | None = None
         self._steps, self._next_review = 0, 1

@@ -126,12 +126,9 @@ def check_recycle_after(episodes: Any) -> int | None:
     return None if episodes is None else int(episodes)
 
 
-def check_use_caller(use_caller: Any, timeout: Any, on_crash: Any, recycle_after: Any) -> bool:
-    others = {
-        "timeout": timeout is not None,
-        'on_crash="restart"': on_crash == "restart",
-        "recycle_after": recycle_after is not None,
-    }
+def check_use_caller(use_caller: Any, on_crash: Any, **limits: Any) -> bool:
+    others = {name: limit is not None for name, limit in limits.items()}
+    others['on_crash="restart"'] = on_crash == "restart"
     if check_flag("use_caller", use_caller) and any(others.values()):
         raise ValueError(
             f"use_caller=True cannot go with {next(filter(others.get, others))}: the envs in your "

@@ -78,6 +78,7 @@ class AsyncBatch(_WholeBatch):
         on_error: Whether an exception from an env's `step` is raised, or truncates its episode.
         isolate_rng: Whether each env has global `random` and `numpy.random` streams of its own.
         recycle_after: After how many episodes a worker is replaced, to give back leaked memory.
+        soft_timeout: Seconds after which one env's call is interrupted, and raises `CallTimeout`.
     """
 
     # A drop-in batches observations itself, and leaves global random streams as its original does.
@@ -101,11 +102,18 @@ class AsyncBatch(_WholeBatch):
         on_error: arguments.OnError = "raise",
         isolate_rng: bool = False,
         recycle_after: int | None = None,
+        soft_timeout: float | None = None,
     ) -> None:
         factories = arguments.check_factories(env_fns)
         config = _config(auto_reset, api, replay_rewards, on_error, isolate_rng)
         is_plain = not self._is_drop_in
-        use_caller = arguments.check_use_caller(use_caller, timeout, on_crash, recycle_after)
+        use_caller = arguments.check_use_caller(
+            use_caller,
+            on_crash,
+            timeout=timeout,
+            soft_timeout=soft_timeout,
+            recycle_after=recycle_after,
+        )
         shards = arguments.count_shards(len(factories), workers, use_caller)
         episodes = arguments.check_recycle_after(recycle_after)
         backend = choose_backend(backend)
@@ -115,7 +123,11 @@ class AsyncBatch(_WholeBatch):
             factories,
             arguments.spread(len(factories), shards),
             replace(
-                config, seeds_globals=is_plain, warns_of_globals=is_plain, recycle_after=episodes
+                config,
+                seeds_globals=is_plain,
+                warns_of_globals=is_plain,
+                recycle_after=episodes,
+                soft_timeout=check_limit("soft_timeout", soft_timeout),
             ),
             Reader(len(factories), stack, copy, stacks_parts=is_plain),
             backend,

@@ -16,7 +16,7 @@ from remoteobj._workers.group import Lease
 
 class EnvHandle(Proxy[Any]):
     def __init__(self, scheduler: Scheduler, lease: Lease, env: int) -> None:
-        super().__init__(scheduler.group, lease, scheduler.shard_of[env].worker)
+        super().__init__(scheduler.group, lease, scheduler.shard_of[env].worker, scheduler.options)
         self._scheduler, self._env, self._shard = scheduler, env, scheduler.shard_of[env]
 
     def close(self, timeout: float | None = None) -> NoReturn:
@@ -31,7 +31,7 @@ class EnvHandle(Proxy[Any]):
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         self._group.check_open()
         try:
-            commands = self._scheduler.commands(verb, path, [(args, kwargs)], keep)
+            commands = self._scheduler.commands(verb, path, [(args, kwargs)], keep, self._options)
         except SerializationError as error:
             (call := Call(self._worker, verb, path)).fail(error)
             return call

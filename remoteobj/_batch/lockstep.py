@@ -53,7 +53,7 @@ UNSETTLED, SETTLED, OPEN = _State
 
 
 class Lockstep:
-    """With workers that have no bell, as on Ray and Windows, it never settles."""
+    """With workers but no table, as on Ray and Windows, it never settles."""
 
     def __init__(
         self, group: WorkerGroup, shards: Sequence[ShardProxy], latest: Latest, slots: Slots
@@ -71,13 +71,17 @@ class Lockstep:
         self._seated = shards[1:] if self._own else shards
         self._patience = min(_PATIENCE_SECONDS, group.timeout / 10)
         self.table: Table | None = None
-        if group.launcher and (bell := group.launcher.bell) and group.memory:
-            with suppress(OSError):  # With no room to map it, messages carry everything.
-                self._invite(Table(group.memory, len(latest.ids), len(self._seated)), bell)
         for shard in shards:
             shard.worker.before_command = weakly(self.unsettle)
 
-    def _invite(self, table: Table, bell: Bell) -> None:
+    def invite(self) -> None:
+        """Seat the workers at a table, if they can have one."""
+        group = self._group
+        if group.launcher and (bell := group.launcher.bell) and group.memory:
+            with suppress(OSError):  # With no room to map it, messages carry everything.
+                self._seat(Table(group.memory, len(self._latest.ids), len(self._seated)), bell)
+
+    def _seat(self, table: Table, bell: Bell) -> None:
         seconds = LONG_SPIN if len(self._seated) < usable_cores() else SHORT_SPIN
         calls = [
             shard.share(Invitation(table, bell, seconds, seat))

@@ -34,6 +34,7 @@ from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.loans import Loan, collecting_loans
+from remoteobj._workers.options import SAME, USUAL, Options
 from remoteobj._workers.wait import Operation, drive
 
 _NO_ARGUMENTS = freeze(((), {}))
@@ -57,6 +58,7 @@ class Scheduler:
         max_restarts: float = 0,
         use_caller: bool = False,
     ) -> None:
+        self.options = USUAL.changed(SAME, config.soft_timeout, SAME).check_possible(backend)
         advice = "" if max_restarts or use_caller else _RESTART_ADVICE
         configs = [
             replace(config, in_caller=True) if use_caller else config,
@@ -84,6 +86,8 @@ class Scheduler:
             self.advisor = Advisor(group, self.shards, reader, config)
             self.stepper = Stepper(group, self.shards, self.whole, reader, self.advisor)
             self.first_ready = FirstReady(group, self.stepper, reader)
+            if config.soft_timeout == math.inf:  # Only a call can be interrupted.
+                self.stepper.lockstep.invite()
             table = self.stepper.lockstep.table
             reader.connect(group.memory, table.end if table else 0, self._share_buffer)
             group.on_close = weakly(self._release_memory)
@@ -134,14 +138,21 @@ class Scheduler:
             )
 
     def commands(
-        self, verb: Verb, path: str, arguments: Sequence[Arguments], keep: int = 0
+        self,
+        verb: Verb,
+        path: str,
+        arguments: Sequence[Arguments],
+        keep: int = 0,
+        options: Options | None = None,
     ) -> Commands:
         check_path(path)
+        seconds = (options or self.options).soft_timeout
+        command = partial(EnvCommand, verb, path, keep=keep, soft_timeout=seconds)
         if len(arguments) == 1 and not any(arguments[0]):
-            return Commands([EnvCommand(verb, path, _NO_ARGUMENTS, keep)], {})
+            return Commands([command(_NO_ARGUMENTS)], {})
         with collecting_loans() as loans:
             frozen = self.reader.freeze_each(arguments, describe(verb, path))
-        return Commands(map_distinct(partial(EnvCommand, verb, path, keep=keep), frozen), loans)
+        return Commands(map_distinct(command, frozen), loans)
 
     def run(
         self, selection: Selection, commands: Commands, is_setting: bool

@@ -114,6 +114,7 @@ class ShardProxy:
         call = ShardCall(self, ids, describe(verb, path), "run", ids, commands)
         call.commands, call.is_setting, call.is_single = commands, is_setting, bool(options)
         call.use(options or USUAL)
+        call.soft_timeout = math.inf  # The commands have it, each for itself.
         grant(call, loans)
         # Only a guess, at what to wait for and not to cancel: the worker tells what the call did.
         parent, _, effect = path.rpartition(".")

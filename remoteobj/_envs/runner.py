@@ -19,11 +19,12 @@ from remoteobj._envs.detection import Undecided, api_of, dialect_of
 from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
 from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._envs.seeding import Seeder
+from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter, as_dict
 from remoteobj._errors import WorkerDied
 from remoteobj._host.host import Host
 from remoteobj._host.paths import get_path, has_path, layers, set_path
-from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, run
+from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, describe, run
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import add_row
 from remoteobj._step.messages import Api, Effect, Ending, EnvCommand, EnvState, Phase, Progress
@@ -58,6 +59,7 @@ class EnvConfig:
     warns_of_globals: bool = True  # Whether envs that share those streams are reported.
     isolates_rng: bool = False
     truncates_on_error: bool = False
+    soft_timeout: float = math.inf
     recycle_after: int | None = None
     in_caller: bool = False
     returns_references: bool = False  # Whether generic commands return the envs' own objects.
@@ -89,6 +91,7 @@ class EnvRunner:
         config: EnvConfig,
         host: Host,
         streams: IsolatedStreams | None,
+        limit: SoftLimit,
         is_first: bool,
     ) -> None:
         self.env, self.id, self.phase = env, env_id, NEEDS_RESET
@@ -97,12 +100,9 @@ class EnvRunner:
         self.plain_env: Any = None  # For these, see `_step/loop_py.py`.
         self.info_form: Form | None = None
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
-        self._config, self._host, self._local, self._streams = (
-            config,
-            host,
-            config.in_caller,
-            streams,
-        )
+        self._config, self._host, self._local = config, host, config.in_caller
+        self._streams, self._limit = streams, limit
+        self._is_limited = config.soft_timeout < math.inf
         seeds_globals = is_first and config.seeds_globals and not config.in_caller
         self.seeder = Seeder(env, streams, env_id if seeds_globals else None)
         self._context: Context | None = None
@@ -144,7 +144,10 @@ class EnvRunner:
             return self._give_ending(out)
         start = perf_counter()
         try:
-            result = self._dialect.step(self.env, action)
+            if self._is_limited:
+                result = self._limited("step()", self._dialect.step, self.env, action)
+            else:
+                result = self._dialect.step(self.env, action)
         except BaseException as error:
             return self._truncate(out, error)
         self.floats[SECONDS_AT] += perf_counter() - start
@@ -212,7 +215,8 @@ class EnvRunner:
             seeding = self.seeder.apply(self._dialect)
         elif effect == "reset" and own_seed is not None and self._streams:
             self.seeder.seed_streams(own_seed)
-        result = then(seeding, lambda seed: run(self.env, verb, path, args, kwargs | seed))
+        limited = partial(self._limit.run, self.id, describe(verb, path), command.soft_timeout)
+        result = then(seeding, lambda seed: limited(run, self.env, verb, path, args, kwargs | seed))
         return then(result, partial(self._follow, out, path, effect, args, kwargs, own_seed))
 
     def _follow(
@@ -396,9 +400,13 @@ class EnvRunner:
         if self._required is None:
             is_default = type(self._dialect).reset is Dialect.reset
             self._required = required_by_reset(self.env) if is_default else {}
-        if self._is_native and not (kwargs or self._required):
+        if self._is_plain and not (kwargs or self._required):
             return self.env.reset()
-        return self._dialect.reset(self.env, **self._required | kwargs)
+        reset = partial(self._dialect.reset, self.env, **self._required | kwargs)
+        return self._limited("reset()", reset)
+
+    def _limited(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        return self._limit.run(self.id, name, self._config.soft_timeout, function, *args)
 
     def _read_step(self, out: RowWriter, result: Any) -> Transition:
         transition = tuple(self._dialect.read_step(self.env, result))
@@ -418,7 +426,7 @@ class EnvRunner:
         methods = "step", "read_step", "reset", "read_reset"
         self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
         needs_runner = self._streams or self._config.truncates_on_error or self._context is not None
-        self._is_plain = self._is_native and not needs_runner
+        self._is_plain = self._is_native and not (needs_runner or self._is_limited)
         self._enter(self.phase, self._ending)
 
     def _read_flags(self, terminated: Any, truncated: Any) -> tuple[int, Extras]:

@@ -10,6 +10,7 @@ each env's `Progress`, and the caller sends the same command to a new worker.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -24,6 +25,7 @@ from remoteobj._envs.awaiting import await_all, has_async_methods, then
 from remoteobj._envs.global_rng import IsolatedStreams, fingerprint_streams
 from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
 from remoteobj._envs.seat import Seat
+from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import running
 from remoteobj._host.paths import get_path, has_path, layers
@@ -73,7 +75,7 @@ class EnvShard:
         self._findings: list[Finding] = []
         if self._host.logs:
             self._host.logs.find_env = self._running_env
-        owners: dict[int, int] = {}
+        owners, limit = dict[int, int](), SoftLimit(self._host)
         try:
             for index, (env, factory) in enumerate(zip(ids, factories)):
                 self._enter(env)
@@ -86,9 +88,11 @@ class EnvShard:
                         "each call of a factory must build a new env"
                     )
                 self._instances[env] = instance
+                if config.soft_timeout < math.inf:
+                    limit.note_processes(env)
                 row = self.rows[index * ROW.size : (index + 1) * ROW.size]
                 self._runners[env] = EnvRunner(
-                    instance, env, row, config, self._host, self._streams, env == ids[0]
+                    instance, env, row, config, self._host, self._streams, limit, env == ids[0]
                 )
                 if context is not None or has_async_methods(instance):
                     self._runners[env].own_context(context)

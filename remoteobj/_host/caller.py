@@ -6,10 +6,14 @@ Beside those go *asides*, with the id 0. By one, a command can ask the caller so
            <─ question ──           later commands, which come meanwhile, wait in `requests`
            ── answer ───>
            <─ reply ─────
+
+By another, it says that a *part* of it begins, such as one env's call. That has a soft time limit
+of its own, and the caller can cancel it alone.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections import deque
@@ -29,13 +33,14 @@ from remoteobj._wire.serialize import (
     serialization_error,
     unseal,
 )
-from remoteobj._wire.system import descendants
 
 ASIDE = 0
 # The kinds of a worker's asides.
 CLOSING = 0  # It was interrupted, and is closing its object.
-PROCESSES = 1  # Its descendants before a command that may be interrupted with its own.
+PART = 1
 QUESTION = 2
+
+PART_UNIT = 2**40  # The id of a part is that of its command, plus a multiple of this.
 
 CLOSING_PACKET = dumps((CLOSING,))
 LOAN_IS_OVER = (
@@ -50,7 +55,7 @@ class CallerLine:
         self.term: object = None  # Stands for the running command, if it has borrowed anything.
         self._channel, self._poller, self._pid = channel, poller, os.getpid()
         self._lock = threading.RLock()  # Any thread of the command's may ask.
-        self._last_id = self._asked = 0
+        self._last_id = self._asked = self._timed_id = 0
         self._answer: Packet | None = None
         self._busy_since = 0.0
 
@@ -72,9 +77,12 @@ class CallerLine:
             channel.flush()
         return has_waited
 
-    def tell_of_processes(self) -> None:
-        if pids := descendants(self._pid):
-            self.send(ASIDE, dumps((PROCESSES, pids)))
+    def tell_of_part(self, part_id: int, spared: list[int], limit: float = math.inf) -> None:
+        """A command's own id stands for what is in no part. `spared` are others' processes."""
+        call_id = part_id % PART_UNIT
+        seconds = monotonic() - self._busy_since if call_id == self._timed_id else 0.0
+        self.send(ASIDE, dumps_atoms((PART, part_id, seconds, limit, spared)))
+        self._timed_id, self._busy_since = call_id, monotonic()
 
     def begin_term(self) -> object:
         if self.term is None:

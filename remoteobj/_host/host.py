@@ -13,7 +13,7 @@ from types import CoroutineType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
-from remoteobj._host.caller import CallerLine
+from remoteobj._host.caller import PART_UNIT, CallerLine
 from remoteobj._host.live import Stay
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
@@ -21,6 +21,7 @@ from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
 from remoteobj._wire import foreign, tensors
 from remoteobj._wire.exceptions import Failure, came_by_signal
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
+from remoteobj._wire.system import descendants
 
 if TYPE_CHECKING:
     from remoteobj._host.event_loop import EventLoop
@@ -49,6 +50,10 @@ class Interrupted(BaseException):
 
 class Cancelled(KeyboardInterrupt):
     """Raised in a command that its caller has cancelled."""
+
+
+class Overdue(Exception):
+    """A part of a command has passed its limit. The cause is what it raised, if anything."""
 
 
 class Built(NamedTuple):
@@ -128,6 +133,7 @@ class Host:
         self.enter: Callable[..., Any] = _call if logs is None else self._context.run
         self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
+        self._part_id = self._parts = 0  # Likewise that of a part; and how many there have been.
         self._is_awaiting = False
         if logs:
             logs.install()
@@ -140,8 +146,8 @@ class Host:
         assert logs is not None
         try:
             verb, path, (args, kwargs), settings, target, keep, is_soft = loads(request)
-            if is_soft and self.caller:
-                self.caller.tell_of_processes()
+            if is_soft and self.caller and (spared := descendants()):
+                self.caller.tell_of_part(call_id, spared)
             if settings:
                 logs.configure(LogSettings(*settings))
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
@@ -215,6 +221,9 @@ class Host:
         """For a signal handler: interrupt the running command, once, if it is a cancelled one."""
         if not (self._cancellable_id and self.is_cancelled):
             return
+        if self._part_id and self.is_cancelled(self._part_id):
+            self._part_id = 0
+            raise Cancelled
         if self._is_awaiting and not (self.loop and self.loop.busy):
             return  # Setting up the loop must not be cut short. It asks again.
         if self.is_cancelled(self._cancellable_id):
@@ -222,6 +231,31 @@ class Host:
             if not (self.loop and self.loop.cancel_soon(frame, note_heeded)):
                 note_heeded()
                 raise Cancelled
+
+    def run_part(
+        self, limit: float, spared: list[int], function: Callable[..., Any], *args: Any
+    ) -> Any:
+        """`function(*args)`, which the caller interrupts after `limit` seconds."""
+        call_id, caller, is_cancelled = self._cancellable_id, self.caller, self.is_cancelled
+        if not (call_id and caller and is_cancelled):
+            return function(*args)
+        self._parts += 1
+        part_id, error = call_id + PART_UNIT * (1 + self._parts % 2**22), None
+        caller.tell_of_part(part_id, spared, limit)
+        is_cancelled(call_id)  # Which waits, if the caller is still interrupting the last part.
+        try:
+            try:
+                self._part_id = part_id
+                return function(*args)
+            finally:
+                self._part_id = 0
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            caller.tell_of_part(call_id, [])
+            if is_cancelled(part_id) and not (self.finished or is_cancelled(call_id)):
+                raise Overdue from error
 
     def awaited(self, value: Any, context: Context | None = None) -> Any:
         """`value`; or, if it is a coroutine, its result. By default, it is the object's own."""

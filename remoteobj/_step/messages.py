@@ -10,6 +10,7 @@ Every value of the user's in here is frozen (see `frozen.py`), so a message can 
 
 from __future__ import annotations
 
+import math
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
@@ -92,6 +93,7 @@ class EnvCommand(NamedTuple):
     path: str
     arguments: Frozen  # Positional and keyword ones, as a pair.
     keep: int = 0  # See `Call.keep`.
+    soft_timeout: float = math.inf
 
 
 class ResetArguments(NamedTuple):

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from io import FileIO
@@ -103,14 +103,25 @@ def openmp_pause(library: str) -> Callable[[], object] | None:
     return partial(pause, _OPENMP_SOFT_PAUSE) if pause else None
 
 
-def descendants(pid: int) -> list[int]:
+def children(pid: int | str = "self") -> list[int]:
     """Only Linux tells."""
     found: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
                 found += map(int, file.read().split())
-    return [each for child in found for each in (child, *descendants(child))]
+    return found
+
+
+def descendants(pid: int | str = "self") -> list[int]:
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def interrupt(pids: Iterable[int]) -> None:
+    """As Ctrl-C would."""
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGINT)
 
 
 @contextmanager

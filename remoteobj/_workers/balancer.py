@@ -168,8 +168,7 @@ def _behind(worker: Worker) -> list[Call]:
 
 
 def _wake(call: Call) -> None:
-    for wake in call.wakers:
-        wake()
+    call.wake()
 
 
 def _current_task() -> object:

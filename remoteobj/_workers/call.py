@@ -5,6 +5,7 @@ NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
 """
 
 import logging
+import math
 import traceback
 from collections.abc import Callable
 from enum import Enum, auto
@@ -46,6 +47,7 @@ class Call:
     target = 0  # The number of a kept object to run it on, in place of the worker's own.
     keep = 0  # The number by which its result is kept in the worker, if it is.
     time_limit: float | None = None  # Overrides the worker's timeout.
+    soft_timeout = math.inf
     encode: Callable[[Any], Packet] = staticmethod(dumps)
     # Turns the reply into the value, or into a `Failure`. Runs in command order as replies arrive,
     # whether or not anybody still waits, and again if it is interrupted.
@@ -73,8 +75,8 @@ class Call:
 
     def succeed(self, value: Any) -> None:
         self.value, self.state, self.done, self.loans = value, DONE, True, None
-        for wake in self.wakers:
-            wake()
+        if self.wakers:
+            self.wake()
 
     def fail(self, error: Exception, state: CallState = FAILED) -> None:
         if self.logs_if_unread:
@@ -85,6 +87,9 @@ class Call:
         self.error, self.state, self.done, self.loans = error, state, True, None
         if self.is_abandoned:
             self.abandon()
+        self.wake()
+
+    def wake(self) -> None:
         for wake in self.wakers:
             wake()
 
@@ -101,7 +106,8 @@ class Call:
             log.error("%s", report)
 
     def use(self, options: Options) -> None:
-        self.options, self.time_limit = options, options.timeout
+        self.options = options
+        self.time_limit, self.soft_timeout = options.timeout, options.soft_timeout
 
     def mark_read(self) -> None:
         self.worker.unread_errors.pop(self._unread_key, None)

@@ -6,14 +6,14 @@ An interrupted `poll` is completed by the next one, so each step of it can be re
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
-from remoteobj._host.caller import ASIDE, CLOSING, PROCESSES
+from remoteobj._host.caller import ASIDE, CLOSING, PART
 from remoteobj._host.log_capture import NO_SETTINGS, Noticed
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
@@ -28,6 +28,7 @@ from remoteobj._workers.call import CANCELLED, NEW, SENT, Call, quiet
 from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection, Label, State
 from remoteobj._workers.loans import Question
 from remoteobj._workers.log_replay import log_settings, replay
+from remoteobj._workers.run import NOT_BEGUN
 
 log = logging.getLogger("remoteobj")
 
@@ -44,17 +45,6 @@ def suggest_references(error: Exception, call: Call) -> None:
     ways = "loop over a method of obj" if call.verb == "next" else "use ref(), stream() or obj"
     advice = f"To leave it in the worker, {ways}"
     error.args = (f"{str(error).rstrip('.')}. {advice}",)
-
-
-class _Run(NamedTuple):
-    """What is known of the running command, beyond when it began."""
-
-    seconds: float = 0.0  # That it had run before its last question.
-    older_processes: Collection[int] = ()  # Which it has not started.
-    interrupted_at: float = math.inf  # For passing its soft timeout.
-
-
-_NOT_BEGUN = _Run()
 
 
 class RemoteConnection(Connection):
@@ -79,13 +69,13 @@ class RemoteConnection(Connection):
         self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
         self._last_begun = 0  # No call with a higher id has begun, once the process is gone.
         self._last_question = 0
-        self._run = _NOT_BEGUN
+        self._run = NOT_BEGUN
 
     def send(self, call: Call) -> bool:
         settings = log_settings()
         changed = None if settings is self.log_settings else tuple(settings)
         try:
-            is_soft = call.options.soft_timeout != math.inf
+            is_soft = call.soft_timeout != math.inf
             command = call.verb, call.path, call.arguments, changed, call.target, call.keep, is_soft
             packet = call.encode(command)
         except PICKLING_ERRORS as error:
@@ -147,12 +137,8 @@ class RemoteConnection(Connection):
                 (stand_in := Call(call.worker, call.verb, call.path)).succeed(None)
                 stand_in.id, index = call.id, pending.index(call)
                 # No call comes between these, and so no interrupt.
-                pending[index], call.state, call.connection, backlog[call] = (
-                    stand_in,
-                    NEW,
-                    None,
-                    None,
-                )
+                pending[index], backlog[call] = stand_in, None
+                call.state, call.connection = NEW, None
 
         if self.exit is None and self.ending is None:
             self.transport.withdraw(call.id, take_back, lambda: call.connection is not self)
@@ -211,10 +197,8 @@ class RemoteConnection(Connection):
                 result = call.on_reply(call, result)
             if self._run.interrupted_at != math.inf:
                 result = Failure(self._soft_timeout_error(call, result))
-            call.warning_error, self._warning_error = (
-                call.warning_error or self._warning_error,
-                None,
-            )
+            call.warning_error = call.warning_error or self._warning_error
+            self._warning_error = None
             if pending is not self.pending:  # The worker has taken its calls back.
                 return
             if call.warning_error is not None and type(result) is not Failure:
@@ -223,30 +207,24 @@ class RemoteConnection(Connection):
                 self._finish(call, result)
         if len(pending) > 1:
             self._since = monotonic()
-        self._run, self.question = _NOT_BEGUN, None
+        self._run, self.question = NOT_BEGUN, None
         pending.popleft()
 
     def _note_aside(self, kind: int, *content: Any) -> None:
         if kind == CLOSING:
             if self.state is State.INTERRUPTED:
                 self._enter(State.CLOSING, self._close_seconds)
-        elif kind == PROCESSES:
-            self._run = self._run._replace(older_processes=content[0])
+        elif kind == PART:
+            self._run = self._run.entering(*content)
         else:
             number, seconds, sealed = content
             if number > self._last_question:  # Or an interrupt has had it delivered again.
-                run, question = (
-                    _Run(self._run.seconds + seconds, *self._run[1:]),
-                    Question(self, number, sealed),
-                )
+                run = self._run._replace(seconds=self._run.seconds + seconds)
+                question = Question(self, number, sealed)
                 self._run, self.question, self._last_question = run, question, number
-            for (
-                call
-            ) in self.pending:  # Those who wait for it; or else the first who wait behind it.
-                for wake in call.wakers:
-                    wake()
-                if call.wakers:
-                    break
+            # Those who wait for it; or else the first who wait behind it.
+            if waited_for := next((call for call in self.pending if call.wakers), None):
+                waited_for.wake()
 
     def _replay(self, notices: Iterable[bytes]) -> None:
         for notice in notices:
@@ -294,23 +272,24 @@ class RemoteConnection(Connection):
             self.transport.kill()
             self._enter(State.KILLING, _KILL_SECONDS)
 
+    def _running(self) -> Call | None:
+        """There may be none at any moment, for a signal handler may have read its reply."""
+        return self.pending[0] if self.pending else None
+
     def _time_limit_ends(self) -> float:
-        call = (
-            self.pending[0] if self.pending else None
-        )  # A signal handler may have read its reply.
-        if call is None or call.verb == "close" or self.state is State.KILLING:
+        if (call := self._running()) is None or call.verb == "close" or self.state is _KILLING:
             return math.inf
         return self._limit_ends(call.time_limit or self._timeout)
 
     def _soft_limit_ends(self) -> float:
-        call = self.pending[0] if self.pending else None
-        if call is None or call.done or not call.can_cancel or self.state is not State.RUNNING:
+        call, run = self._running(), self._run
+        if call is None or call.done or self.state is not State.RUNNING:
             return math.inf
-        if self._run.interrupted_at == math.inf:
-            return self._limit_ends(call.options.soft_timeout)
+        if run.interrupted_at == math.inf:
+            return self._limit_ends(run.part_limit if run.part_id else call.soft_timeout)
         # With no `timeout` to end it, a command that does not stop is left behind.
-        is_endless = (call.time_limit or self._timeout) == math.inf
-        return self._run.interrupted_at + _UNWIND_SECONDS if is_endless else math.inf
+        is_endless = (call.time_limit or self._timeout) == math.inf and not run.part_id
+        return run.interrupted_at + _UNWIND_SECONDS if is_endless else math.inf
 
     def _limit_ends(self, limit: float) -> float:
         left = limit - self._run.seconds
@@ -323,11 +302,12 @@ class RemoteConnection(Connection):
             if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
         elif not self._check_limits() and self._checked > self._signalled + _CHECK_SECONDS:
-            call = self.pending[0] if self.pending else None
-            if call and (call.state is CANCELLED or self._run.interrupted_at != math.inf):
+            call, run = self._running(), self._run
+            if call and (call.state is CANCELLED or run.interrupted_at != math.inf):
                 # A signal that comes just before a blocking system call does not interrupt that.
                 self._signalled = self._checked
-                self.transport.cancel(call.id, lambda: not self.transport.exchange(self._deliver))
+                stuck = call.id if call.state is CANCELLED else run.part_id or call.id
+                self.transport.cancel(stuck, lambda: not self.transport.exchange(self._deliver))
 
     def _check_limits(self) -> bool:
         """Return whether one has been passed."""
@@ -340,23 +320,25 @@ class RemoteConnection(Connection):
         elif now >= self._soft_limit_ends() and self._run.interrupted_at != math.inf:
             call.fail(self._soft_timeout_error(call, None))
         elif now >= self._soft_limit_ends():
-            self.transport.cancel(call.id, partial(self._mark_interrupted, call))
-            if self._run.interrupted_at != math.inf:
-                self.transport.interrupt_processes(self._run.older_processes)
+            part_id = self._run.part_id
+            self.transport.cancel(part_id or call.id, partial(self._interrupt, call, part_id))
         return True
 
-    def _mark_interrupted(self, call: Call) -> bool:
+    def _interrupt(self, call: Call, part_id: int) -> bool:
+        """Return whether it is still running. Meanwhile the worker cannot begin anything else."""
         while not call.done and self.transport.exchange(self._deliver):
-            pass
-        if not call.done:
-            self._signalled = now = monotonic()
-            self._run = self._run._replace(interrupted_at=now)
-        return not call.done
+            self._since = monotonic()
+        if call.done or self._run.part_id != part_id:
+            return False
+        self._signalled = now = monotonic()
+        self._run = self._run._replace(interrupted_at=now)
+        self.transport.interrupt_processes(self._run.spared)
+        return True
 
     def _soft_timeout_error(self, call: Call, outcome: Any) -> CallTimeout:
         error = CallTimeout(
             f"{self._name()} did not finish {call} within its soft_timeout of "
-            f"{call.options.soft_timeout:g} s, and was interrupted. The object lives on."
+            f"{call.soft_timeout:g} s, and was interrupted. The object lives on."
         )
         error.__cause__ = outcome.error.__cause__ if type(outcome) is Failure else None
         return error

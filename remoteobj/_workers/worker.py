@@ -327,8 +327,7 @@ class Worker:
 
     def _wake_all(self) -> None:
         for call in self.unanswered():
-            for wake in call.wakers:
-                wake()
+            call.wake()
 
 
 def pickle_now(call: Call) -> bool:

@@ -45,10 +45,10 @@ def play(batch, name, ids, number):
 
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 @pytest.mark.parametrize("quiet", [False, True])
-@pytest.mark.parametrize("use_caller", [False, True])
-def test_layouts_agree(make_async, mode, quiet, use_caller):
+@pytest.mark.parametrize("options", [{}, {"use_caller": True}, {"soft_timeout": 50}], ids=str)
+def test_layouts_agree(make_async, mode, quiet, options):
     envs = echoes(*LENGTHS, quiet=quiet)
-    serial, parallel = SyncBatch(envs, mode), make_async(envs, mode, use_caller=use_caller)
+    serial, parallel = SyncBatch(envs, mode), make_async(envs, mode, **options)
 
     @settings(max_examples=40)
     @given(st.lists(moves, min_size=5, max_size=30))

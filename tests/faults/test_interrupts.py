@@ -63,7 +63,13 @@ class TestAtEveryPoint:
             for point in interrupted_everywhere(lambda: proxy.call_sync("echo", np.zeros(size))):
                 assert (proxy.call_sync("echo", np.full(size, point)) == point).all()
 
-    @pytest.mark.parametrize("kind", [SyncBatch, AsyncBatch, partial(AsyncBatch, use_caller=True)])
+    @pytest.mark.parametrize(
+        "kind",
+        [
+            *(SyncBatch, AsyncBatch, partial(AsyncBatch, use_caller=True)),
+            partial(AsyncBatch, workers=1, soft_timeout=50),
+        ],
+    )
     @pytest.mark.parametrize("quiet", [False, True])
     def test_step(self, kind, quiet):
         with kind(echoes(10**6, 10**6, quiet=quiet)) as batch:

@@ -26,7 +26,7 @@ from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, FdPoller
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import descendants, fill_standard_fds, on_linux, pipe
+from remoteobj._wire.system import descendants, fill_standard_fds, interrupt, on_linux, pipe
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -334,9 +334,7 @@ class _ProcessTransport(Channel, Transport):
         pid, exitcode = control.read_status(self._transfer, self.index)
         if pid and exitcode is None:
             # Where they cannot be listed, its group must do. The worker itself ignores the signal.
-            for each in {*descendants(pid)}.difference(spared) if on_linux() else [-pid]:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(each, signal.SIGINT)
+            interrupt({*descendants(pid)}.difference(spared) if on_linux() else [-pid])
 
     def take_notices(self) -> Sequence[bytes]:
         return self._notices.take(self.ticket)

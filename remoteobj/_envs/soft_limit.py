@@ -1,0 +1,134 @@
+"""A batch's `soft_timeout`, which limits each env's own call, however many share a worker.
+
+While an env's code runs, only the caller can interrupt it: that is a part of the command, with a
+limit of its own (see `_host/caller.py`). While a coroutine waits, a timer here cancels it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
+from time import monotonic
+from types import CoroutineType, coroutine
+from typing import Any
+
+from remoteobj._errors import CallTimeout
+from remoteobj._host.host import Host, Overdue
+from remoteobj._wire.system import children, descendants, interrupt
+
+# An interrupt could break asyncio's own code, so a coroutine must really be blocking to get one.
+_SHORTEST_SLICE = 0.25
+
+
+class SoftLimit:
+    """One for all the envs of a worker."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._owners: dict[int, int] = {}  # By each child process, the env that started it.
+        self._busy_seconds = 0.0  # For so long coroutines have kept each other from running.
+
+    def run(
+        self, env: int, name: str, seconds: float, function: Callable[..., Any], *args: Any
+    ) -> Any:
+        """`function(*args)`. It or its coroutine raises `CallTimeout` after `seconds`."""
+        if seconds == math.inf:
+            return function(*args)
+        call = _Call(env, name, seconds, descendants())
+        try:
+            value = self._run_part(call, seconds, function, *args)
+        except Overdue as overdue:
+            raise call.error() from overdue.__cause__
+        return self._await(call, value) if type(value) is CoroutineType else value
+
+    def note_processes(self, env: int) -> None:
+        self._owners = {pid: self._owners.get(pid, env) for pid in children()}
+
+    def _spared(self, call: _Call) -> list[int]:
+        others = [pid for pid, env in self._owners.items() if env != call.env]
+        return [*call.older, *others, *(each for pid in others for each in descendants(pid))]
+
+    def _run_part(
+        self, call: _Call, seconds: float, function: Callable[..., Any], *args: Any
+    ) -> Any:
+        try:
+            return self._host.run_part(seconds, self._spared(call), function, *args)
+        finally:
+            self.note_processes(call.env)
+
+    async def _await(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            value = await self._drive(call, inner)
+        except BaseException as error:
+            if type(error) is Overdue:
+                raise call.error() from error.__cause__
+            if call.is_overdue and not self._host.is_from_outside(error):
+                raise call.error() from error
+            raise
+        if call.is_overdue:
+            raise call.error()
+        return value
+
+    @coroutine
+    def _drive(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Await `inner`, with each slice between two of its waits as a part."""
+        import asyncio
+
+        call.ends = self._clock() + call.seconds
+        call.timer = asyncio.get_running_loop().call_later(call.seconds, self._watch, call)
+        resume, value = inner.send, None
+        try:
+            while True:
+                left = call.seconds if call.is_overdue else call.ends - self._clock()
+                start = monotonic()
+                try:
+                    call.waits_for = self._run_part(call, max(left, _SHORTEST_SLICE), resume, value)
+                except StopIteration as stop:
+                    return stop.value
+                finally:
+                    self._busy_seconds += (took := monotonic() - start)
+                    call.ends -= took
+                try:
+                    resume, value = inner.send, (yield call.waits_for)
+                except BaseException as error:
+                    resume, value = inner.throw, error
+                if call.cancel:
+                    resume, value, call.cancel = inner.throw, call.cancel, None
+        finally:
+            call.timer.cancel()
+
+    def _clock(self) -> float:
+        """It stands while any coroutine runs, since the others cannot help that."""
+        return monotonic() - self._busy_seconds
+
+    def _watch(self, call: _Call) -> None:
+        import asyncio
+
+        if (left := call.ends - self._clock()) > 0:
+            call.timer = asyncio.get_running_loop().call_later(left, self._watch, call)
+            return
+        call.is_overdue = True
+        if not (call.waits_for and call.waits_for.cancel()):
+            call.cancel = asyncio.CancelledError()
+        interrupt({*descendants()}.difference(self._spared(call)))
+
+
+@dataclass
+class _Call:
+    env: int
+    name: str
+    seconds: float
+    older: list[int]  # The processes that it has not started.
+    # The rest is for a coroutine.
+    ends: float = math.inf
+    is_overdue: bool = False
+    timer: Any = None
+    waits_for: Any = None
+    cancel: BaseException | None = None  # To throw in, if what it waited for was done already.
+
+    def error(self) -> CallTimeout:
+        return CallTimeout(
+            f"env {self.env} did not finish {self.name} within its soft_timeout of "
+            f"{self.seconds:g} s, and was interrupted. The env lives on."
+        )

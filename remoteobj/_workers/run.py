@@ -1,0 +1,24 @@
+"""What a caller knows of the running command, beyond when it last heard from the worker."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from remoteobj._host.caller import PART_UNIT
+
+
+class Run(NamedTuple):
+    seconds: float = 0.0  # That it had run before its last aside.
+    part_id: int = 0  # Unless it is in no part: see `_host/caller.py`.
+    part_limit: float = math.inf  # The `seconds` at which that is overdue.
+    spared: Collection[int] = ()  # The processes that it has not started.
+    interrupted_at: float = math.inf  # For passing its soft timeout.
+
+    def entering(self, part_id: int, seconds: float, limit: float, spared: list[int]) -> "Run":
+        seconds += self.seconds
+        if part_id < PART_UNIT and not self.part_id:  # The command itself has begun.
+            return self._replace(spared=spared)
+        return Run(seconds, part_id if part_id > PART_UNIT else 0, seconds + limit, spared)
+
+
+NOT_BEGUN = Run()
