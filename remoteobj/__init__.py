@@ -21,6 +21,7 @@ if _typing.TYPE_CHECKING:
     from remoteobj._batch.snapshots import Snapshot
     from remoteobj._batch.stats import Stats
     from remoteobj._envs.dialects import Dialect
+    from remoteobj._host.copy_hooks import register_at_copy
     from remoteobj._proxy.future import Future, wait
     from remoteobj._proxy.interface import Ref
     from remoteobj._proxy.pool import ProxyPool
@@ -54,6 +55,7 @@ __all__ = [
     "WorkerDied",
     "by_name",
     "lend",
+    "register_at_copy",
     "wait",
 ]
 
@@ -66,6 +68,7 @@ _MODULES = {
     "_batch.snapshots": ["Snapshot"],
     "_batch.stats": ["Stats"],
     "_envs.dialects": ["Dialect"],
+    "_host.copy_hooks": ["register_at_copy"],
     "_proxy.future": ["Future", "wait"],
     "_proxy.pool": ["ProxyPool"],
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],

@@ -1,9 +1,11 @@
 """Snapshots of envs. Each is an idle fork of the env's worker, and restoring forks that again."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from remoteobj._backends.base import cannot_copy
 from remoteobj._batch.arguments import name_envs
@@ -11,6 +13,7 @@ from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
+from remoteobj._envs.own_context import context_of_env
 from remoteobj._errors import ClosedError
 from remoteobj._workers.connection import Label
 from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
@@ -47,7 +50,7 @@ class Snapshot(Unique):
     def __len__(self) -> int:
         return len(self._parts)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Snapshot:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -68,7 +71,7 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
     orders = []
     for shard in shards:
         label = Label(f"the snapshot of {name_envs(shard.ids)}", shard.ids, _ADVICE)
-        orders.append(CopyOrder(shard.worker, label, True, partial(save, shard)))
+        orders.append(CopyOrder(shard.worker, label, True, partial(save, shard), context_of_env))
     with new_spares(scheduler.group) as copies:
         yield from copy_workers(scheduler.group, orders, copies)
         return Snapshot(scheduler.group, list(map(_Part, copies, map(saved.__getitem__, shards))))
@@ -76,16 +79,13 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
 
 def restore(scheduler: Scheduler, selection: Selection, snapshot: Snapshot) -> Operation[Step]:
     group, shards = scheduler.group, _shards(scheduler, selection)
-    pairs = list(zip(shards, _parts_for(snapshot, group, len(shards)), strict=True))
-    orders = [CopyOrder(part.worker, shard.worker.connection.label) for shard, part in pairs]
+    parts = _parts_for(snapshot, group, len(shards))
+    orders = [CopyOrder(parts[n].worker, s.worker.connection.label) for n, s in enumerate(shards)]
     with new_spares(group) as copies:
         yield from copy_workers(group, orders, copies)  # All of them, before the batch changes.
         group.check_open()
         scheduler.first_ready.forget(selection)
-        replacements = [
-            shard.restore(copy, part.saved)
-            for (shard, part), copy in zip(pairs, copies, strict=True)
-        ]
+        replacements = [shard.restore(copies[n], parts[n].saved) for n, shard in enumerate(shards)]
     yield from started(replacements)
     return scheduler.last(selection)
 

@@ -43,6 +43,7 @@ class EventLoop:
         self._earlier_tasks: set[asyncio.Task[Any]] = set()
         self._jobs_left, self._is_idling, self._ran_at = 0, False, 0.0
         self._interrupted_by: BaseException | None = None
+        self._paused_tasks: set[asyncio.Task[Any]] | None = None
 
     def run(self, work: Work) -> list[Job]:
         """Await each coroutine in the task of its context, and all of them together."""
@@ -59,14 +60,15 @@ class EventLoop:
             self._raise_if_interrupted()
 
     def _run(self, work: Work) -> list[Job]:
+        self.resume()  # For the `close` of a snapshot.
         tasks, jobs = [self._task_of(context) for context, _ in work], [Job(c) for _, c in work]
         try:
             self.busy = tasks
             self._unwind()  # If a second interrupt has cut that short.
             self._earlier_tasks, self._jobs_left = asyncio.all_tasks(self._loop), len(jobs)
             self._loop.call_soon(self._host.heed_cancel, None)  # It may have come too early.
-            for task, job in zip(tasks, jobs, strict=True):
-                task.start(job)
+            for number, task in enumerate(tasks):
+                task.start(jobs[number])
             while self._jobs_left:
                 self._run_until_stopped()
             return jobs
@@ -157,7 +159,7 @@ class EventLoop:
         That takes longer than a small command does. So a loop that has just run and has nothing
         ready sits out. Return for how long the worker may wait before it calls this again.
         """
-        if self._loop.is_closed():
+        if self._loop.is_closed() or self._paused_tasks is not None:
             return None
         if getattr(self._loop, "_ready", True) or monotonic() > self._ran_at + _PAUSE_SECONDS:
             unwatch = watch(self._loop, callback=self._loop.stop)
@@ -180,6 +182,20 @@ class EventLoop:
         parts = (getattr(self._loop, name, None) for name in ("_selector", "_ssock", "_csock"))
         return [part.fileno() for part in parts if part and hasattr(part, "fileno")]
 
+    def pause(self) -> None:
+        """Before a fork: let no task run while idle, and take them off asyncio's list.
+
+        In a fork, Python 3.14 empties that list but leaves them linked to it, which corrupts it.
+        """
+        self._paused_tasks = asyncio.all_tasks(self._loop)
+        for task in self._paused_tasks:
+            asyncio._unregister_task(task)
+
+    def resume(self) -> None:
+        for task in self._paused_tasks or ():
+            asyncio._register_task(task)
+        self._paused_tasks = None
+
     def leave_to_source(self) -> None:
         """In a copy of the worker: put new ones under the same numbers."""
         asyncio.set_event_loop(self._loop)
@@ -191,6 +207,7 @@ class EventLoop:
             _beside_any_loop(self._close)
 
     def _close(self) -> None:
+        self.resume()
         try:
             for each in self._tasks.values():
                 each.close()
@@ -233,7 +250,8 @@ def _beside_any_loop(function: Callable[[], T]) -> T:
 
 def _loop_of_process() -> asyncio.AbstractEventLoop:
     """A plain `__init__` may have tied its connections to that loop already."""
-    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+    with suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         if not (loop := asyncio.get_event_loop()).is_closed() and not loop.is_running():
             return loop
     asyncio.set_event_loop(loop := asyncio.new_event_loop())

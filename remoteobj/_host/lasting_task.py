@@ -6,6 +6,7 @@ What a command enters, such as an anyio scope, may only be left by the task that
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class LastingTask:
         self.job: Job | None = None
         self._loop, self._on_end, self._is_closed, self._cancels = loop, on_end, False, 0
         self._next_job: asyncio.Future[None] = loop.create_future()
-        self.task = loop.create_task(self._serve(), context=context)
+        self.task = _create_task(loop, self._serve(), context)
         self.task.add_done_callback(lambda _: self._end_job())
         # A fork of the caller drops it, as does a worker whose copies go on.
         self.task._log_destroy_pending = False  # type: ignore[attr-defined]
@@ -66,7 +67,8 @@ class LastingTask:
                     job.error = error
                 while self._cancels:
                     self._cancels -= 1
-                    self.task.uncancel()
+                    if sys.version_info >= (3, 11):  # noqa: UP036
+                        self.task.uncancel()
             self._end_job()
             del job  # Its value may be large.
 
@@ -88,7 +90,34 @@ class LastingTask:
                 job.coroutine.close()
                 job.error = asyncio.CancelledError()
             self.job, job.is_running = None, False
-            asyncio._unregister_task(
-                self.task
-            )  # Code that waits for all tasks would wait for ever.
+            # Or code that waits for all tasks would wait for ever.
+            asyncio._unregister_task(self.task)
             self._on_end(job)
+
+
+def _create_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None], context: Context
+) -> asyncio.Task[None]:
+    """One that runs in `context` itself, which the object's plain methods share."""
+    if sys.version_info >= (3, 11):  # noqa: UP036
+        return loop.create_task(coroutine, context=context)
+    return loop.create_task(_StepsIn(context, coroutine))
+
+
+class _StepsIn(Coroutine[Any, Any, Any]):
+    """Before Python 3.11 a task has a context of its own. This enters another for each step."""
+
+    def __init__(self, context: Context, inner: Coroutine[Any, Any, Any]) -> None:
+        self._context, self._inner = context, inner
+
+    def send(self, value: Any) -> Any:
+        return self._context.run(self._inner.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._context.run(self._inner.throw, *error)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __await__(self) -> Any:
+        raise TypeError("only its task may run this")

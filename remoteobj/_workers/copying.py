@@ -1,8 +1,11 @@
 """The caller's side of copying workers: see `_backends/posix/forking.py`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from contextvars import Context
+from typing import Any, NamedTuple
 
 from remoteobj._workers.call import Call, quiet
 from remoteobj._workers.connection import Label
@@ -16,6 +19,8 @@ class CopyOrder(NamedTuple):
     label: Label
     is_snapshot: bool = False  # It runs nothing, and is only there to be copied again.
     on_copied: Callable[[], object] | None = None  # Runs in the order of the source's replies.
+    # Runs in the source. Given its object, it finds the context in which to run the hooks.
+    find_context: Callable[[Any], Context | None] | None = None
 
 
 @contextmanager
@@ -38,17 +43,25 @@ def copy_workers(
     group: WorkerGroup, orders: Sequence[CopyOrder], copies: list[Worker]
 ) -> Operation[None]:
     """Add a copy for each order to `copies`, and to the group's `spares`."""
-    calls: list[Call] = []
+    forks: list[Call] = []
+    running: list[Worker] = []
     for order in orders:
         order.source.restart_if_lost()
         address = group.expect_copy(order.source, order.label, order.is_snapshot, copies)
-        call = quiet(Call(order.source, "copy", "", ((*address, order.is_snapshot), {})))
+        arguments = *address, order.is_snapshot, order.find_context
+        call = quiet(Call(order.source, "copy", "", (arguments, {})))
         call.on_reply = _noting(copies[-1], order)
-        calls.append(order.source.submit(call))
-    yield from until_done(calls)
+        forks.append(order.source.submit(call))
+        running += () if order.is_snapshot else copies[-1:]
+    yield from until_done(forks)
+    calls = forks
+    if all(call.error is None for call in forks):
+        # A command of their own, so that a hook which fails or hangs there costs only the copy.
+        calls = [copy.submit(quiet(Call(copy, "copy"))) for copy in running]
+        yield from until_done(calls)
     if failed := [call for call in calls if call.error is not None]:
         # A source answers again once the process between it and its copy is gone.
-        yield from until_done([c.worker.submit(quiet(Call(c.worker, "release"))) for c in calls])
+        yield from until_done([c.worker.submit(quiet(Call(c.worker, "release"))) for c in forks])
         failed[0].collect()
 
 

@@ -45,7 +45,7 @@ class _Child:
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group)
         if self._copier:
-            host.copy, host.is_last_copy = self._copier.copy, self._copier.is_last
+            host.copy, host.is_last_copy = self._copier.obey, self._copier.is_last
         self._stack_fd = 2
         self._connect(address, is_snapshot=False)
         after_fork(self._leave_to_parent)
@@ -62,7 +62,7 @@ class _Child:
         self._channel.copies_backlog = False  # A reply is written before the object runs again.
         self._host.is_cancelled = control.cancel_reader(self._transfer, index).includes
         if self._copier:
-            self._copier.own_fds, self._copier.is_snapshot = {requests, replies}, is_snapshot
+            self._copier.own_fds = {requests, replies}
         self._report_stacks(index)
         control.claim_pid(self._transfer)
         orphans.mark_descendants()
@@ -117,12 +117,15 @@ class _Child:
         # The interpreter would wait for the threads again, or finalise what other copies still use.
         if (was_stuck and threading.active_count() > 1) or not host.is_last_copy():
             os._exit(0)
+        if self._copier and self._copier.has_lost_threads():  # A library may try to join them.
+            self._copier.flush()
+            os._exit(0)
         self._channel.release()
 
     def _serve(self) -> None:
         spin = LONG_SPIN if self._group.has_enough_cores else SHORT_SPIN
         poller = FdPoller(0 if self._is_snapshot else spin)
-        serving.serve(self._channel, self._host, poller, runs_tasks=not self._is_snapshot)
+        serving.serve(self._channel, self._host, poller)
 
     def _send_notice(self, notice: bytes) -> bool:
         try:
@@ -133,10 +136,13 @@ class _Child:
 
     def _clean_up(self, was_stuck: bool) -> None:
         """What an interpreter does at exit, in its order. Exit hooks are left to the last copy."""
-        threads = partial(_finish_threads, serving.STUCK_THREADS_SECONDS if was_stuck else 0)
+        copier = self._copier if self._copier and not self._copier.is_last() else None
+        # A hook may have started threads that only the object's `close` would stop.
+        may_hang = was_stuck or (copier and copier.has_hooks())
+        threads = partial(_finish_threads, serving.STUCK_THREADS_SECONDS if may_hang else 0)
         steps: list[Callable[[], object]] = [self._host.close, threads]
-        if self._copier and not self._copier.is_last():
-            steps.append(self._copier.flush)
+        if copier:
+            steps.append(copier.flush)
         else:
             steps += serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files
         serving.run_all(steps)
@@ -158,7 +164,7 @@ def _set_up(group: control.GroupInfo) -> None:
 
 
 def _finish_threads(limit: int) -> None:
-    """With a `limit` in seconds if a command was interrupted: it may have been waiting for them."""
+    """With a `limit` in seconds if they may never end, as when a command was waiting for them."""
 
     def give_up(*_: object) -> None:
         raise Interrupted

@@ -12,47 +12,59 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from remoteobj._backends import serving
-from remoteobj._backends.posix.resources import OpenFile
+from remoteobj._backends.posix.holdings import Holdings
+from remoteobj._backends.posix.proc import OpenFile
+from remoteobj._backends.posix.resources import Resource, refuse
 
 
-class Lock(NamedTuple):
-    """One by `fcntl` or `lockf`, which a fork does not inherit."""
-
+class _Lock(NamedTuple):
     file: OpenFile
     is_exclusive: bool
+    is_of_process: bool  # By `fcntl` or `lockf`. The other kinds go with the open file.
     start: int
     length: int  # 0 is up to the end, wherever that is.
 
 
-def locks_on(files: Iterable[OpenFile]) -> list[Lock]:
+def _locks_on(file: OpenFile) -> list[_Lock]:
+    with open(f"/proc/self/fdinfo/{file.fd}") as lines:
+        held = [line.split() for line in lines if line.startswith("lock:")]
     locks = []
-    for file in (each for each in files if each.is_on_disk):
-        with open(f"/proc/self/fdinfo/{file.fd}") as lines:
-            held = [line.split() for line in lines if line.startswith("lock:")]
-        for *words, first, last in (each for each in held if "POSIX" in each):
-            length = 0 if last == "EOF" else int(last) - int(first) + 1
-            locks.append(Lock(file, "WRITE" in words, int(first), length))
+    for *words, first, last in held:
+        length = 0 if last == "EOF" else int(last) - int(first) + 1
+        locks.append(_Lock(file, "WRITE" in words, "POSIX" in words, int(first), length))
     return locks
 
 
-def make_own(files: Iterable[OpenFile], shared_locks: Iterable[Lock]) -> None:
-    """In a new copy. Without the locks, SQLite's next visitor would delete a log that we use."""
-    for file in files:
-        if file.is_on_disk and _access(file) != os.O_WRONLY:
-            _reopen(file)
-    for lock in shared_locks:  # Last, for closing any descriptor of a file gives up its locks.
-        fcntl.lockf(lock.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, lock.length, lock.start)
-
-
-class Buffers:
-    """What is still in one would be written once by each copy, or by none."""
-
+class DiskFiles(Resource):
     def __init__(self) -> None:
-        self._known = WeakSet[io.IOBase]()
+        self._known = WeakSet[io.IOBase]()  # The buffers, as last searched for.
+
+    def check(self, holdings: Holdings) -> None:
+        self._files = [file for file in holdings.files if file.is_on_disk]
+        locks = [lock for file in self._files for lock in _locks_on(file)]
+        if locked := holdings.in_use(lock.file for lock in locks if lock.is_exclusive):
+            refuse(
+                f"an exclusive lock on {', '.join(sorted({file.name for file in locked}))}",
+                "Release it first, as by committing a database's transaction. To do that before "
+                "each copy, use remoteobj.register_at_copy",
+                "a copy would write as if it had that too",
+            )
+        self._locks = [lock for lock in locks if lock.is_of_process]
+        self.flush(self._files)
+
+    def adopt(self) -> None:
+        for file in self._files:
+            if access(file) != os.O_WRONLY:
+                reopen(file, f"/proc/self/fd/{file.fd}")
+        # Without the locks, SQLite's next visitor would delete a log that we use. They come last,
+        # for closing any descriptor of a file gives them up.
+        for lock in self._locks:
+            fcntl.lockf(lock.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, lock.length, lock.start)
 
     def flush(self, files: Iterable[OpenFile]) -> None:
+        """What is still in a buffer would be written once by each copy, or by none."""
         ctypes.CDLL(None).fflush(None)
-        written = {file.fd for file in files if file.is_on_disk and _access(file) != os.O_RDONLY}
+        written = {file.fd for file in files if file.is_on_disk and access(file) != os.O_RDONLY}
         # The search touches every object, which unshares most of a fork's memory. Only a text file
         # is taken as known: one for bytes may since have been wrapped in another buffer.
         if written.difference(map(_fd_if_text, self._known)):
@@ -69,14 +81,14 @@ def _flags(file: OpenFile) -> int:
     return fcntl.fcntl(file.fd, fcntl.F_GETFL)
 
 
-def _access(file: OpenFile) -> int:
+def access(file: OpenFile) -> int:
     return _flags(file) & os.O_ACCMODE
 
 
-def _reopen(file: OpenFile) -> None:
-    """Give this process a position of its own in the file."""
+def reopen(file: OpenFile, path: str) -> None:
+    """Make its descriptor one for `path`, with the same position, which is now this process's."""
     flags = _flags(file) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK)
-    new = os.open(f"/proc/self/fd/{file.fd}", flags)
+    new = os.open(path, flags)
     with suppress(OSError):  # One that only names a path has no position.
         os.lseek(new, os.lseek(file.fd, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(new, file.fd, os.get_inheritable(file.fd))

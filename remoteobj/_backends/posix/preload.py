@@ -17,20 +17,23 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
+from time import monotonic, sleep
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from remoteobj._backends.imports import is_users
-from remoteobj._backends.posix import orphans, resources
+from remoteobj._backends.posix import orphans, proc, threads
+from remoteobj._host import copy_hooks
 from remoteobj._wire.modules import after_import, file_of
 
 _CHECK_SECONDS = 0.25
+_ENDING_SECONDS = 0.05  # A thread that has been joined is listed a little longer.
 _OWN_STATE = {"Random", "Generator", "RandomState", "TemporaryDirectory", "UUID"}
 
 
 class _ProcessState(NamedTuple):
-    open_files: set[resources.OpenFile]
-    shared_maps: set[str]
+    open_files: set[proc.OpenFile]
+    shared_maps: list[proc.Map]
     signal_handlers: list[object]
     has_timer: bool
     children: list[int]
@@ -66,6 +69,7 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> Unshare
     watchdog = threading.Thread(target=exit_if_unwanted, daemon=True)
     watchdog.start()
     atexit.register = note_exit_hook
+    copy_hooks.collect()  # Each worker inherits them, as if it had imported their modules itself.
     for name in (name for name in names if name not in sys.modules):
         with suppress(BaseException):
             importlib.import_module(name)
@@ -86,7 +90,7 @@ def import_for_all(names: list[str], is_unwanted: Callable[[], bool]) -> Unshare
             reasons.append(f"importing {name} draws a random number")
     if not reasons:
         return None
-    for file in resources.open_files() - before.open_files:
+    for file in proc.open_files() - before.open_files:
         os.set_inheritable(file.fd, False)
     signal.setitimer(signal.ITIMER_REAL, 0)
     orphans.end(of_worker=None, spare=())
@@ -105,13 +109,24 @@ def _left_since(before: _ProcessState, watchdog: threading.Thread) -> list[str]:
         "a signal handler": now.signal_handlers != before.signal_handlers,
         "a timer": now.has_timer != before.has_timer,
         "a child process": now.children != before.children,
-        "a thread": resources.other_threads(watchdog),
+        "a thread": _has_threads(watchdog),
     }
     return [thing for thing, is_left in found.items() if is_left]
 
 
+def _has_threads(watchdog: threading.Thread) -> bool:
+    if set(threading.enumerate()) - {threading.main_thread(), watchdog}:
+        return True
+    if proc.other_thread_ids() - {watchdog.native_id}:
+        threads.stop_pools_that_heed_forks()
+    give_up = monotonic() + _ENDING_SECONDS
+    while (left := proc.other_thread_ids() - {watchdog.native_id}) and monotonic() < give_up:
+        sleep(0.001)
+    return bool(left)
+
+
 def _process_state() -> _ProcessState:
-    open_files, shared_maps = resources.open_files(), resources.shared_maps()
+    open_files, shared_maps = proc.open_files(), proc.maps(" rw-s ")
     handlers: list[object] = [signal.getsignal(number) for number in signal.valid_signals()]
     has_timer = any(signal.getitimer(signal.ITIMER_REAL))
     return _ProcessState(open_files, shared_maps, handlers, has_timer, orphans.children())

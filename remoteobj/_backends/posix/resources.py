@@ -1,98 +1,148 @@
-"""What a process holds, beyond its memory, that a fork would share or lose. Linux only."""
+"""`Resource`: one kind of thing that a fork would share or lose. And the simplest of them.
+
+    running source    pause ── check ── prepare ──┬── carry_on ── resume_source
+    snapshot                            prepare ──┼── carry_on
+                                                 fork
+    new snapshot                                  ├── adopt
+    new running copy                              └── adopt ── resume_copy
+
+Each step is taken for all resources before the next: in the order of their list, but backwards for
+`carry_on` and the two that resume. So a snapshot stays paused, and what `check` found stays true.
+"""
 
 from __future__ import annotations
 
-import gc
 import os
-import socket
-import stat
-import sys
-import threading
-from collections.abc import Collection
+import random
+import signal
 from contextlib import suppress
-from io import FileIO
-from time import monotonic, sleep
-from types import FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NoReturn
 
-_STATELESS_DEVICES = "/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty"
+from remoteobj._backends.posix import orphans, proc
+from remoteobj._backends.posix.holdings import Holdings
+from remoteobj._backends.posix.proc import OpenFile
+from remoteobj._host.host import Host
+from remoteobj._wire.system import pipe
 
-
-class OpenFile(NamedTuple):
-    fd: int
-    name: str
-    inode: int
-    is_on_disk: bool
-
-    def has_shared_state(self) -> bool:
-        """Whether it is a socket, a pipe or the like, whose other end two readers would confuse."""
-        return not self.is_on_disk and self.name not in _STATELESS_DEVICES
+_SHARING = "the copies would share that, and change each other's state"
 
 
-def open_files() -> set[OpenFile]:
-    files = set()
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):  # That of the listing itself.
-            name, status = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
-            is_on_disk = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-            files.add(OpenFile(fd, name, status.st_ino, is_on_disk and _is_path(name)))
-    return files
+class Resource:
+    def pause(self) -> None:
+        """Stop what can be started again. `resume_source` follows, even if this raises."""
+
+    def check(self, holdings: Holdings) -> None:
+        """Note what a copy will need, or `refuse`."""
+
+    def prepare(self) -> None:
+        """Make what is for this one copy. `carry_on` follows, even if this raises."""
+
+    def carry_on(self) -> None:
+        """In the source, once the copy has adopted everything, or has failed."""
+
+    def resume_source(self) -> None:
+        """Undo `pause`."""
+
+    def adopt(self) -> None:
+        """In the copy, while it has one thread and its source waits. It must not block."""
+
+    def resume_copy(self) -> None:
+        """Undo `pause`, in the copy's first command: under its time limit, and with its log."""
 
 
-def _is_path(name: str) -> bool:
-    return name.startswith("/") and not name.startswith("/memfd:")
+def refuse(finding: str, remedy: str, harm: str = _SHARING) -> NoReturn:
+    raise RuntimeError(
+        f"cannot copy a worker that has {finding}: {harm}. {remedy}, or replay the seed and the "
+        "actions in another env instead"
+    )
 
 
-def is_nameless(shared_map: str) -> bool:
-    """Whether it is neither of a file nor one of ours."""
-    return "/dev/zero" in shared_map or "/memfd:" in shared_map.replace("/memfd:remoteobj", "")
+def by_hooks(stop: str, start: str) -> str:
+    """The remedy for most things."""
+    return f"{stop} before each copy and {start} after it, with remoteobj.register_at_copy"
 
 
-def shared_maps() -> set[str]:
-    with open("/proc/self/maps") as maps:
-        return {line for line in maps if " rw-s " in line}
+class Children(Resource):
+    def check(self, holdings: Holdings) -> None:
+        if children := orphans.children():
+            remedy = by_hooks("End them and wait for them", "start them again")
+            refuse(f"child processes (pids {children})", remedy)
 
 
-def other_threads(ignored: threading.Thread | None = None) -> list[str]:
-    """The names of the threads that a fork would lose, with their locks held."""
-    ours = threading.main_thread(), ignored
-    if names := [each.name for each in threading.enumerate() if each not in ours]:
-        return names
+class Descriptors(Resource):
+    """Those of anything but a file on disk."""
 
-    def native() -> set[str]:
-        known = os.getpid(), ignored and ignored.native_id
-        return set(os.listdir("/proc/self/task")) - set(map(str, known))
-
-    if native():  # Some pools, such as OpenBLAS's, stop themselves for a fork. See which are left.
-        if not (pid := os.fork()):
-            os._exit(0)
-        with suppress(ChildProcessError):
-            os.waitpid(pid, 0)
-        give_up = monotonic() + 0.05  # One that has been joined is listed a little longer.
-        while native() and monotonic() < give_up:
-            sleep(0.001)
-    return [f"native thread {task}" for task in sorted(native())]
+    def check(self, holdings: Holdings) -> None:
+        shared = holdings.in_use(file for file in holdings.files if file.has_shared_state())
+        if shared and (shared := _kept_by_a_fork(shared)):
+            names = ", ".join(sorted({file.name for file in shared}))
+            refuse(f"sockets, pipes or devices open ({names})", by_hooks("Close them", "open them"))
 
 
-def descriptors_of(root: object, among: Collection[int]) -> set[int]:
-    """Those that a socket, file or `Connection` has which `root` holds, however indirectly."""
-    connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", FileIO)
-    found, seen, level = set(), set[int](), [root]
-    while level:
-        new = {id(each): each for each in level if id(each) not in seen and gc.is_tracked(each)}
-        seen.update(new)
-        level = []
-        for each in new.values():
-            if issubclass(kind := type(each), (socket.socket, FileIO, connection)):
-                with suppress(OSError, ValueError):
-                    found.add(each.fileno())  # type: ignore[attr-defined]
-            elif kind is FunctionType:
-                level += each.__closure__ or ()  # type: ignore[attr-defined]
-            elif not issubclass(kind, (type, ModuleType)) and not _is_plumbing(kind):
-                level += gc.get_referents(each)
-    return found.intersection(among)
+def _kept_by_a_fork(files: set[OpenFile]) -> set[OpenFile]:
+    """A library may give each fork new ones, as Arrow does with its pipe for signals."""
+    reader, writer = pipe()
+    with reader, writer:
+        if not (pid := proc.fork()):
+            try:
+                writer.write(b" ".join(b"%d" % file.fd for file in files - proc.open_files()))
+            finally:
+                os._exit(0)
+        writer.close()
+        replaced = set(map(int, reader.readall().split()))
+    proc.reap(pid)
+    return {file for file in files if file.fd not in replaced}
 
 
-def _is_plumbing(kind: type) -> bool:
-    """These lead to everything else in the process."""
-    return kind.__name__ == "frame" or kind.__module__ in ("logging", "remoteobj._host.host")
+class Timers(Resource):
+    """A fork clears them. The source's are only read, so that they do not fall behind."""
+
+    def pause(self) -> None:
+        kinds = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
+        self._timers = {kind: signal.getitimer(kind) for kind in kinds}
+        self._wakeup = signal.set_wakeup_fd(-1)  # By it, an event loop hears of their signals.
+        signal.set_wakeup_fd(self._wakeup)
+
+    def check(self, holdings: Holdings) -> None:
+        with suppress(FileNotFoundError), open("/proc/self/timers") as timers:
+            if timers.read():
+                remedy = by_hooks("Delete it", "make it again")
+                refuse("a timer from timer_create", remedy, "a copy would lack it")
+
+    def resume_copy(self) -> None:
+        signal.set_wakeup_fd(self._wakeup)
+        for kind, (seconds, interval) in self._timers.items():
+            # One that repeats shows no time left until its signal has been taken.
+            signal.setitimer(kind, seconds or interval, interval)
+
+
+class RandomStream(Resource):
+    """Python seeds its own again in a fork."""
+
+    _state: Any = None
+
+    def prepare(self) -> None:
+        self._state = random.getstate()
+
+    def adopt(self) -> None:
+        random.setstate(self._state)
+
+
+class HostState(Resource):
+    """The objects that references stand for, and the event loop with its tasks."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def pause(self) -> None:
+        if self._host.loop:
+            self._host.loop.pause()
+
+    def adopt(self) -> None:
+        self._host.become_copy()
+
+    def resume_source(self) -> None:
+        if self._host.loop:
+            self._host.loop.resume()
+
+    resume_copy = resume_source
