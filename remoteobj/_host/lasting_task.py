@@ -67,7 +67,7 @@ class LastingTask:
                     job.error = error
                 while self._cancels:
                     self._cancels -= 1
-                    if sys.version_info >= (3, 11):  # noqa: UP036
+                    if sys.version_info >= (3, 11):
                         self.task.uncancel()
             self._end_job()
             del job  # Its value may be large.
@@ -99,7 +99,7 @@ def _create_task(
     loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None], context: Context
 ) -> asyncio.Task[None]:
     """One that runs in `context` itself, which the object's plain methods share."""
-    if sys.version_info >= (3, 11):  # noqa: UP036
+    if sys.version_info >= (3, 11):
         return loop.create_task(coroutine, context=context)
     return loop.create_task(_StepsIn(context, coroutine))
 
