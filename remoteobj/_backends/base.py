@@ -9,10 +9,12 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 from remoteobj._backends.interpreter import Interpreter
+from remoteobj._backends.templates import fill_and_build
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.poll import Poller
@@ -51,6 +53,11 @@ class LaunchOptions(NamedTuple):
     initializer: Callable[[], object] | None
     start_timeout: float
     has_enough_cores: bool
+    workdirs_in: str | None  # If each worker is to have a working folder, where.
+    template: str | None
+
+    def prepared(self, build: Factory) -> Factory:
+        return partial(fill_and_build, self.template, build) if self.template else build
 
 
 class Transport(ABC):

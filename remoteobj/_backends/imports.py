@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
-from remoteobj._wire.modules import file_of
+from remoteobj._wire.modules import file_of, imported
 from remoteobj._wire.script import MAIN_NAMES
 
 log = logging.getLogger("remoteobj")
@@ -48,6 +48,11 @@ def is_users(file: str) -> bool:
     if not file.endswith(".py") or file.startswith(_library_folders(tuple(map(str, sys.path)))):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(os.path.realpath(file).split(os.sep))
+
+
+def is_installed(name: str) -> bool:
+    """Whether a module is imported, and is not the user's own."""
+    return bool((module := imported(name)) and not is_users(file_of(module)))
 
 
 @cache

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 from remoteobj._backends.base import Backend, Factory, Launcher, LaunchOptions, out_of_descriptors
@@ -34,6 +36,8 @@ class ProcessBackend(Backend):
         start_timeout: Seconds within which a worker must be built, or it is killed.
         python: Another Python to run them in: its executable, or the folder of a virtualenv or
             conda environment. They have its packages and your script's folder, and none of yours.
+        workdir: `True`, or a folder to start from, gives each worker a private working and
+            temporary folder. It is copied with each snapshot or clone, and removed at the end.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class ProcessBackend(Backend):
         initializer: Callable[[], object] | None = None,
         start_timeout: float | None = 300.0,
         python: str | os.PathLike[str] | None = None,
+        workdir: bool | str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(initializer, start_timeout)
         if start not in ("fresh", "fork"):
@@ -54,6 +59,8 @@ class ProcessBackend(Backend):
         self._environ = dict(environ or {})
         if not all(isinstance(text, str) for item in self._environ.items() for text in item):
             raise TypeError(f"environ must map strings to strings, not {environ!r}")
+        self._has_workdir = workdir is not None and workdir is not False
+        self._template = _check_template(workdir) if self._has_workdir else None
         self._python: OtherPython | None = None
         if python is not None:
             if start == "fork":
@@ -90,15 +97,20 @@ class ProcessBackend(Backend):
             interpreter, environ = other.interpreter(), other.activate(environ)
             foreign.translate_from_now_on()
         first = filter(None, self._environ.get("PYTHONPATH", "").split(os.pathsep))
+        folders = [*first, *interpreter.folders]
+        if self._has_workdir:
+            folders = list(map(os.path.abspath, folders))
         options = LaunchOptions(
             forks_caller=self._start == "fork",
-            interpreter=interpreter._replace(folders=[*first, *interpreter.folders]),
+            interpreter=interpreter._replace(folders=folders),
             other_version=other.version if other else None,
             environ=environ,
             initializer=self._initializer,
             start_timeout=self._start_timeout,
             # With more workers than cores, a spinning caller holds up those that wait for a turn.
             has_enough_cores=busy <= usable_cores(),
+            workdirs_in=self._place_for_workdirs() if self._has_workdir else None,
+            template=self._template,
         )
         if sys.platform == "win32":
             from remoteobj._backends.windows.launcher import WindowsLauncher
@@ -109,6 +121,15 @@ class ProcessBackend(Backend):
 
         return ProcessLauncher(factories, options)
 
+    def _place_for_workdirs(self) -> str:
+        place = os.path.realpath(self._environ.get("TMPDIR") or tempfile.gettempdir())
+        if self._template and Path(place).is_relative_to(self._template):
+            raise ValueError(
+                f"workdir={self._template!r} holds the temporary folder, {place}, and so its own "
+                "copies. Pass a folder with only the files that an env starts with"
+            )
+        return place
+
     def _worker_environ(self, workers: int) -> dict[str, str]:
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
         fold = str.upper if sys.platform == "win32" else str  # As `os.environ` does.
@@ -118,3 +139,13 @@ class ProcessBackend(Backend):
             for name in _THREAD_VARIABLES:
                 environ.setdefault(name, str(max(1, usable_cores() // workers)))
         return environ
+
+
+def _check_template(workdir: object) -> str | None:
+    if workdir is True:
+        return None
+    if not isinstance(workdir, str | os.PathLike):
+        raise TypeError(f"workdir must be True, or the path of a folder to start from: {workdir!r}")
+    if not os.path.isdir(path := os.path.expanduser(workdir)):
+        raise FileNotFoundError(f"workdir={os.fspath(workdir)!r} is no folder to start from")
+    return str(os.path.realpath(path))

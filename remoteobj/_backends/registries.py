@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from remoteobj._backends.imports import is_users
+from remoteobj._backends.imports import is_installed
 from remoteobj._wire import script
-from remoteobj._wire.modules import after_import, file_of, frames, imported
+from remoteobj._wire.modules import after_import, frames, imported
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
 
 Registries = dict[str, dict[str, Sealed]]  # By library, then by env id.
@@ -49,8 +49,7 @@ def _is_a_packages(spec: Any) -> bool:
     entry = getattr(spec, "entry_point", None)
     name = entry if isinstance(entry, str) else str(getattr(entry, "__module__", ""))
     package = re.split("[.:]", name)[0]
-    module = None if package in script.MAIN_NAMES else imported(package)
-    return module is not None and not is_users(file_of(module))
+    return package not in script.MAIN_NAMES and is_installed(package)
 
 
 def _portable(spec: Any) -> Any:

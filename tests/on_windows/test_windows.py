@@ -242,3 +242,14 @@ def test_another_environment(tmp_path):
         assert there.get_sync("prefix") == str(tmp_path / "other")
         with pytest.raises(ModuleNotFoundError):
             there.apply_sync(lambda _: __import__("numpy"))
+
+
+def test_a_working_folder(tmp_path):
+    (tmp_path / "notes").write_text("first")
+    with ChildProxy(
+        lambda: Path("notes").resolve(), backend=ProcessBackend(workdir=tmp_path)
+    ) as notes:
+        notes.live.write_text(notes.live.read_text() + " and more")
+        path = Path(notes.live.as_posix())
+        assert path.read_text() == "first and more"
+    assert not path.parent.exists() and (tmp_path / "notes").read_text() == "first"

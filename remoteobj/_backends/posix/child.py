@@ -16,6 +16,7 @@ from typing import Any
 
 from remoteobj._backends import serving
 from remoteobj._backends.posix import control, orphans
+from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.forking import Copied, Copier
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.host import Host, Interrupted
@@ -40,10 +41,13 @@ class _Child:
         for fd in group.fds():
             os.set_inheritable(fd, False)
         self._group, self._supervisor = group, os.getppid()
+        self._folders = folders = Folders(group.folders) if group.folders else None
+        if folders:
+            folders.enter()
         self._transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
         Bell.inherited = Bell(group.bell) if group.bell else None
         self._host = host = Host(LogCapture(self._send_notice))
-        self._copier = None if adoptions is None else Copier(host, adoptions, group)
+        self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
         if self._copier:
             host.copy, host.is_last_copy = self._copier.obey, self._copier.is_last
         self._stack_fd = 2
@@ -147,6 +151,8 @@ class _Child:
             steps += serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files
         serving.run_all(steps)
         if os.getppid() != self._supervisor:  # Then nobody else will end what we started.
+            if self._folders:
+                serving.run_all([self._folders.leave])
             os.killpg(os.getpid(), signal.SIGKILL)
 
 

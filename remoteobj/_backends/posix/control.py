@@ -58,6 +58,7 @@ class GroupInfo(NamedTuple):
     bell: list[int]  # Empty where the system has none.
     tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
     shared: list[int]  # Those that the factories refer to.
+    folders: str | None  # The root of their working folders, if each has its own.
 
     def fds(self) -> list[int]:
         tracker = [] if self.tracker is None else [self.tracker]

@@ -22,11 +22,13 @@ from typing import Any
 
 from remoteobj._backends.posix import control, proc, resources
 from remoteobj._backends.posix.disk_files import DiskFiles
+from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.holdings import Holdings, Inheritance
 from remoteobj._backends.posix.hooks import Hooks
 from remoteobj._backends.posix.nameless import Nameless
 from remoteobj._backends.posix.sdl import Sdl
 from remoteobj._backends.posix.threads import Threads, TqdmMonitors
+from remoteobj._backends.posix.workdir import Workdir
 from remoteobj._host.host import Host, Interrupted
 from remoteobj._wire.system import after_fork, pipe
 
@@ -41,7 +43,9 @@ class Copied(Interrupted):
 class Copier:
     """Made before the object is. The descriptors that are open then are not the object's own."""
 
-    def __init__(self, host: Host, adoptions: int, group: control.GroupInfo) -> None:
+    def __init__(
+        self, host: Host, adoptions: int, group: control.GroupInfo, folders: Folders | None
+    ) -> None:
         self.own_fds: set[int] = set()  # The worker's, which change from copy to copy.
         self._host, self._adoptions = host, socket.socket(fileno=adoptions)
         self._inheritance = Inheritance(group)
@@ -57,6 +61,7 @@ class Copier:
             Sdl(),
             resources.Children(),
             resources.Descriptors(),
+            *([Workdir(folders)] if folders else []),
             Nameless(),
             self._threads,
             self._disk_files,  # After all that open files again, which would drop its locks.

@@ -41,6 +41,10 @@ class Holdings:
         inherited = self._inheritance.files
         return {file for file in files if file not in inherited or file.fd in self._reachable}
 
+    def is_pythons(self, file: OpenFile) -> bool:
+        """Whether the object holds it as a file object, and not by way of compiled code."""
+        return file.fd in self._reachable
+
     def own(self, ids: set[FileId]) -> set[FileId]:
         """Without the files that the object shares with the caller."""
         ids = ids - self._inheritance.common

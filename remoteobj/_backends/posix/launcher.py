@@ -15,10 +15,11 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from remoteobj._backends import seeding, serving
+from remoteobj._backends import imports, seeding, serving
 from remoteobj._backends.base import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
 from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.posix import control, supervisor
+from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.sharing import SharedFds
 from remoteobj._wire import script
 from remoteobj._wire.bell import Bell
@@ -45,6 +46,7 @@ class ProcessLauncher(CopyingLauncher):
         self._users, self._lock = 1, threading.RLock()  # A clone shares its source's launcher.
         self._new_indices, self.released_indices = itertools.count(), list[int]()
         self._folder: str | None = None
+        self._roots: list[str] = []  # Of each supervisor's working folders.
         with suppress(FileNotFoundError):
             self._folder = os.getcwd()
         with ExitStack() as stack:
@@ -69,8 +71,10 @@ class ProcessLauncher(CopyingLauncher):
 
     def bootstrap(self, index: int) -> Factory:
         if not self._options.forks_caller:
-            return self._bootstraps.for_worker(index)
-        return partial(_build_inherited, index, self._seeds.for_worker(index))
+            return self._options.prepared(self._bootstraps.for_worker(index))
+        return self._options.prepared(
+            partial(_build_inherited, index, self._seeds.for_worker(index))
+        )
 
     def start(self) -> "_ProcessTransport":
         with self._lock:
@@ -121,6 +125,8 @@ class ProcessLauncher(CopyingLauncher):
         # What is said to it has changed, even between patch releases.
         is_alike = self._options.other_version in (None, sys.version_info[:3])
         tracker = module._resource_tracker._fd if module and is_alike else None
+        if parent := self._options.workdirs_in:
+            self._roots.append(f"{parent}/remoteobj-{os.urandom(8).hex()}")
         return control.GroupInfo(
             has_enough_cores=self._options.has_enough_cores,
             transfer=copy(self.transfer.fd),
@@ -129,11 +135,15 @@ class ProcessLauncher(CopyingLauncher):
             bell=list(map(copy, self.bell.fds() if self.bell else ())),
             tracker=None if tracker is None else copy(tracker),
             shared=list(self._shared_fds.by_original.values()),
+            folders=self._roots[-1] if parent else None,
         )
 
     def _spawn_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
         group, folder = self._group_info(int), self._folder
-        arguments = [os.getpid(), theirs.fileno(), tuple(group), self._bootstraps.common_modules]
+        modules = self._bootstraps.common_modules
+        if group.folders:  # The user's own may look at the working folder when they are imported.
+            modules = list(filter(imports.is_installed, modules))
+        arguments = [os.getpid(), theirs.fileno(), tuple(group), modules]
         return control.spawn(
             control.Program(self._options.interpreter, supervisor.__name__, arguments),
             [theirs.fileno(), *group.fds()],
@@ -177,6 +187,8 @@ class ProcessLauncher(CopyingLauncher):
         try:
             if self._supervisor is not None:
                 self._supervisor.close()
+            for root in self._roots:  # In case its supervisor was killed.
+                Folders(root).remove()
         finally:
             self.release()
 

@@ -6,20 +6,18 @@ Nobody else can open it, so it is part of the object, and each copy gets its own
 from __future__ import annotations
 
 import ctypes
-import errno
 import mmap
 import os
 import stat
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from remoteobj._backends.posix import disk_files, proc
+from remoteobj._backends.posix.file_copies import CHUNK_BYTES, copy_data, write_all
 from remoteobj._backends.posix.holdings import Holdings
 from remoteobj._backends.posix.proc import FileId, Map, OpenFile
 from remoteobj._backends.posix.resources import Resource, by_hooks, refuse
 
 _MAP_FIXED = 0x10
-_CHUNK_BYTES = 2**20
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 # The kernel's own files. They are made to be shared, and a file on disk could not stand for all.
 _REFUSED = {
@@ -53,7 +51,7 @@ class Nameless(Resource):
             for file in deleted.files:
                 disk_files.reopen(file, f"/proc/self/fd/{new}")
             for each in deleted.maps:
-                _map_over(each, new)
+                map_over(each, new)
             os.close(new)
 
 
@@ -91,39 +89,16 @@ def _new_file(folder: str) -> int:
 def _fill(new: int, deleted: _Deleted) -> None:
     if deleted.files:
         old = os.open(f"/proc/self/fd/{deleted.files[0].fd}", os.O_RDONLY)
-        os.ftruncate(new, os.fstat(old).st_size)
-        for start, end in _stretches_with_data(old):
-            for at in range(start, end, _CHUNK_BYTES):
-                _write(new, os.pread(old, min(_CHUNK_BYTES, end - at), at), at)
+        copy_data(old, new, os.fstat(old).st_size)
         os.close(old)
         return
     for each in deleted.maps:  # Then they are all that can be reached of it.
-        for at in range(each.start, each.end, _CHUNK_BYTES):
-            data = proc.read_memory(at, min(_CHUNK_BYTES, each.end - at))
-            _write(new, data, each.offset + at - each.start)
+        for at in range(each.start, each.end, CHUNK_BYTES):
+            data = proc.read_memory(at, min(CHUNK_BYTES, each.end - at))
+            write_all(new, data, each.offset + at - each.start)
 
 
-def _stretches_with_data(fd: int) -> Iterator[tuple[int, int]]:
-    """A large file may be mostly holes."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        yield start, end
-
-
-def _write(fd: int, data: bytes, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(fd, data[done:], offset + done)
-
-
-def _map_over(old: Map, fd: int) -> None:
+def map_over(old: Map, fd: int) -> None:
     """At the same address, so that every pointer into it stays good."""
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p

@@ -15,9 +15,10 @@ import sys
 import termios
 import traceback
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from io import FileIO
+from itertools import islice
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,10 +26,12 @@ from remoteobj._backends import imports, serving
 from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.posix import child, control, orphans
+from remoteobj._backends.posix.folders import Folders
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import fill_standard_fds, on_linux
 
 _ORPHAN_SECONDS = 1.5  # How long the workers of a dead caller get to close their objects.
+_FILES_AT_ONCE = 8  # Removing a large folder must not hold up orders.
 
 
 def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any) -> None:
@@ -138,6 +141,8 @@ class Supervisor:
         self._request_pipes: dict[int, FileIO] = {}
         self._wakeup, self._waker = control.socket_pair()
         self._clock = control.read_clock(self._transfer)._replace(ticked=0.0)
+        self._folders = Folders(group.folders) if group.folders else None
+        self._sweeping: Iterator[bool] | None = None  # While there is trash.
         self._is_stopping = False
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -154,6 +159,8 @@ class Supervisor:
         try:
             gc.freeze()  # Or each worker's collector would copy every page that it shares.
             orphans.adopt()
+            if self._folders:
+                self._folders.create()
             self._waker.setblocking(False)
             signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
             self._handle_stop_signals(lambda *_: setattr(self, "_is_stopping", True))
@@ -184,7 +191,9 @@ class Supervisor:
         poller = select.poll()
         for source in self._wakeup, *watched:
             poller.register(source, select.POLLIN)
-        ready = dict(poller.poll(control.TICK_SECONDS * 1000))
+        if self._sweeping and not any([*islice(self._sweeping, _FILES_AT_ONCE)]):
+            self._sweeping = None
+        ready = dict(poller.poll(0 if self._sweeping else control.TICK_SECONDS * 1000))
         self._clock = self._clock.tick()
         control.write_clock(self._transfer, self._clock)
         if ready.pop(self._wakeup.fileno(), None):
@@ -288,11 +297,18 @@ class Supervisor:
                     return
                 if worker := self._children.pop(pid, None):
                     self._report(pid, worker, os.waitstatus_to_exitcode(status))
+                else:  # It may be a copy that did not get as far as its adoption.
+                    self._discard_folder(pid)
+
+    def _discard_folder(self, pid: int) -> None:
+        if self._folders and self._folders.discard(pid):
+            self._sweeping = self._folders.sweeping()
 
     def _report(self, pid: int, worker: _Worker, exitcode: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
         orphans.end(of_worker=pid, spare=self._children)
+        self._discard_folder(pid)
         control.write_status(self._transfer, worker.place, pid, exitcode)
         worker.replies.close()  # Only now does the caller see the end, so the status is there.
 
@@ -305,3 +321,5 @@ class Supervisor:
             while self._children and monotonic() < deadline:
                 self._sleep()
         orphans.end(of_worker=None, spare=self._children)
+        if self._folders:
+            self._folders.remove()

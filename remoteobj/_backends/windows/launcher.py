@@ -10,6 +10,7 @@ import sysconfig
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from remoteobj._backends.base import ExitInfo, Factory, Launcher, LaunchOptions, Transport
@@ -54,7 +55,7 @@ class WindowsLauncher(Launcher):
         self.memory, self._options, self._folder = _NamedMemory(), options, os.getcwd()
 
     def bootstrap(self, index: int) -> Factory:
-        return self._bootstraps.for_worker(index)
+        return self._options.prepared(self._bootstraps.for_worker(index))
 
     def start(self) -> "_WindowsTransport":
         return _WindowsTransport(
@@ -76,8 +77,14 @@ class _WindowsTransport(RingChannel, Transport):
         if os.path.normcase(python) != os.path.normcase(interpreter.executable):
             environ["__PYVENV_LAUNCHER__"] = interpreter.executable
         read = f"import mmap; data = mmap.mmap(-1, {len(start)}, tagname='{name}-start')"
-        process = None
+        process = self._workdir = None
         try:
+            if options.workdirs_in:
+                self._workdir = TemporaryDirectory(
+                    prefix="remoteobj-", dir=options.workdirs_in, ignore_cleanup_errors=True
+                )
+                folder = self._workdir.name
+                environ |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], folder)
             self._process = process = subprocess.Popen(
                 [python, *interpreter.command(child.__name__, read)],
                 stdin=subprocess.DEVNULL,
@@ -135,5 +142,7 @@ class _WindowsTransport(RingChannel, Transport):
             self._job.close()
             with suppress(subprocess.TimeoutExpired):  # Until then it holds its files open.
                 self._process.wait(1)
+            if self._workdir:
+                self._workdir.cleanup()
             super().release()
             del self._process, self._control, self._cancels, self._start

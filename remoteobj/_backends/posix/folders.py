@@ -1,0 +1,90 @@
+"""The private working folders of one supervisor's workers. All are under a root:
+
+    work/PID            that of a worker which was built
+    copies/PID/NAME     that of a copy, which sees `copies/PID` in place of `work`: see `workdir.py`
+    trash/              what is being removed
+
+So a copy has the path of its source's folder, and that can be removed without it.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+from remoteobj._backends.posix.mounts import Overlay
+from remoteobj._wire.modules import imported
+
+
+class Folders:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self.work, self.copies, self._trash = (f"{root}/{n}" for n in ("work", "copies", "trash"))
+        self.overlay = Overlay(self.work)
+
+    def create(self) -> None:
+        for folder in self._root, self.work, self.copies, self._trash:
+            os.mkdir(folder, 0o700)
+
+    def enter(self) -> None:
+        """In a new worker."""
+        os.mkdir(folder := f"{self.work}/{os.getpid()}", 0o700)
+        os.chdir(folder)
+        os.environ.update(dict.fromkeys(["PWD", "TMPDIR", "TEMP", "TMP"], folder))
+        if tempfile := imported("tempfile"):
+            tempfile.tempdir = None
+
+    def discard(self, pid: int) -> bool:
+        """Make a process's folder vanish, and say if it had one. `sweeping` frees its space."""
+        paths = list(filter(os.path.lexists, [f"{self.work}/{pid}", f"{self.copies}/{pid}"]))
+        for path in paths:
+            self._discard(path)
+        return bool(paths)
+
+    def sweeping(self) -> Iterator[bool]:
+        """Empty the trash, a file for each turn. No link is followed, and no path gets long."""
+        tried: set[str] = set()
+        while new := {*_list(self._trash)} - tried:
+            tried |= new
+            for folder in new:
+                for path in _list(folder):
+                    self._discard(path)
+                    yield True
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+    def remove(self) -> None:
+        for path in *_list(self.work), *_list(self.copies):
+            self._discard(path)
+        self._remove_if_empty()
+
+    def leave(self) -> None:
+        """In a worker whose supervisor is gone. The caller may be gone too."""
+        self.overlay.hide()
+        self.discard(os.getpid())
+        self._remove_if_empty()
+
+    def _remove_if_empty(self) -> None:
+        all(self.sweeping())
+        if not _list(self.copies):  # Or a copy would lose its view of `work`.
+            with suppress(OSError):
+                for folder in self.work, self.copies, self._trash, self._root:
+                    with suppress(FileNotFoundError):  # Another is leaving too.
+                        os.rmdir(folder)
+
+    def _discard(self, path: str) -> None:
+        with suppress(OSError):  # As for a mount point, whose contents are not ours.
+            status = os.lstat(path)
+            if not stat.S_ISDIR(status.st_mode):
+                return os.unlink(path)
+            if status.st_mode & 0o700 != 0o700 and not os.path.ismount(path):
+                os.chmod(path, 0o700)
+            os.rename(path, f"{self._trash}/{status.st_ino}")
+
+
+def _list(folder: str) -> list[str]:
+    with suppress(OSError):
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    return []
