@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 
 import psutil
+from tqdm import trange
 
 from benchmarks.contenders import Timer
 from benchmarks.workloads import text_games
-from remoteobj import AsyncBatch
+from remoteobj import AsyncBatch, ProcessBackend
 from remoteobj._timing import seconds_per_call
 
 DEPTH = 20
@@ -46,6 +49,47 @@ def going_back(way: str) -> Iterator[Timer]:
             "snapshot and close": lambda: batch.snapshot().close(),
         }
         yield partial(seconds_per_call, ways[way])
+
+
+class _Idle:
+    def reset(self) -> tuple[int, dict[str, int]]:
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, int]]:
+        return 0, 0.0, False, False, {}
+
+
+@contextmanager
+def _in_folder(files: int) -> Iterator[AsyncBatch]:
+    """With no `files`, it has no working folder."""
+    with TemporaryDirectory() as template:
+        for number in range(files):
+            Path(template, f"{number}.txt").write_text("a line\n" * 100)
+        backend = ProcessBackend(workdir=template if files else None)
+        with AsyncBatch([_Idle], backend=backend) as batch:
+            batch.reset()
+            yield batch
+
+
+@contextmanager
+def restoring(files: int) -> Iterator[Timer]:
+    with _in_folder(files) as batch:
+        yield partial(seconds_per_call, partial(batch.restore, batch.snapshot()))
+
+
+def left_by_restores(count: int = 1000) -> int:
+    """Folders, mounts and processes, once the batch is closed."""
+
+    def everything() -> set[object]:
+        folders = Path(gettempdir()).glob("remoteobj-*")
+        mounts = Path("/proc/self/mounts").read_text().splitlines()
+        return {*folders, *mounts, *psutil.Process().children(recursive=True)}
+
+    before = everything()
+    with _in_folder(100) as batch, batch.snapshot() as snapshot:
+        for _ in trange(count, desc="restores", leave=False):
+            batch.restore(snapshot)
+    return len(everything() - before)
 
 
 def private_mib_of_snapshots(count: int = 200) -> float:

@@ -7,7 +7,7 @@ import time
 import psutil
 from tqdm import trange
 
-from benchmarks.branching import private_mib_of_snapshots
+from benchmarks.branching import left_by_restores, private_mib_of_snapshots
 from benchmarks.contenders import without_spinning
 from benchmarks.workloads import Workload, gym, textworld
 from remoteobj import AsyncBatch
@@ -27,6 +27,7 @@ def measure() -> dict[str, float]:
         figures[f"{name} worker: resident MiB, with shared pages"] = memory.rss / _MIB
     figures["growth over 1,000,000 steps, caller and workers: MiB"] = _growth(gym("CartPole-v1", 2))
     figures["200 idle TextWorld snapshots: private MiB"] = private_mib_of_snapshots()
+    figures["folders, mounts and processes left by 1,000 restores"] = left_by_restores()
     for workers in 2, 16, 64:
         figures[f"caller µs for each worker and step, {workers} workers"] = _caller_time(workers)
     return {name: round(value, 2) for name, value in figures.items()}

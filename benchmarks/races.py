@@ -14,7 +14,7 @@ import gymnasium
 import remoteobj
 from benchmarks import contenders as c
 from benchmarks import elsewhere
-from benchmarks.branching import going_back
+from benchmarks.branching import going_back, restoring
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
 from benchmarks.workloads import (
@@ -191,6 +191,9 @@ def _special_cases() -> Iterator[Race]:
     contenders = {way: going_back(way) for way in (replay, *ours)}
     comparisons = [(way, replay, 8 if way == ours[0] else None) for way in ours]
     yield Race("TextWorld at depth 20", contenders, comparisons, seconds=0.3)
+
+    contenders = {"a folder of 100 files": restoring(100), "no folder": restoring(0)}
+    yield Race("restore", contenders, [("a folder of 100 files", "no folder", 0.33)], 0.3)
 
     contenders = {"640 envs": _per_env(640), "64 envs": _per_env(64)}
     yield Race("CartPole, per env", contenders, [("640 envs", "64 envs", 0.77)])

@@ -74,6 +74,11 @@ def test_the_search_solves_what_the_random_agent_does_not(tmp_path):
     assert numbers(run(tmp_path, "tree_search"), pattern) == [0, 20]
 
 
+def test_the_shell_search_finds_the_shortest_way(tmp_path):
+    result = run(tmp_path, "shell_search")
+    assert "solved in 4 commands" in result.stdout and not any(tmp_path.iterdir()), result.stderr
+
+
 def test_the_rollouts_of_a_group_have_advantages(tmp_path):
     result = run(tmp_path, "grouped_rollouts")
     assert numbers(result, r"restarts\n +0 +(\d+)")[0] > 0
