@@ -55,7 +55,6 @@ class Copier:
         self._resources: list[resources.Resource] = [
             self._hooks,  # First, so that they find everything else running.
             resources.HostState(host),
-            resources.Timers(),
             resources.RandomStream(),
             TqdmMonitors(),
             Sdl(),
@@ -65,6 +64,7 @@ class Copier:
             Nameless(),
             self._threads,
             self._disk_files,  # After all that open files again, which would drop its locks.
+            resources.Timers(),  # Last, or an alarm that rang meanwhile would ring again.
         ]
 
     def obey(self, *order: Any) -> int:

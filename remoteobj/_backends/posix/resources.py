@@ -97,17 +97,15 @@ def _kept_by_a_fork(files: set[OpenFile]) -> set[OpenFile]:
 class Timers(Resource):
     """A fork clears them. The source's are only read, so that they do not fall behind."""
 
-    def pause(self) -> None:
-        kinds = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
-        self._timers = {kind: signal.getitimer(kind) for kind in kinds}
-        self._wakeup = signal.set_wakeup_fd(-1)  # By it, an event loop hears of their signals.
-        signal.set_wakeup_fd(self._wakeup)
-
     def check(self, holdings: Holdings) -> None:
         with suppress(FileNotFoundError), open("/proc/self/timers") as timers:
             if timers.read():
                 remedy = by_hooks("Delete it", "make it again")
                 refuse("a timer from timer_create", remedy, "a copy would lack it")
+        self._wakeup = signal.set_wakeup_fd(-1)  # By it, an event loop hears of their signals.
+        signal.set_wakeup_fd(self._wakeup)
+        kinds = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
+        self._timers = {kind: signal.getitimer(kind) for kind in kinds}
 
     def resume_copy(self) -> None:
         signal.set_wakeup_fd(self._wakeup)

@@ -48,13 +48,12 @@ _REMEDY_BY_NAME = {
     "SDLTimer": by_hooks("Call pygame.quit()", "set pygame and its timers up again"),
     "SDLAudio": "Use SDL_AUDIODRIVER=dummy, and stop all sounds and music before each copy, with "
     "remoteobj.register_at_copy",
-    **dict.fromkeys(
-        ["libomp", "libiomp", "libgomp"],
-        'For OpenMP\'s, pass backend=ProcessBackend(environ={"OMP_NUM_THREADS": "1"})',
-    ),
 }
 _USUAL_REMEDY = by_hooks("Stop and join them", "start them again")
-_NATIVE_REMEDY = f"{_USUAL_REMEDY}. If their library cannot stop them, set it to use one thread"
+_NATIVE_REMEDY = (
+    f"{_USUAL_REMEDY}. If their library cannot stop them, have it start none: for OpenMP, pass "
+    'backend=ProcessBackend(environ={"OMP_NUM_THREADS": "1"})'
+)
 
 
 class Threads(Resource):
