@@ -199,17 +199,18 @@ def test_only_local_workers_on_linux_are_copied(backend, request):
                 proxy.clone()
 
 
-def test_the_advice_about_tqdm_works():
-    def finish_a_bar(interval):
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_tqdms_monitor_is_stopped_and_started_again(is_finished):
+    def start_a_bar():
         import tqdm
 
-        tqdm.tqdm.monitor_interval = interval
-        return list(tqdm.tqdm(range(2), file=io.StringIO()))
+        bar = tqdm.tqdm(total=2, file=io.StringIO())
+        return bar.close() or bar if is_finished else bar
 
-    with (
-        ChildProxy(lambda: finish_a_bar(10)) as proxy,
-        pytest.raises(RuntimeError, match="monitor_interval = 0"),
-    ):
-        proxy.clone()
-    with ChildProxy(lambda: finish_a_bar(0)) as proxy:
-        proxy.clone().close()
+    def use(bar):
+        had_monitor = bar.monitor.is_alive()
+        items = list(type(bar)(range(2), file=io.StringIO()))
+        return had_monitor, items, bar.monitor.is_alive()
+
+    with ChildProxy(start_a_bar, timeout=20) as source, source.clone() as clone:
+        assert source.apply_sync(use) == clone.apply_sync(use) == (not is_finished, [0, 1], True)
