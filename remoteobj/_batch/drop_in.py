@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from remoteobj._backends.base import Backend
+from remoteobj._backends.base import Backend, check_limit
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._batch.arguments import Workers, is_integer, name_envs, one_per_env
 from remoteobj._batch.batches import AsyncBatch
@@ -12,6 +12,7 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.stats import Stats
 from remoteobj._envs.dialects import EitherGym, SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
+from remoteobj._proxy.proxies import choose_backend
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
 from remoteobj._workers.connection import CloseLimits
@@ -29,6 +30,8 @@ __all__ = [
     "SeededByReset",
     "Started",
     "Workers",
+    "check_limit",
+    "choose_backend",
     "deadline_after",
     "env_rewards",
     "info_arrays",
