@@ -9,6 +9,7 @@ from tqdm import trange
 
 from benchmarks.branching import left_by_restores, private_mib_of_snapshots
 from benchmarks.contenders import without_spinning
+from benchmarks.rollouts import seconds_for_rollouts
 from benchmarks.workloads import Workload, gym, textworld
 from remoteobj import AsyncBatch
 
@@ -28,6 +29,7 @@ def measure() -> dict[str, float]:
     figures["growth over 1,000,000 steps, caller and workers: MiB"] = _growth(gym("CartPole-v1", 2))
     figures["200 idle TextWorld snapshots: private MiB"] = private_mib_of_snapshots()
     figures["folders, mounts and processes left by 1,000 restores"] = left_by_restores()
+    figures["four isolated rollouts whose tools take 0.5 s: seconds"] = seconds_for_rollouts()
     for workers in 2, 16, 64:
         figures[f"caller µs for each worker and step, {workers} workers"] = _caller_time(workers)
     return {name: round(value, 2) for name, value in figures.items()}

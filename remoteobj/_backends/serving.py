@@ -21,13 +21,13 @@ STUCK_THREADS_SECONDS = 2  # How long an interrupted worker waits for its thread
 _CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
 
 
-def serve(channel: Any, host: Host, poller: Poller, runs_tasks: bool = True) -> None:
+def serve(channel: Any, host: Host, poller: Poller) -> None:
     """Raises EOFError once the host is closed or the caller is gone."""
     host.caller = caller = CallerLine(channel, poller)
     requests = caller.requests
     while True:
         seconds, listener = None, host.listener
-        if host.loop and runs_tasks:
+        if host.loop:
             fd = listener.fileno(channel.read_fd) if listener else channel.read_fd
             seconds = host.loop.run_while_idle(partial(poller.watch, fd=fd, is_write=False))
         if listener:

@@ -13,7 +13,7 @@ from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
-from remoteobj._envs.own_context import context_of_env
+from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import ClosedError
 from remoteobj._workers.connection import Label
 from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
@@ -71,7 +71,7 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
     orders = []
     for shard in shards:
         label = Label(f"the snapshot of {name_envs(shard.ids)}", shard.ids, _ADVICE)
-        orders.append(CopyOrder(shard.worker, label, True, partial(save, shard), context_of_env))
+        orders.append(CopyOrder(shard.worker, label, True, partial(save, shard), EnvShard.context))
     with new_spares(scheduler.group) as copies:
         yield from copy_workers(scheduler.group, orders, copies)
         return Snapshot(scheduler.group, list(map(_Part, copies, map(saved.__getitem__, shards))))

@@ -105,7 +105,7 @@ class EnvRunner:
         self._is_limited = config.soft_timeout < math.inf
         seeds_globals = is_first and config.seeds_globals and not config.in_caller
         self.seeder = Seeder(env, streams, env_id if seeds_globals else None)
-        self._context: Context | None = None
+        self.context: Context | None = None
         self._kept_options: Frozen = None
         self._required: dict[str, None] | None = None  # Arguments of `reset`, once known.
         self._rebuild_errors: dict[str, Exception] = {}  # By the path of a setting.
@@ -115,14 +115,14 @@ class EnvRunner:
 
     def own_context(self, given: Context | None = None) -> Context:
         """Once it is known to be async, all of an env's code runs in a context of its own."""
-        if self._context is None:
-            self._context = copy_context() if given is None else given
+        if self.context is None:
+            self.context = copy_context() if given is None else given
             vars(self)["step"] = partial(self.enter, self.step)  # So that no other env pays.
             self._use_dialect(self._dialect)
-        return self._context
+        return self.context
 
     def enter(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args) if self._context is None else self._context.run(function, *args)
+        return function(*args) if self.context is None else self.context.run(function, *args)
 
     def seed(self, seed: int | None) -> None:
         self.seeder.keep(seed, self._dialect)
@@ -425,7 +425,7 @@ class EnvRunner:
         self.row[:] = row._replace(reward_is_total=bool(dialect.reward_is_total)).pack()
         methods = "step", "read_step", "reset", "read_reset"
         self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
-        needs_runner = self._streams or self._config.truncates_on_error or self._context is not None
+        needs_runner = self._streams or self._config.truncates_on_error or self.context is not None
         self._is_plain = self._is_native and not (needs_runner or self._is_limited)
         self._enter(self.phase, self._ending)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from itertools import zip_longest
 from types import CoroutineType
@@ -229,6 +229,11 @@ class EnvShard:
             for env, failure in report.errors.items():
                 self._runners[env].note_rebuild_error(commands[ids.index(env)].path, failure.error)
         return _check(self._each(ids, states, lambda runner, _, state: runner.carry_on(state)))
+
+    def context(self) -> Context | None:
+        """That of its one env, if that has another than the host's."""
+        (runner,) = self._all
+        return runner.context
 
     def close(self) -> None:
         waiting, errors = {}, []
