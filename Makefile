@@ -9,9 +9,12 @@ HERMETIC := $(BIN)/python tools/hermetic.py
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMPILE = $(CC) -shared -fPIC -I$(INCLUDE)
-CORE_TESTS := tests/wire tests/proxy tests/batch tests/faults tests/workers tests/copies
-LOOP_TESTS := tests/batch tests/faults/test_interrupts.py tests/faults/test_restarts.py \
-	tests/compat/test_gymnasium.py
+# All that need no library but Gymnasium.
+CORE_TESTS := $(addprefix tests/,backends batch envs host proxy step wire workers) \
+	$(addprefix --ignore=tests/,batch/test_branches.py proxy/test_lxml.py \
+		envs/test_gymnasium.py envs/test_pettingzoo.py envs/test_textworld.py)
+LOOP_TESTS := $(addprefix tests/,batch envs step workers/test_interrupts.py \
+	workers/test_restarts.py compat/test_gymnasium.py)
 
 .PHONY: demo test test-all test-rest test-core test-bounds test-windows \
 	test-sanitized lint soak stress bench bench-ray
@@ -58,11 +61,13 @@ test-sanitized: $(VENV)/.test
 	$(COMPILE) -g -fsanitize=address,undefined -fno-sanitize-recover=all $(LOOP) \
 		-o $(SANITIZED)/$(LOOP:.c=.so)
 	cd $(SANITIZED) && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q tests/batch/test_loop.py
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q tests/step/test_loop.py
 
 # Windows CPython under Wine. Needs wine and micromamba.
 WINDOWS := .venv-windows
-WINDOWS_TESTS := tests/on_windows tests/proxy tests/batch tests/faults tests/compat/test_gymnasium.py
+WINDOWS_TESTS := $(filter-out tests/backends tests/wire,$(CORE_TESTS)) \
+	$(addprefix tests/,backends/windows backends/test_start.py wire/test_errors.py \
+		compat/test_gymnasium.py) --ignore=tests/host/test_logs.py --ignore=tests/batch/test_snapshots.py
 test-windows: $(WINDOWS)/.installed
 	$(HERMETIC) tools/wine.sh $(WINDOWS) -m pytest -q -n 3 --dist worksteal --timeout 400 \
 		-p no:cacheprovider $(WINDOWS_TESTS)
@@ -103,8 +108,8 @@ lint: $(VENV)/.test-all
 
 soak: $(VENV)/.test-all
 	$(BIN)/python -m tests.soak
-	REMOTEOBJ_SOAK=1 $(PYTEST) tests/faults -k 'soak or test_replacing'
-	REMOTEOBJ_SOAK=1 $(PYTEST) --extended tests/extended -m soak
+	REMOTEOBJ_SOAK=1 $(PYTEST) tests/test_soak.py tests/workers -k 'soak or test_replacing'
+	REMOTEOBJ_SOAK=1 $(PYTEST) --extended -m soak
 
 stress: $(VENV)/.test-core
 	$(BIN)/python tools/stress.py $(ARGS)

@@ -1,8 +1,8 @@
 """Fixtures that run one test over every implementation.
 
 There are three suites, which share no test. Plain `pytest` runs the quick one. `--extended` runs
-`tests/extended` and the fixtures' slow variants, and `--ray` their Ray variants and `tests/on_ray`.
-On Windows, plain `pytest` runs `tests/on_windows`, and the quick tests that are not marked `posix`.
+the tests that are marked so and the fixtures' slow variants, and `--ray` their Ray variants and
+`backends/ray`. On Windows, plain `pytest` runs `backends/windows` too, and leaves out `posix`.
 
 A batch's logic is the same on every backend. So slow variants, Ray and Windows get the tests of
 proxies and backends, and of the tests of batches only those that are marked `contract`.
@@ -11,7 +11,9 @@ proxies and backends, and of the tests of batches only those that are marked `co
 import contextlib
 import gc
 import os
+import re
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,7 @@ from hypothesis import HealthCheck, settings
 import remoteobj
 from tests.support.environments import environment
 from tests.support.processes import descendants, eventually
+from tests.support.scripts import run_with_modules
 
 settings.register_profile(
     "seeded",
@@ -45,7 +48,7 @@ VARIANTS = {
         "make_async": ["fresh", "portable"],
         "python": ["old-gym", "newest"],
     },
-    "on_ray": {name: ["ray"] for name in ("backend", "make_proxy", "make_batch", "make_async")},
+    "ray": {name: ["ray"] for name in ("backend", "make_proxy", "make_batch", "make_async")},
 }
 IS_WINDOWS = sys.platform == "win32"
 if IS_WINDOWS:
@@ -54,22 +57,25 @@ if IS_WINDOWS:
 
 
 def pytest_addoption(parser):
-    for flag, suite in ("--extended", "extended"), ("--ray", "on_ray"):
+    for flag, suite in ("--extended", "extended"), ("--ray", "ray"):
         parser.addoption(flag, action="store_const", dest="suite", const=suite, default="quick")
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "extended: needs more libraries or time than `make test` has"
+    )
     config.addinivalue_line("markers", "not_on_ray(reason): a guarantee that Ray cannot give")
     config.addinivalue_line("markers", "not_forked(reason): needs workers that start afresh")
     config.addinivalue_line("markers", "contract: a test of batches that every backend must pass")
     config.addinivalue_line("markers", "soak: a very large case, which only `make soak` runs")
     config.addinivalue_line("markers", "posix: does not apply on Windows, or is too slow in Wine")
-    if config.option.suite == "on_ray":
+    if config.option.suite == "ray":
         require_hermetic()
 
 
 def pytest_collect_file(file_path):
-    if file_path.parent.name == "on_ray":  # A file that is named is collected without --ray too.
+    if file_path.parent.name == "ray":  # A file that is named is collected without --ray too.
         require_hermetic()
 
 
@@ -79,9 +85,18 @@ def require_hermetic():
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "on_windows":
-        return not IS_WINDOWS or None
-    return collection_path.name in VARIANTS.keys() - {config.option.suite} or None
+    """Other suites' modules may not even be importable here."""
+    if collection_path.is_dir():
+        wanted = {
+            "windows": IS_WINDOWS,
+            "posix": not IS_WINDOWS,
+            "ray": config.option.suite == "ray",
+        }
+        return not wanted.get(collection_path.name, True) or None
+    if collection_path.suffix == ".py" and config.option.suite != "extended":
+        text = collection_path.read_text("utf-8")
+        return bool(re.search(r"^pytestmark = [\[\s]*pytest.mark.extended", text, re.M)) or None
+    return None
 
 
 def pytest_generate_tests(metafunc):
@@ -98,18 +113,19 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if item.get_closest_marker("soak"):
             return "REMOTEOBJ_SOAK" in os.environ
-        if suite == "quick" and not IS_WINDOWS:
+        if item.get_closest_marker("extended"):
+            return suite == "extended"
+        if (suite == "quick" and not IS_WINDOWS) or item.path.parent.name in ("ray", "windows"):
             return True
-        is_logic = {"make_batch", "make_async"} & {
-            *item.fixturenames
-        } or "batch" in item.path.parts[-2:]
+        has_batch = not {"make_batch", "make_async"}.isdisjoint(item.fixturenames)
+        is_logic = has_batch or item.path.parent.name in ("batch", "envs", "step")
         if is_logic and not any(map(item.get_closest_marker, ["contract", "not_forked"])):
-            return item.path.parent.name == suite
+            return False
         if IS_WINDOWS:
             return not item.get_closest_marker("posix")
-        if suite == "on_ray" and item.get_closest_marker("not_on_ray"):
+        if suite == "ray" and item.get_closest_marker("not_on_ray"):
             return False
-        return VARIANTS[suite].keys() & item.fixturenames or item.path.parent.name == suite
+        return VARIANTS[suite].keys() & item.fixturenames
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
@@ -120,7 +136,7 @@ def nothing_left_running(request):
     """Every test also checks that its processes end."""
     before = descendants()
     yield
-    if request.config.option.suite != "on_ray" and descendants() - before:
+    if request.config.option.suite != "ray" and descendants() - before:
         gc.collect()
         assert eventually(lambda: not descendants() - before)
 
@@ -146,9 +162,14 @@ def python(request):
 
 
 @pytest.fixture
+def run(tmp_path):
+    return partial(run_with_modules, tmp_path)
+
+
+@pytest.fixture
 def may_fork(request):
     """A fork of Ray's driver can leave the driver's own connections stuck."""
-    return request.config.option.suite != "on_ray"
+    return request.config.option.suite != "ray"
 
 
 @pytest.fixture

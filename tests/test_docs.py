@@ -8,6 +8,7 @@ from remoteobj._proxy import interface, pool, proxies
 from remoteobj._wire import named
 from remoteobj._workers import loans
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
+from tests.support.environments import environment
 from tests.support.processes import ROOT
 
 RUNNABLE = [page for page in (README, *PAGES) if snippets(page) and page.name != "ray.md"]
@@ -41,3 +42,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in (README, *PAGES) if any(map(is_extended, snippets(page)))],
+    ids=lambda page: page.name,
+)
+def test_snippets_that_need_more_libraries_run(page, tmp_path):
+    (tmp_path / "envs").symlink_to(environment("old-gym").parent)
+    run_snippets(tmp_path, filter(is_extended, snippets(page)))

@@ -14,7 +14,7 @@ def main() -> int:
     parser.add_argument("--times", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=1, help="how many runs go on at once")
     options, pytest_arguments = parser.parse_known_args()
-    command = [sys.executable, "-m", "pytest", "-q", "tests/faults", *pytest_arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/workers", *pytest_arguments]
 
     def run(_: int) -> bool:
         result = subprocess.run(command, capture_output=True, text=True)

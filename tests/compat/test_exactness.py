@@ -13,6 +13,7 @@ from remoteobj import ProcessBackend
 from remoteobj.compat.gymnasium import AsyncVectorEnv, ChildEnv
 from tests.support.compare import assert_same
 from tests.support.envs import Echo, cartpole
+from tests.support.gymnasium_envs import HalfPorted
 from tests.support.objects import hang, hang_ignoring_signals
 
 
@@ -31,23 +32,6 @@ class Strict(gymnasium.Env):
 
     def step(self, action):
         return 8, 0.0, True, False, {}
-
-
-class HalfPorted(gymnasium.Env):
-    """It still has old Gym's `seed`, which no longer decides its episodes."""
-
-    observation_space = gymnasium.spaces.Discrete(10**9)
-    action_space = gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(9)] * 2)
-
-    def seed(self, seed):
-        self.action_space.seed(seed)
-
-    def reset(self, **kwargs):
-        super().reset(**kwargs)
-        return int(self.np_random.integers(10**9)), {}
-
-    def step(self, action):
-        return 10 * action[0] + action[1], 0.0, False, False, {}
 
 
 def test_it_is_an_instance_of_the_original_and_generic(closing):

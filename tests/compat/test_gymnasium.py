@@ -19,24 +19,14 @@ from gymnasium.wrappers import vector as wrappers
 from remoteobj.compat.gymnasium import AsyncVectorEnv, ChildEnv
 from tests.support.compare import assert_same
 from tests.support.envs import ACTION, Scripted, cartpole, echoes
+from tests.support.gymnasium_envs import (
+    BOX,
+    LOOSE_OBSERVATIONS,
+    Constant,
+    Samples,
+    counted_cartpole,
+)
 from tests.support.objects import kill_self
-
-
-def counted_cartpole():
-    class Counts(gymnasium.Wrapper):
-        def step(self, action):
-            *result, _ = super().step(action)
-            info = {
-                "x": result[0][0],
-                "obs": result[0],
-                "deep": {"flag": bool(action), "text": "a"},
-            }
-            return *result, info if action else {"number": 1}
-
-        def reset(self, **kwargs):
-            return super().reset(**kwargs)[0], {"fresh": True}
-
-    return Counts(cartpole())
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -60,21 +50,6 @@ def test_step_for_step(closing, backend, mode, may_fork):
     assert endings > 5
 
 
-class Samples(gymnasium.Env):
-    """Observes samples of a space, and then the actions that it gets."""
-
-    def __init__(self, space):
-        self.observation_space = self.action_space = space
-
-    def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return action, 0, False, False, {}
-
-
-BOX = spaces.Box(0, 1, (2,))
 SPACES = [
     BOX,
     spaces.Box(0, 9, (), np.int8),
@@ -240,29 +215,6 @@ def test_a_child_envs_methods_run_in_the_child(closing):
     env = closing(ChildEnv(echoes()[0]))
     env.get_wrapper_attr("set_level")(3)
     assert env.proxy.get_sync("level") == 3
-
-
-class Constant(gymnasium.Env):
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, space, obs):
-        self.observation_space, self.obs = space, obs
-
-    def reset(self, *, seed=None, options=None):
-        return self.obs, {}
-
-    def step(self, action):
-        return self.obs, 0, False, False, {}
-
-
-CELL = spaces.MultiDiscrete([9, 9])
-LOOSE_OBSERVATIONS = [
-    (CELL, [(1, 2), (3, 4)]),
-    (spaces.Dict(cell=CELL), [{"cell": (1, 2)}, {"cell": (3, 4)}]),
-    (spaces.Box(0, 9, (2,), np.uint8), [np.array([1, 2]), np.array([3.0, 4])]),
-    (spaces.Box(0, 9, (1,)), [1, 2]),
-    (spaces.Box(0, 9, (2,)), [np.ones((2, 1)), np.zeros((2, 1))]),
-]
 
 
 @pytest.mark.posix

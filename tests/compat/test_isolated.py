@@ -1,4 +1,4 @@
-"""`isolated`, used as TRL uses it. `tests/extended/test_trl.py` has TRL itself."""
+"""`isolated`, used as TRL uses it. `test_trl.py` has TRL itself."""
 
 import asyncio
 import copy

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -99,3 +100,24 @@ def hang_holding_the_gil(*_):
 
 def raise_(error):
     raise error
+
+
+class FailsToLoad:
+    def __init__(self, how):
+        self.how = how
+
+    def __reduce__(self):
+        return self.how, ("no way",)
+
+
+class Shell:
+    """An action is a command."""
+
+    def reset(self, seed=None, options=None):
+        return "", {}
+
+    def step(self, command):
+        return self.run(command), 0.0, False, False, {}
+
+    def run(self, command):
+        return subprocess.check_output(command, shell=True, text=True).strip()

@@ -1,0 +1,87 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.environments import environment
+from tests.support.processes import ROOT
+
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(400)]
+
+
+def run(folder, name, *arguments):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def numbers(result, pattern):
+    assert result.returncode == 0, result.stderr
+    assert "100%|" in result.stderr, "no progress was shown"
+    return [float(number) for number in re.search(pattern, result.stdout).groups()]
+
+
+def is_png(path):
+    return path.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("own_games", [False, True])
+def test_the_text_agent_learns(tmp_path, games, own_games):
+    result = run(tmp_path, "train_text_agent", *(games[2:] if own_games else []))
+    trained, random = numbers(result, r"all games +(\d+)% +(\d+)%")
+    assert trained >= 90 and random <= 60 and is_png(tmp_path / "learning_curve.png")
+    assert ("quest-5" in result.stdout) != own_games
+
+
+def test_the_text_agent_refuses_what_is_no_game(tmp_path):
+    result = run(tmp_path, "train_text_agent", "missing.z8")
+    assert result.returncode == 2 and "missing.z8 must be a game" in result.stderr
+
+
+def test_the_async_rollout(tmp_path):
+    assert numbers(run(tmp_path, "async_rollout"), r"of (\d+) episodes with the stand-in") == [12]
+
+
+def test_the_curriculum_rises(tmp_path):
+    level, success = numbers(run(tmp_path, "minigrid_curriculum"), r"level (\d) with (\d+)%")
+    assert level == 4 and success >= 80 and is_png(tmp_path / "curriculum.png")
+
+
+def test_ppo_improves(tmp_path):
+    before, after = numbers(run(tmp_path, "sb3_ppo"), r"(\d+) before, (\d+) after")
+    assert after > 3 * before
+
+
+def test_ppo_improves_on_old_gym(tmp_path):
+    result = run(tmp_path, "old_gym_ppo", environment("old-gym"))
+    before, after = numbers(result, r"(\d+) before, (\d+) after")
+    assert after > 3 * before
+
+
+def test_seeking_beats_wandering(tmp_path):
+    wandering, seeking = numbers(run(tmp_path, "multi_agent_rollout"), r"(-\d+) \w+, (-\d+)")
+    assert seeking > wandering + 20
+
+
+def test_the_model_serves_predictions(tmp_path):
+    result = run(tmp_path, "model_server")
+    assert numbers(result, r"(\d+)% accuracy")[0] >= 90
+    assert re.match(r"streamed: The( \S+){15}\n.*too long: True\n.*loaded: True", result.stdout)
+
+
+def test_the_search_solves_what_the_random_agent_does_not(tmp_path):
+    pattern = r"(?s)won (\d+) of.*solved in (\d+) moves.*s by snapshots.*s by replay"
+    assert numbers(run(tmp_path, "tree_search"), pattern) == [0, 20]
+
+
+def test_the_shell_search_finds_the_shortest_way(tmp_path):
+    result = run(tmp_path, "shell_search")
+    assert "solved in 4 commands" in result.stdout and not any(tmp_path.iterdir()), result.stderr
+
+
+def test_the_rollouts_of_a_group_have_advantages(tmp_path):
+    result = run(tmp_path, "grouped_rollouts")
+    assert numbers(result, r"restarts\n +0 +(\d+)")[0] > 0
+    groups = [[*map(float, row.split())] for row in re.findall(r"\[(.*)\]", result.stdout)]
+    assert len(groups) == 12 and any(map(any, groups))
+    assert all(abs(sum(group)) < 0.05 for group in groups)
