@@ -16,11 +16,14 @@ CORE_TESTS := $(addprefix tests/,backends batch envs host proxy step wire worker
 LOOP_TESTS := $(addprefix tests/,batch envs step workers/test_interrupts.py \
 	workers/test_restarts.py compat/test_gymnasium.py)
 
-.PHONY: demo test test-all test-rest test-core test-bounds test-windows \
+.PHONY: demo docs test test-all test-rest test-core test-bounds test-windows \
 	test-sanitized lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.test $(OTHERS)/numpy1/.made
 	$(BIN)/python -c 'from examples.games import make_games; make_games()'
@@ -125,7 +128,7 @@ bench-ray: $(VENV)/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-EXTRAS := demo test-core test test-all bench
+EXTRAS := demo docs test-core test test-all bench
 $(EXTRAS:%=$(VENV)/.%): $(VENV)/.%: setup.cfg $(LOOP) | $(BIN)/python
 	$(PIP) --editable '.[$*]'
 	touch $@

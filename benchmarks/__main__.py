@@ -30,7 +30,9 @@ def main() -> None:
     path = options.out / "benchmarks.json"
     report.write_json(path, rounds=options.rounds, results=results, footprint=figures)
     report.draw(path.with_suffix(".png"), results)
-    print(f"wrote {path} and {path.with_suffix('.png')}")
+    if not options.only:
+        report.draw_peers(options.out / "speed.png", results)
+    print(f"wrote {path}, and charts beside it")
 
 
 if __name__ == "__main__":

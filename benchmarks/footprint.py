@@ -3,6 +3,9 @@
 import itertools
 import statistics
 import time
+from collections import defaultdict
+from contextlib import closing
+from importlib import import_module
 
 import psutil
 from tqdm import trange
@@ -12,6 +15,7 @@ from benchmarks.contenders import without_spinning
 from benchmarks.rollouts import seconds_for_rollouts
 from benchmarks.workloads import Workload, gym, textworld
 from remoteobj import AsyncBatch
+from remoteobj._timing import turns
 
 _MIB = 2**20
 
@@ -30,9 +34,31 @@ def measure() -> dict[str, float]:
     figures["200 idle TextWorld snapshots: private MiB"] = private_mib_of_snapshots()
     figures["folders, mounts and processes left by 1,000 restores"] = left_by_restores()
     figures["four isolated rollouts whose tools take 0.5 s: seconds"] = seconds_for_rollouts()
+    figures |= _against_sb3()
     for workers in 2, 16, 64:
         figures[f"caller µs for each worker and step, {workers} workers"] = _caller_time(workers)
     return {name: round(value, 2) for name, value in figures.items()}
+
+
+def _against_sb3(envs: int = 8, rounds: int = 3) -> dict[str, float]:
+    """From the constructor to the end of the first reset, with default arguments."""
+    names = {"SB3": "stable_baselines3.common.vec_env", "our SB3 drop-in": "remoteobj.compat.sb3"}
+    samples, factories = defaultdict(list), gym("CartPole-v1", envs).factories
+    for name in turns(list(names), rounds):
+        kind, before = import_module(names[name]).SubprocVecEnv, _processes()
+        start = time.perf_counter()
+        with closing(kind(factories)) as vector:
+            vector.reset()
+            samples[f"{name}, {envs} CartPoles: seconds to start"].append(
+                time.perf_counter() - start
+            )
+            size = sum(process.memory_full_info().pss for process in _processes() - before)
+            samples[f"{name}, {envs} CartPoles: MiB in its processes"].append(size / _MIB)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _processes() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
 
 
 def _caller_time(workers: int) -> float:

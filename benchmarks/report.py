@@ -9,6 +9,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.races import ASYNC, CALLER, PUFFER, SYNC
+
 _PACKAGES = "numpy", "gymnasium", "textworld", "stable_baselines3", "pufferlib-core", "ray"
 HEADER = (
     "| work | ours | against | our µs | their µs | speed ratio (quartiles) | target |\n"
@@ -55,3 +57,22 @@ def draw(path: Path, results: list[dict[str, Any]]) -> None:
     axes.axvline(1, color="grey", linewidth=1)
     axes.grid(alpha=0.25)
     figure.savefig(path)
+
+
+def draw_peers(path: Path, results: list[dict[str, Any]]) -> None:
+    """The README's chart: each library's speed over that of a plain loop."""
+    ratios = {(r["work"], r["theirs"]): r["ratio"] for r in results if r["ours"] == CALLER}
+    works = [work for work, theirs in ratios if theirs == PUFFER and (work, SYNC) in ratios]
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes = figure.subplots()
+    bars = {"remoteobj": "tab:blue", PUFFER: "tab:orange", ASYNC: "tab:grey"}
+    for index, (name, colour) in enumerate(bars.items()):
+        speeds = [ratios[work, SYNC] / ratios.get((work, name), 1) for work in works]
+        places = [place + 0.27 * (index - 1) for place in range(len(works))]
+        axes.bar(places, speeds, 0.27, label=name, color=colour)
+    axes.axhline(1, color="black", linewidth=1, label=f"a plain loop ({SYNC})")
+    axes.set_xticks(range(len(works)), [work.replace(" x", "\nx") for work in works], fontsize=9)
+    axes.set_ylabel("speed, in plain loops")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,7 +1,7 @@
 """Compare two policies on PettingZoo's simple_spread, with arrays that cover all the envs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from mpe2 import simple_spread_v4
@@ -29,7 +29,7 @@ def mean_return(batch: AsyncBatch, policy: Callable[[int, Any], Any]) -> float:
         obs, done = batch.reset(seed=seed).obs, False
         while not done:
             step = batch.step({agent: policy(i, obs[agent]) for i, agent in enumerate(obs)})
-            total += sum(step.rewards.values())
+            total += sum(cast(dict[str, Any], step.rewards).values())  # They are by agent.
             obs, done = step.obs, bool(step.dones.all())
     return float(total.mean() / ROUNDS)
 

@@ -14,6 +14,7 @@ from remoteobj._errors import (
 )
 
 if _typing.TYPE_CHECKING:
+    from remoteobj._backends.base import Backend
     from remoteobj._backends.process import ProcessBackend
     from remoteobj._backends.ray import RayBackend
     from remoteobj._batch.batches import AsyncBatch, SyncBatch
@@ -23,15 +24,18 @@ if _typing.TYPE_CHECKING:
     from remoteobj._envs.dialects import Dialect
     from remoteobj._host.copy_hooks import register_at_copy
     from remoteobj._proxy.future import Future, wait
-    from remoteobj._proxy.interface import Ref
+    from remoteobj._proxy.interface import Proxy, Ref
     from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
     from remoteobj._proxy.stream import Stream
     from remoteobj._wire.named import by_name
     from remoteobj._workers.loans import lend
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AsyncBatch",
+    "Backend",
     "CallCancelled",
     "CallTimeout",
     "ChildProxy",
@@ -40,6 +44,7 @@ __all__ = [
     "Future",
     "LocalProxy",
     "ProcessBackend",
+    "Proxy",
     "ProxyPool",
     "RayBackend",
     "Ref",
@@ -61,6 +66,7 @@ __all__ = [
 
 # Imported on first use, because a worker needs neither asyncio nor, for many objects, NumPy.
 _MODULES = {
+    "_backends.base": ["Backend"],
     "_backends.process": ["ProcessBackend"],
     "_backends.ray": ["RayBackend"],
     "_batch.batches": ["AsyncBatch", "SyncBatch"],
@@ -72,7 +78,7 @@ _MODULES = {
     "_proxy.future": ["Future", "wait"],
     "_proxy.pool": ["ProxyPool"],
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
-    "_proxy.interface": ["Ref"],
+    "_proxy.interface": ["Proxy", "Ref"],
     "_proxy.stream": ["Stream"],
     "_wire.named": ["by_name"],
     "_workers.loans": ["lend"],

@@ -33,9 +33,11 @@ _REFUSED_OPTIONS = {
 class RayBackend(Backend):
     """Runs workers as Ray actors, in the current Ray session or else in a new local one.
 
-    `actor_options` are Ray's own, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and
-    `scheduling_strategy`. `initializer()` runs in each actor before its factory. An actor that is
-    not placed and built within `start_timeout` seconds is killed.
+    Args:
+        initializer: A function that runs in each actor before its factory.
+        start_timeout: Seconds within which an actor must be placed and built, or it is killed.
+        **actor_options: Ray's own, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and
+            `scheduling_strategy`.
     """
 
     _can_interrupt = False

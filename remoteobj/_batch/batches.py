@@ -38,7 +38,11 @@ class _WholeBatch(Batch, Closing):
 
 
 class SyncBatch(_WholeBatch):
-    """Envs stepped one after another in this process. See `AsyncBatch` for the arguments."""
+    """Envs stepped one after another in this process.
+
+    `env_fns`, `auto_reset`, `api`, `stack`, `replay_rewards`, `on_error` and `isolate_rng` are as
+    for `AsyncBatch`, which has the same methods.
+    """
 
     def __init__(
         self,

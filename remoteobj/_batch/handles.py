@@ -1,7 +1,7 @@
 """`batch.envs[i]`: one env of a batch, with the proxy interface."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex, overload
 
 from remoteobj._batch.arguments import env_id, select
 from remoteobj._batch.scheduler import Scheduler
@@ -45,6 +45,10 @@ class EnvHandles:
     def __init__(self, handles: Sequence[EnvHandle], selection: Selection) -> None:
         self._handles, self._ids, self._members = handles, selection.ids, selection.members
 
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> EnvHandle: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[EnvHandle]: ...
     def __getitem__(self, key: Any) -> Any:
         total = len(self._handles)
         if isinstance(key, slice):

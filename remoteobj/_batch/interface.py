@@ -29,29 +29,32 @@ class Batch(Unique):
     def seed(self, seed: Any = None) -> list[int]:
         """Give each env a seed for its next reset, and return the seeds.
 
-        An integer or `None` derives a different seed for each env. A list is used as given.
+        If `seed` is an integer or `None`, each env gets a different one. A list is used as given.
         """
         seeds = arguments.seeds_for(seed, self._selection.ids)
         drive(self._scheduler.seed(self._selection, seeds))
         return seeds
 
     def load(self, game_files: Any) -> None:
-        """Load one game in each env. A `reset` must follow before a `step`."""
+        """Load one of `game_files` in each env. A `reset` must follow before a `step`."""
         self.call_each("load", arguments.game_paths(game_files, len(self)))
 
     def reset(self, *, seed: Any = None, options: Any = None, keep_options: bool = False) -> Reset:
         """Start a new episode in each env, discarding any step in flight.
 
-        `options` is one dict, or one for each env; `keep_options` passes it to automatic resets.
+        Args:
+            seed: An integer from which each env's is derived, or a list with one for each env.
+            options: One dict for the envs' `reset`, or one for each env.
+            keep_options: Whether automatic resets get those too, until the next explicit one.
         """
         return drive(self._reset(seed, options, keep_options))
 
     def step(self, actions: Any) -> Step:
-        """Take one action in each env."""
+        """Step each env with its item of `actions`: a list, an array, or a dict of arrays."""
         return self._scheduler.stepper.step(self._selection, actions)
 
     def send(self, actions: Any, ids: Any = None) -> None:
-        """Start a step in the envs `ids` (by default all), to be collected by `recv`."""
+        """Start a step with `actions` in the envs `ids` (by default all), for `recv` to collect."""
         selection = self._selection if ids is None else self._select(ids)
         drive(self._scheduler.first_ready.send(selection, actions))
 
@@ -69,7 +72,7 @@ class Batch(Unique):
     def restore(self, snapshot: Snapshot) -> Step:
         """Put copies of a snapshot's envs in place of these, and return what `last` was then.
 
-        The snapshot is of as many envs, or of one for all. Steps in flight are discarded.
+        `snapshot` is of as many envs, or of one for all. Steps in flight are discarded.
         """
         return drive(snapshots.restore(self._scheduler, self._selection, snapshot))
 
@@ -119,11 +122,11 @@ class Batch(Unique):
         return await aio.drive(self._run("call", path, args, kwargs))
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of each env."""
+        """Call the method at `path` in each env, with `args` and `kwargs`."""
         return drive(self._run("call", path, args, kwargs))
 
     def call_each(self, path: str, values: Any) -> list[Any]:
-        """Call a method of each env with its own item of `values`. Repeated after a restart."""
+        """Call `path` in each env with its own item of `values`. Repeated after a restart."""
         return drive(self._run_each("call", path, values))
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -131,23 +134,26 @@ class Batch(Unique):
         return drive(self._run("call", path, args, kwargs, is_setting=True))
 
     def get(self, path: str) -> list[Any]:
-        """Read an attribute of each env."""
+        """Read the attribute at `path` in each env."""
         return drive(self._run("get", path, (), {}))
 
     def set(self, path: str, value: Any, *, create: bool = False) -> list[None]:
-        """Write an attribute of each env. Repeated after a restart."""
+        """Write `value` to the attribute at `path` in each env. Repeated after a restart.
+
+        The attribute must exist, unless `create` is true.
+        """
         return drive(self._run("set", path, (value, create), {}))
 
     def hasattr(self, path: str) -> list[bool]:
-        """Ask each env whether it has an attribute."""
+        """Ask each env whether every part of `path` exists."""
         return drive(self._run("hasattr", path, (), {}))
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Run `fn(env, *args, **kwargs)` beside each env."""
+        """Run `fn` beside each env, with the env and then `args` and `kwargs`."""
         return drive(self._run("apply", function_name(fn), (fn, *args), kwargs))
 
     def render(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call each env's `render`."""
+        """Call each env's `render`, with `args` and `kwargs`."""
         return self.call("render", *args, **kwargs)
 
     @property
@@ -162,6 +168,7 @@ class Batch(Unique):
 
     @property
     def batch_size(self) -> int:
+        """How many envs there are."""
         return len(self)
 
     @property

@@ -109,9 +109,14 @@ class Step(_Result):
     truncation, and otherwise as `obs, rewards, dones, infos`.
     """
 
-    rewards: Any
-    terminated: Any
-    truncated: Any
+    rewards: NDArray[np.float64]
+    """What each env returned. For PettingZoo, this and the next two are dicts of such by agent."""
+
+    terminated: NDArray[np.bool_]
+    """Whether the episode has come to its own end."""
+
+    truncated: NDArray[np.bool_]
+    """Whether it was cut short: by a time limit, a crash or an error."""
 
     _unpacks_as: tuple[str, ...] = _FIVE_FIELDS
     _extras: Mapping[int, Any] = {}
@@ -137,8 +142,8 @@ class Step(_Result):
         if not tells_truncation:
             self._unpacks_as = _FOUR_FIELDS
         if agent_mask is not None:
-            self.terminated = by_agent(self._extra("terminated"), agent_mask, np.bool_)
-            self.truncated = by_agent(self._extra("truncated"), agent_mask, np.bool_)
+            for name in "terminated", "truncated":
+                setattr(self, name, by_agent(self._extra(name), agent_mask, np.bool_))
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:

@@ -24,20 +24,28 @@ class Stats:
     """An array by env for each field. Prints as a table."""
 
     ids: NDArray[np.intp]
+    """Which env each row is about."""
     steps: NDArray[np.intp]
+    """Calls of the env's own `step`. Replayed rows do not count."""
     episodes: NDArray[np.intp]
-    """Those that have finished."""
+    """The episodes that have finished."""
     returns: NDArray[np.float64]
-    """Of the episode that is under way or has just ended, as are `lengths`."""
+    """Of the episode that is under way or has just ended. Several agents' are summed."""
     lengths: NDArray[np.intp]
+    """The steps of that episode."""
     mean_returns: NDArray[np.float64]
     """Of the last 100 finished episodes."""
     step_seconds: NDArray[np.float64]
     """The mean time inside the env's own `step`."""
     pids: NDArray[np.intp]
+    """The process of the env's worker."""
     memory: NDArray[np.float64]
-    """The env's share of the bytes that its worker and that one's descendants use."""
+    """The env's share of the bytes that its worker and that one's descendants use.
+
+    On Linux a shared page is split among its users, so this adds up. NaN without psutil, or on Ray.
+    """
     restarts: NDArray[np.intp]
+    """How often its worker was lost and replaced."""
     _advice: str = field(default="")
 
     def __repr__(self) -> str:

@@ -40,7 +40,7 @@ class Dialect:
         return "seed" if _has_seed_method(env) else "reset" if "**" in names else None
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
-        """Start an episode. `kwargs` holds `seed` and `options` only if they are not `None`."""
+        """Start an episode of `env`. `kwargs` has `seed` and `options` unless they are `None`."""
         if (options := kwargs.get("options")) is not None:
             names = _reset_parameters(env, "options")
             if "options" in names or "**" in names:
@@ -50,15 +50,15 @@ class Dialect:
         return env.reset(**kwargs)
 
     def step(self, env: Any, action: Any) -> Any:
-        """Take one action."""
+        """Take one `action` in `env`."""
         return env.step(action)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
-        """Return `obs, info` from what `reset` returned."""
+        """Return `obs, info` from the `result` of a reset of `env`."""
         return expect(result, 2, "reset")  # type: ignore[no-any-return]
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        """Return `obs, reward, terminated, truncated, info` from what `step` returned."""
+        """Return `obs, reward, terminated, truncated, info` from a `result` of stepping `env`."""
         return expect(result, 5, "step")  # type: ignore[no-any-return]
 
 

@@ -31,11 +31,13 @@ def register_at_copy(
 ) -> None:
     """Have functions called around each snapshot or clone of this worker. They may be `async def`.
 
-    `before` closes what cannot be copied, such as a shell, a socket or a database. The other two
-    open it again: in the source, and in each clone or restored env. A snapshot runs none of them.
-    As with `os.register_at_fork`, `before` hooks run last to first, and the others first to last.
-
     A hook's error fails that copy. Outside a worker that can be copied, this does nothing.
+
+    Args:
+        before: Closes what cannot be copied, such as a shell, a socket or a database. As with
+            `os.register_at_fork`, these run last to first, and the others first to last.
+        after_in_source: Opens it again in the source, even if the copy has failed.
+        after_in_copy: Opens it again in each clone or restored env, but not in an idle snapshot.
     """
     new = Registration(before, after_in_source, after_in_copy)
     given = {name: hook for name, hook in new._asdict().items() if hook is not None}

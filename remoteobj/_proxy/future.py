@@ -95,7 +95,7 @@ def _abandon(call: Call, uncollected: Uncollected) -> None:
 def wait(
     futures: Iterable[Future[T]], count: int | None = None, timeout: float | None = None
 ) -> tuple[list[Future[T]], list[Future[T]]]:
-    """Wait until `count` futures (by default all) are done, or `timeout` seconds have passed.
+    """Wait until `count` of the `futures` (by default all) are done, or for `timeout` seconds.
 
     Return the done and the pending ones, each in the order given. This collects nothing.
     """

@@ -37,7 +37,11 @@ def function_name(fn: object) -> str:
 
 
 class Proxy(Reference, ABC, Generic[T]):
-    """Commands on one object. They run in the order sent; paths are dotted."""
+    """Commands on one object. They run in the order sent, and a path may have dots.
+
+    Use this class to annotate any proxy: a `ChildProxy`, a `LocalProxy`, a `Ref`, `pool[i]` or
+    `batch.envs[i]`.
+    """
 
     _live_class: type | None = None
     _has_warned_of_callables = False
@@ -68,7 +72,7 @@ class Proxy(Reference, ABC, Generic[T]):
         """Do what the next command would do before it is sent."""
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
-        """Call the method at `path`."""
+        """Call the method at `path`, with `args` and `kwargs`."""
         return self._later("call", path, args, kwargs)
 
     def get(self, path: str) -> Future:
@@ -76,7 +80,7 @@ class Proxy(Reference, ABC, Generic[T]):
         return self._later("get", path, (), {})
 
     def set(self, path: str, value: Any, *, create: bool = False) -> Future[None]:
-        """Write the attribute at `path`, which must exist unless `create` is true."""
+        """Write `value` to the attribute at `path`, which must exist unless `create` is true."""
         return self._later("set", path, (value, create), {})
 
     def hasattr(self, path: str) -> Future[bool]:
@@ -96,7 +100,7 @@ class Proxy(Reference, ABC, Generic[T]):
         self, fn: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[R]: ...
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
-        """Run `fn(obj, *args, **kwargs)` beside the object."""
+        """Run `fn` beside the object, with the object and then `args` and `kwargs`."""
         return self._later("apply", function_name(fn), (fn, *args), kwargs)
 
     def ref(self, path: str, /, *args: Any, **kwargs: Any) -> "Future[Ref]":
@@ -105,7 +109,7 @@ class Proxy(Reference, ABC, Generic[T]):
         return self._future(call, Ref(hold)._describe)
 
     def stream(self, path: str, /, *args: Any, **kwargs: Any) -> Stream:
-        """Call the method at `path`, and iterate over what it returns, one item at a time."""
+        """Like `call`, but iterate over what the method returns, one item at a time."""
         call, hold = self._keeping("stream", path, args, kwargs)
         return Stream(hold, call)
 
@@ -148,7 +152,10 @@ class Proxy(Reference, ABC, Generic[T]):
         return Ref(hold)._describe(call.collect())
 
     def result(self, timeout: float | None = None) -> Any:
-        """Collect the oldest reply to this thread's commands that nobody has collected."""
+        """Collect the oldest reply to this thread's commands that nobody has collected.
+
+        After `timeout` seconds raise `TimeoutError`; the reply can still be collected later.
+        """
         uncollected = self._uncollected.get(threading.current_thread())
         if not uncollected:
             self._group.check_open()
@@ -164,7 +171,11 @@ class Proxy(Reference, ABC, Generic[T]):
         soft_timeout: float | None = SAME,
         cancel_with_task: bool = SAME,
     ) -> Self:
-        """A view of the same object, whose commands have other limits. `None` is no limit."""
+        """A view of the same object, whose commands have other limits.
+
+        `timeout`, `soft_timeout` and `cancel_with_task` are as for `ChildProxy`. One that is left
+        out stays as it is, and `None` is no limit.
+        """
         options = self._options.changed(timeout, soft_timeout, cancel_with_task)
         return self._view(
             options.check_possible(self._group.backend if self._worker.is_remote else None)

@@ -53,7 +53,10 @@ class _Broadcasts:
 
 
 class ProxyPool(Unique, Closing, Generic[T]):
-    """`size` objects from one factory. The other arguments are those of `ChildProxy`.
+    """`size` replicas of the object that `factory` builds, each in a worker.
+
+    `timeout`, `backend`, `on_crash`, `max_restarts`, `soft_timeout` and `cancel_with_task` are as
+    for `ChildProxy`. `pool[i]` is a proxy for one replica.
 
     >>> with ProxyPool(lambda: "mississippi", 2) as pool:
     ...     list(pool.map("count", ["i", "p", "ss"]))
@@ -112,17 +115,17 @@ class ProxyPool(Unique, Closing, Generic[T]):
             worker.prepare, worker.balancer = self._broadcasts.prepare, self._balancer
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Call a method of whichever replica is free first."""
+        """Call the method at `path` in the first free replica, with `args` and `kwargs`."""
         check_path(path)
         return Future(self._submit("call", path, args, kwargs), Uncollected(), self._lease)
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Run `fn(obj, *args, **kwargs)` beside whichever replica is free first."""
+        """Run `fn` beside the first free replica, with that and then `args` and `kwargs`."""
         call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
         return Future(call, Uncollected(), self._lease)
 
     def map(self, path: str, items: Iterable[Any]) -> Iterator[Any]:
-        """Call a method with each item, and give the results in order.
+        """Call the method at `path` with each of `items`, and give the results in order.
 
         Only a few items for each replica are taken ahead of the result that is due.
         """
@@ -134,7 +137,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         return self._window(path).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of every replica. The last for each path is repeated after a restart."""
+        """Like `call`, in every replica. The last for each path is repeated after a restart."""
         return drive(self._broadcast(path, args, kwargs))
 
     async def abroadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -161,7 +164,11 @@ class ProxyPool(Unique, Closing, Generic[T]):
         soft_timeout: float | None = SAME,
         cancel_with_task: bool = SAME,
     ) -> Self:
-        """A view of the same pool, whose commands have other limits. `None` is no limit."""
+        """A view of the same pool, whose commands have other limits.
+
+        `timeout`, `soft_timeout` and `cancel_with_task` are as for `ChildProxy`. One that is left
+        out stays as it is, and `None` is no limit.
+        """
         options = self._options.changed(timeout, soft_timeout, cancel_with_task)
         options.check_possible(self._group.backend)
         replicas = [replica._view(options) for replica in self._replicas]

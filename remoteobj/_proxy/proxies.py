@@ -108,14 +108,18 @@ def note_success(call: Call, value: Any) -> Any:
 
 
 class ChildProxy(WorkerProxy[T], Closing):
-    """Runs the object that `factory()` builds in another process.
+    """Runs an object in another process.
 
-    `timeout` limits each command: past it the worker is killed, and `CallTimeout` raised. With
-    `on_crash="restart"`, commands that are sent after a worker was lost reach a new object, up to
-    `max_restarts` times in a row without a command that succeeds. `None` is no limit.
-
-    Past `soft_timeout` a command is only interrupted, as by Ctrl-C. With `cancel_with_task`, it is
-    cancelled when the task that awaits it is.
+    Args:
+        factory: A function of no arguments that builds the object. It may be `async def`.
+        timeout: Seconds that a command may run before the worker is killed, and `CallTimeout`
+            raised.
+        backend: Where the worker runs. By default, `ProcessBackend()`.
+        on_crash: With `"restart"`, commands that are sent after a worker was lost reach a new
+            object.
+        max_restarts: How often in a row that may happen without a command that succeeds; or `None`.
+        soft_timeout: Seconds after which a command is only interrupted, as by Ctrl-C.
+        cancel_with_task: Whether a command is cancelled when the task that awaits it is.
 
     >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
     ...     sorting = numbers.call("sort")
@@ -181,9 +185,9 @@ class ChildProxy(WorkerProxy[T], Closing):
 
 
 class LocalProxy(WorkerProxy[T], Closing):
-    """The interface of `ChildProxy` on an object in this process, by reference.
+    """The interface of `ChildProxy` on the object that `factory` builds in this process.
 
-    Each command runs at once, and its error is held until collected.
+    Each command runs at once, by reference, and its error is held until collected.
     """
 
     @overload
@@ -195,4 +199,5 @@ class LocalProxy(WorkerProxy[T], Closing):
         super().__init__(group, Lease(group), group.workers[0])
 
     def clone(self) -> NoReturn:
+        """Raises `RuntimeError`, for only a worker can be copied."""
         raise cannot_copy("it lives in your own process")

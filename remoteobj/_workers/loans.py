@@ -58,7 +58,7 @@ _collecting = _Collecting()
 
 
 def lend(value: T) -> T:
-    """Mark an argument of a command as one that stays in this process.
+    """Mark `value`, an argument of a command, as one that stays in this process.
 
     The worker gets a stand-in. Until the command ends, each use of that runs here, in the thread or
     task that waits for the command.

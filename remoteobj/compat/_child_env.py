@@ -28,8 +28,8 @@ from remoteobj.compat._beside_env import (
 class ChildEnv(Env[Any, Any]):
     """A `gymnasium.Env` that runs `env_fn()` in a worker. `proxy` reaches the rest of it.
 
-    The keyword arguments are those of `AsyncBatch`. With `on_crash="restart"`, a crash ends the
-    episode as truncated, with `info["crashed"]`.
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`. With
+    `on_crash="restart"`, a crash ends the episode as truncated, with `info["crashed"]`.
     """
 
     def __init__(

@@ -66,10 +66,13 @@ else:
 
 
 class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
-    """Gymnasium's `AsyncVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
+    """Gymnasium's `AsyncVectorEnv`.
 
-    `shared_memory`, `daemon` and `max_concurrency` are accepted and change nothing: observations
-    use shared memory whenever they can, envs may start processes, and `workers` limits the load.
+    `env_fns`, `copy`, `context`, `observation_mode` and `autoreset_mode` are as in the original,
+    and `worker` is refused. `shared_memory`, `daemon` and `max_concurrency` change nothing:
+    observations use shared memory whenever they can, and envs may start processes.
+
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
     """
 
     _batch: DropInBatch

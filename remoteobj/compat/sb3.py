@@ -40,7 +40,10 @@ __all__ = ["SubprocVecEnv"]
 
 
 class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
-    """Stable-Baselines3's `SubprocVecEnv`. The keyword-only arguments are those of `AsyncBatch`."""
+    """Stable-Baselines3's `SubprocVecEnv`, with its `env_fns` and `start_method`.
+
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    """
 
     _batch: DropInBatch
 

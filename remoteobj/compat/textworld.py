@@ -67,7 +67,7 @@ class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
                 self._batch.call("close")
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """End the workers. Garbage collection and exit do so too."""
+        """End the workers, which get `timeout` seconds. Garbage collection and exit do so too."""
         self._is_shut_down = True
         self._batch.close(timeout)
 
@@ -76,7 +76,10 @@ class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
 
 
 class AsyncBatchEnv(_BatchEnv):
-    """TextWorld's `AsyncBatchEnv`. The keyword arguments are those of `remoteobj.AsyncBatch`."""
+    """TextWorld's `AsyncBatchEnv`, with its `env_fns` and `auto_reset`.
+
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    """
 
     def __init__(
         self,
@@ -95,7 +98,10 @@ class AsyncBatchEnv(_BatchEnv):
 
 
 class SyncBatchEnv(_BatchEnv):
-    """TextWorld's `SyncBatchEnv`. It has no workers, so it ignores the arguments about them."""
+    """TextWorld's `SyncBatchEnv`, with its `env_fns` and `auto_reset`.
+
+    It ignores `workers`, `backend`, `timeout`, `on_crash` and `use_caller`.
+    """
 
     def __init__(
         self,
@@ -127,7 +133,13 @@ def make_gym_env(
     on_crash: OnCrash = "raise",
     use_caller: bool = False,
 ) -> Any:
-    """Return a `TextworldBatchGymEnv` that runs on remoteobj. Its `close` ends the workers."""
+    """Return a `TextworldBatchGymEnv` that runs on remoteobj. Its `close` ends the workers.
+
+    `gamefiles`, `request_infos`, `batch_size`, `asynchronous`, `auto_reset`, `max_episode_steps`
+    and `wrappers` are as in the original.
+
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    """
     if isinstance(gamefiles, str | os.PathLike) or not len(gamefiles):
         raise TypeError(f"gamefiles must be a list of one or more files, not {gamefiles!r}")
     # With no envs to build, the original sets up everything but its batch.

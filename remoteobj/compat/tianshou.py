@@ -29,10 +29,11 @@ __all__ = ["ShmemVectorEnv", "SubprocVectorEnv"]
 
 
 class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
-    """Tianshou's `SubprocVectorEnv`. The keyword-only arguments are those of `AsyncBatch`.
+    """Tianshou's `SubprocVectorEnv`.
 
-    `timeout` is Tianshou's: how long a step waits for `wait_num` envs. `call_timeout` is what a
-    batch calls `timeout`: how long a worker may take before it is killed.
+    `env_fns`, `wait_num`, `timeout`, `share_memory` and `context` are as in the original.
+    `workers`, `backend`, `on_crash` and `use_caller` are as for `AsyncBatch`, and `call_timeout` is
+    what that calls its timeout: how long a worker may take before it is killed.
     """
 
     _batch: DropInBatch
@@ -86,15 +87,17 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
 
     @property
     def waiting_id(self) -> list[int]:  # type: ignore[override]
+        """The envs whose steps have been sent and not collected."""
         return self._batch.in_flight()
 
     @property
     def ready_id(self) -> list[int]:  # type: ignore[override]
+        """The other envs, in the order in which they last answered."""
         waiting = set(self.waiting_id)
         return [given for env, given in self._given_ids.items() if env not in waiting]
 
     def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
-        envs = (self._batch.envs[env] for env in self._idle_ids(id))
+        envs: list[Any] = [self._batch.envs[env] for env in self._idle_ids(id)]
         return [future.result() for future in [env.apply(getattr, key, None) for env in envs]]
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
@@ -203,7 +206,10 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
 
 
 class ShmemVectorEnv(SubprocVectorEnv, venvs.ShmemVectorEnv):
-    """Tianshou's `ShmemVectorEnv`: `SubprocVectorEnv` with `share_memory=True`."""
+    """Tianshou's `ShmemVectorEnv`, with its `env_fns`, `wait_num` and `timeout`.
+
+    `options` are the keyword-only arguments of `SubprocVectorEnv`.
+    """
 
     def __init__(
         self,

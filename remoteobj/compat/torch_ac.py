@@ -24,10 +24,11 @@ __all__ = ["ParallelEnv"]
 
 
 class ParallelEnv(Env[Any, Any], HasStats):
-    """torch-ac's `ParallelEnv`. The keyword arguments are those of `AsyncBatch`.
+    """torch-ac's `ParallelEnv`, over the instances in `envs`.
 
-    As in the original, workers are forks of this process, and env 0 stays here: `use_caller` is
-    true by default, unless `timeout` or `on_crash` needs every env in a worker.
+    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`. As in the
+    original, workers are forks of this process, and env 0 stays here: `use_caller` is true by
+    default, unless `timeout` or `on_crash` needs every env in a worker.
     """
 
     _batch: DropInBatch
@@ -86,16 +87,17 @@ class ParallelEnv(Env[Any, Any], HasStats):
         self._batch.close(timeout)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of each env."""
+        """Call the method `name` of each env, with `args` and `kwargs`."""
         if name == "reset":  # Which the batch must know of.
             return self._batch.call(name, *args, **kwargs)
         return self._batch.apply(call_inner, name, *args, **kwargs)
 
     def get_mission(self) -> list[Any]:
+        """What each env's `get_mission` returns."""
         return self.call("get_mission")
 
     def broadcast_curriculum_parameters(self, data: Any) -> None:
-        """Call each env's `set_curriculum_parameters`. That is repeated after a restart."""
+        """Give `data` to each env's `set_curriculum_parameters`; again after a restart."""
         self._batch.broadcast("set_curriculum_parameters", data)
         if not self._has_first_env:  # So that `curriculum` follows.
             attribute(self.envs[0], "set_curriculum_parameters")(data)

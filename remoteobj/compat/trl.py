@@ -21,18 +21,22 @@ def isolated(
     backend: Backend | None = None,
     failed_reward: float = 0.0,
 ) -> Callable[[], Any]:
-    """An `environment_factory` whose envs each run `env_class()` in a worker.
+    """An `environment_factory` whose envs each run in a worker.
 
-    TRL finds the same tools and attributes as on that. The tools are all `async def`, so those of
-    different rollouts run at the same time. Attributes are read as copies.
+    TRL finds the same tools and attributes as on the env. The tools are all `async def`, so those
+    of different rollouts run at the same time. Attributes are read as copies.
 
-    A crash, or a call that passes `timeout`, fails one rollout. Its tools then return one line that
-    says so, and its `get_reward()` and `reward` are `failed_reward`. Other attributes are read from
-    a new env, which has had the last `reset` that worked; what even that cannot give is
-    `failed_reward` too. Only a crash while the very first env is built is raised.
+    A crash fails one rollout, whose tools then return one line that says so. Only a crash while the
+    very first env is built is raised.
 
-    A tool that passes `soft_timeout` is interrupted, and the rollout goes on. If it does not stop,
-    `timeout` ends it; without one, it has five more seconds.
+    Args:
+        env_class: The env's class, or any function of no arguments that builds one.
+        timeout: Seconds after which any call fails its rollout, as a crash does.
+        soft_timeout: Seconds after which a tool is interrupted, and the rollout goes on. If it does
+            not stop, `timeout` ends it; without one, it has five more seconds.
+        backend: Where the workers run. By default, `ProcessBackend()`.
+        failed_reward: What `get_reward()` and `reward` are in a failed rollout. Other attributes
+            are read from a new env, which has had the last `reset` that worked.
     """
     if not callable(env_class):
         raise TypeError(

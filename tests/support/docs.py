@@ -18,9 +18,7 @@ def snippets(page):
 
 def is_extended(snippet):
     """Whether it needs a library that only the extended suite has."""
-    return any(
-        name in snippet for name in ("compat.sb3", "textarena", "tianshou", "torch_ac", "by_name")
-    )
+    return any(name in snippet for name in ("compat.sb3", "textarena", "by_name"))
 
 
 def run_snippets(folder, blocks):
