@@ -43,7 +43,7 @@ CONDA_CREATE = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURDIR
 INSTALL_THERE = $(@D)/bin/python -m pip install --quiet
 $(OTHERS)/numpy1/.made:
 	$(PYTHON) -m venv --clear $(@D)
-	$(INSTALL_THERE) 'numpy==1.26.*; python_version < "3.13"' gymnasium
+	$(INSTALL_THERE) 'numpy==1.26.*; python_version < "3.13"' gymnasium==0.29.1
 	touch $@
 
 $(OTHERS)/old-gym/.made:

@@ -49,9 +49,8 @@ def _against_sb3(envs: int = 8, rounds: int = 3) -> dict[str, float]:
         start = time.perf_counter()
         with closing(kind(factories)) as vector:
             vector.reset()
-            samples[f"{name}, {envs} CartPoles: seconds to start"].append(
-                time.perf_counter() - start
-            )
+            seconds = time.perf_counter() - start
+            samples[f"{name}, {envs} CartPoles: seconds to start"].append(seconds)
             size = sum(process.memory_full_info().pss for process in _processes() - before)
             samples[f"{name}, {envs} CartPoles: MiB in its processes"].append(size / _MIB)
     return {name: statistics.median(values) for name, values in samples.items()}

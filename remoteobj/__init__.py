@@ -1,6 +1,7 @@
 """Any object in another process, and batches of environments built on that."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from remoteobj._errors import (
@@ -89,6 +90,10 @@ if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
+                if _sys.version_info < (3, 11) and not module.startswith(
+                    ("_envs", "_host", "_wire")
+                ):
+                    raise ImportError(f"remoteobj.{name} is for the caller, and needs Python 3.11")
                 globals()[name] = getattr(_importlib.import_module(f"remoteobj.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'remoteobj' has no attribute {name!r}")

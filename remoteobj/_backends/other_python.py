@@ -10,8 +10,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from remoteobj._backends.imports import is_users
 from remoteobj._backends.interpreter import Interpreter, our_files, this_interpreter
 
 _OLDEST_PYTHON, _OLDEST_NUMPY = (3, 9), (1, 21)
@@ -22,6 +24,7 @@ _CALLERS_VARIABLES = {
     *("PYTHONPATH", "PYTHONHOME", "PYTHONEXECUTABLE", "PYTHONPLATLIBDIR", "__PYVENV_LAUNCHER__"),
     *("PYTHON_GIL", "VIRTUAL_ENV", "CONDA_PREFIX"),
 }
+_OF_A_SHELL = "_", "SHLVL", "PWD", "OLDPWD"
 # The others are unknown to some versions, or would hide the environment's packages.
 _COMMON_FLAGS = re.compile(r"-(O+|B|b+|W.+)")
 # Marshal's format may change with any version. For such values it has not, so far.
@@ -32,18 +35,20 @@ _MARK = "remoteobj:"
 _QUESTION = """()
 import sys
 sys.path[:] = [folder for folder in sys.path if folder]
-import binascii, json, marshal, platform, site
+import json, marshal, os, platform, site
 def ask():
 {}
 print("\\n{}" + json.dumps(ask()))
 """
 _ABOUT_PYTHON = f"""
-    sample = marshal.loads(binascii.unhexlify("{marshal.dumps(_SAMPLE).hex()}"))
-    return dict(
-        kind=platform.python_implementation(), version=list(sys.version_info[:3]),
-        largest=sys.maxsize, prefix=sys.prefix, user_site=site.USER_SITE,
-        executable=sys.executable, base=getattr(sys, "_base_executable", sys.executable),
-        sample=binascii.hexlify(marshal.dumps(sample)).decode())
+    found = dict(kind=platform.python_implementation(), version=list(sys.version_info[:3]))
+    if sys.version_info >= {_OLDEST_PYTHON}:
+        sample = marshal.loads(bytes.fromhex("{marshal.dumps(_SAMPLE).hex()}"))
+        found.update(
+            largest=sys.maxsize, prefix=sys.prefix, user_site=site.USER_SITE,
+            executable=sys.executable, base=getattr(sys, "_base_executable", sys.executable),
+            sample=marshal.dumps(sample).hex(), environ=dict(os.environ))
+    return found
 """
 _ABOUT_NUMPY = """
     import numpy
@@ -56,6 +61,8 @@ class OtherPython:
 
     def __init__(self, path: Any, environ: Mapping[str, str]) -> None:
         self._environ, self._has_numpy = environ, False
+        self._wrappers_environ: dict[str, str] = {}
+        self._script_folder = _script_folder()
         self._executable, self._flags = _find_executable(path), list[str]()
         try:
             found = self._ask(_ABOUT_PYTHON, _ANSWER_SECONDS)
@@ -65,6 +72,9 @@ class OtherPython:
         self._check(found)
         self._executable, self._base = found["executable"], found["base"]
         self._prefix = found["prefix"]
+        # The path may be that of a script which sets variables, and then runs the real one.
+        added = found["environ"].items() - self._own_environ(os.environ).items()
+        self._wrappers_environ = {name: text for name, text in added if name not in _OF_A_SHELL}
         self._flags = list(filter(_COMMON_FLAGS.fullmatch, this_interpreter().flags))
         # A conda environment of the same version would see what `pip install --user` gave us.
         if found["user_site"] in sys.path and self._prefix != sys.prefix:
@@ -94,12 +104,12 @@ class OtherPython:
         self._has_numpy = True
 
     def interpreter(self) -> Interpreter:
-        folders = [_script_folder()]
+        folders = [self._script_folder]
         return Interpreter(self._executable, self._base, self._flags, folders, True, our_files())
 
     def activate(self, environ: dict[str, str]) -> dict[str, str]:
         """The workers' variables, as if the environment had been activated."""
-        environ = self._without_callers(environ)
+        environ = self._own_environ(environ)
         inside = [os.path.join(self._prefix, name) for name in ("Scripts", "Library/bin")]
         folders = [os.path.dirname(self._executable), *filter(os.path.isdir, inside)]
         environ["PATH"] = os.pathsep.join([*folders, environ.get("PATH", os.defpath)])
@@ -108,9 +118,9 @@ class OtherPython:
                 environ.setdefault(name, self._prefix)
         return environ
 
-    def _without_callers(self, environ: Mapping[str, str]) -> dict[str, str]:
-        unwanted = _CALLERS_VARIABLES.difference(self._environ)
-        return {name: value for name, value in environ.items() if name not in unwanted}
+    def _own_environ(self, environ: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: text for name, text in environ.items() if name not in _CALLERS_VARIABLES}
+        return {**kept, **self._environ, **self._wrappers_environ}
 
     def _ask(self, question: str, seconds: float) -> Any:
         """Raises RuntimeError, with what it said instead."""
@@ -119,7 +129,7 @@ class OtherPython:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=self._without_callers({**os.environ, **self._environ}),
+            env=self._own_environ(os.environ),
             start_new_session=True,
         ) as process:
             try:
@@ -133,7 +143,8 @@ class OtherPython:
         for line in lines:
             if line.startswith(_MARK):
                 return json.loads(line.removeprefix(_MARK))
-        raise RuntimeError(lines[-1][:200] if lines else f"its exit code was {process.returncode}")
+        said = " ".join(" ".join(lines).split())[-400:]
+        raise RuntimeError(said or f"its exit code was {process.returncode}")
 
 
 def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
@@ -161,11 +172,12 @@ def _find_executable(given: Any) -> str:
 
 
 def _script_folder() -> str:
-    """What Python put first on the search path."""
+    """Or the working folder, if there is no script or it is an installed one, such as pytest."""
     main = vars(sys.modules["__main__"])
-    is_module = main.get("__spec__") and main["__spec__"].name != "__main__"
-    file = None if is_module else main.get("__file__")
-    return os.path.dirname(os.path.realpath(file)) if file else os.getcwd()
+    if not (given := main.get("__file__")) or not is_users(str(file := Path(given).resolve())):
+        return os.getcwd()
+    packages = getattr(main.get("__spec__"), "name", "").count(".")  # Above it, under `-m`.
+    return str(file.parents[packages])
 
 
 def _dotted(version: tuple[int, ...]) -> str:

@@ -59,6 +59,8 @@ class ProcessBackend(Backend):
         self._environ = dict(environ or {})
         if not all(isinstance(text, str) for item in self._environ.items() for text in item):
             raise TypeError(f"environ must map strings to strings, not {environ!r}")
+        fold = str.upper if sys.platform == "win32" else str  # As `os.environ` does.
+        self._environ = {fold(name): value for name, value in self._environ.items()}
         self._has_workdir = workdir is not None and workdir is not False
         self._template = _check_template(workdir) if self._has_workdir else None
         self._python: OtherPython | None = None
@@ -100,6 +102,10 @@ class ProcessBackend(Backend):
         folders = [*first, *interpreter.folders]
         if self._has_workdir:
             folders = list(map(os.path.abspath, folders))
+            if paths := environ.get("PYTHONPATH"):  # For the programs that it runs.
+                environ["PYTHONPATH"] = os.pathsep.join(
+                    map(os.path.abspath, paths.split(os.pathsep))
+                )
         options = LaunchOptions(
             forks_caller=self._start == "fork",
             interpreter=interpreter._replace(folders=folders),
@@ -132,8 +138,7 @@ class ProcessBackend(Backend):
 
     def _worker_environ(self, workers: int) -> dict[str, str]:
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
-        fold = str.upper if sys.platform == "win32" else str  # As `os.environ` does.
-        environ |= {fold(name): value for name, value in self._environ.items()}
+        environ |= self._environ
         # The other libraries fall back on OMP_NUM_THREADS, so a user's value must stand alone.
         if "OMP_NUM_THREADS" not in environ:
             for name in _THREAD_VARIABLES:

@@ -1,6 +1,7 @@
 """The envs that the caller has registered, so that a factory need only name an id."""
 
 import copy
+import logging
 import re
 import sys
 import warnings
@@ -9,9 +10,11 @@ from functools import partial, wraps
 from typing import Any
 
 from remoteobj._backends.imports import is_installed
-from remoteobj._wire import script
+from remoteobj._wire import foreign, script
 from remoteobj._wire.modules import after_import, frames, imported
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unseal
+
+log = logging.getLogger("remoteobj")
 
 Registries = dict[str, dict[str, Sealed]]  # By library, then by env id.
 
@@ -74,8 +77,11 @@ def _portable(spec: Any) -> Any:
 
 def _write(library: str, specs: dict[str, Sealed], module: Any) -> None:
     def write_one(env_id: str) -> None:
-        with suppress(*PICKLING_ERRORS):
+        try:
             _registry(library)[env_id] = unseal(specs[env_id])
+        except PICKLING_ERRORS as error:
+            level = logging.WARNING if foreign.is_worker else logging.INFO
+            log.log(level, "the env id %r could not be registered in a worker: %s", env_id, error)
 
     for env_id in specs:
         write_one(env_id)

@@ -75,7 +75,7 @@ class EnvShard:
         self._findings: list[Finding] = []
         if self._host.logs:
             self._host.logs.find_env = self._running_env
-        owners, limit = dict[int, int](), SoftLimit(self._host)
+        owners, limit = dict[int, int](), SoftLimit(self._host, is_shared=len(ids) > 1)
         try:
             for index, (env, factory) in enumerate(zip(ids, factories)):
                 self._enter(env)

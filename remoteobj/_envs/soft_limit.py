@@ -19,14 +19,15 @@ from remoteobj._wire.system import children, descendants, interrupt
 
 # An interrupt could break asyncio's own code, so a coroutine must really be blocking to get one.
 _SHORTEST_SLICE = 0.25
+_TICK_SECONDS = 0.025
 
 
 class SoftLimit:
     """One for all the envs of a worker."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._owners: dict[int, int] = {}  # By each child process, the env that started it.
+    def __init__(self, host: Host, is_shared: bool) -> None:
+        self._host, self._is_shared = host, is_shared
+        self._owners: dict[int, int | None] = {}  # By child process, the env that started it.
         self._busy_seconds = 0.0  # For so long coroutines have kept each other from running.
 
     def run(
@@ -42,8 +43,10 @@ class SoftLimit:
             raise call.error() from overdue.__cause__
         return self._await(call, value) if type(value) is CoroutineType else value
 
-    def note_processes(self, env: int) -> None:
-        self._owners = {pid: self._owners.get(pid, env) for pid in children()}
+    def note_processes(self, env: int | None) -> None:
+        """The new ones are `env`'s. `None` is for those of a task or thread, which may be any's."""
+        if self._is_shared:
+            self._owners = {pid: self._owners.get(pid, env) for pid in children()}
 
     def _spared(self, call: _Call) -> list[int]:
         others = [pid for pid, env in self._owners.items() if env != call.env]
@@ -52,6 +55,7 @@ class SoftLimit:
     def _run_part(
         self, call: _Call, seconds: float, function: Callable[..., Any], *args: Any
     ) -> Any:
+        self.note_processes(None)
         try:
             return self._host.run_part(seconds, self._spared(call), function, *args)
         finally:
@@ -73,22 +77,19 @@ class SoftLimit:
     @coroutine
     def _drive(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Await `inner`, with each slice between two of its waits as a part."""
-        import asyncio
-
-        call.ends = self._clock() + call.seconds
-        call.timer = asyncio.get_running_loop().call_later(call.seconds, self._watch, call)
+        self._watch(call, self._clock())
         resume, value = inner.send, None
         try:
             while True:
-                left = call.seconds if call.is_overdue else call.ends - self._clock()
-                start = monotonic()
+                left = call.seconds if call.is_overdue else call.seconds - call.spent
+                start, waited = monotonic(), self._seconds_in_caller()
                 try:
                     call.waits_for = self._run_part(call, max(left, _SHORTEST_SLICE), resume, value)
                 except StopIteration as stop:
                     return stop.value
                 finally:
                     self._busy_seconds += (took := monotonic() - start)
-                    call.ends -= took
+                    call.spent += took - (self._seconds_in_caller() - waited)
                 try:
                     resume, value = inner.send, (yield call.waits_for)
                 except BaseException as error:
@@ -98,19 +99,26 @@ class SoftLimit:
         finally:
             call.timer.cancel()
 
+    def _seconds_in_caller(self) -> float:
+        return self._host.caller.waited_seconds if self._host.caller else 0.0
+
     def _clock(self) -> float:
-        """It stands while any coroutine runs, since the others cannot help that."""
+        """It stands during slices, which each call counts for itself."""
         return monotonic() - self._busy_seconds
 
-    def _watch(self, call: _Call) -> None:
+    def _watch(self, call: _Call, since: float) -> None:
+        """Count the time that it waits. A late tick means that the whole loop was held up."""
         import asyncio
 
-        if (left := call.ends - self._clock()) > 0:
-            call.timer = asyncio.get_running_loop().call_later(left, self._watch, call)
+        call.spent += min((now := self._clock()) - since, 2 * _TICK_SECONDS)
+        if (left := call.seconds - call.spent) > 0 or not call.timer:
+            loop = asyncio.get_running_loop()
+            call.timer = loop.call_later(min(left, _TICK_SECONDS), self._watch, call, now)
             return
         call.is_overdue = True
         if not (call.waits_for and call.waits_for.cancel()):
             call.cancel = asyncio.CancelledError()
+        self.note_processes(None)
         interrupt({*descendants()}.difference(self._spared(call)))
 
 
@@ -121,7 +129,7 @@ class _Call:
     seconds: float
     older: list[int]  # The processes that it has not started.
     # The rest is for a coroutine.
-    ends: float = math.inf
+    spent: float = 0.0
     is_overdue: bool = False
     timer: Any = None
     waits_for: Any = None

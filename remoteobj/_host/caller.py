@@ -53,6 +53,7 @@ class CallerLine:
     def __init__(self, channel: Any, poller: Poller) -> None:
         self.requests: deque[tuple[int, Packet]] = deque()
         self.term: object = None  # Stands for the running command, if it has borrowed anything.
+        self.waited_seconds = 0.0  # For answers, in all.
         self._channel, self._poller, self._pid = channel, poller, os.getpid()
         self._lock = threading.RLock()  # Any thread of the command's may ask.
         self._last_id = self._asked = self._timed_id = 0
@@ -106,7 +107,8 @@ class CallerLine:
             if term is not self.term:
                 raise ClosedError(LOAN_IS_OVER)
             self._asked = number = self._asked + 1
-            seconds = monotonic() - self._busy_since if term else 0.0
+            asked_at = monotonic()
+            seconds = asked_at - self._busy_since if term else 0.0
             try:
                 self.send(ASIDE, dumps_atoms((QUESTION, number, seconds, sealed)))
                 answer = self._wait_for(number)
@@ -114,6 +116,7 @@ class CallerLine:
                 raise ClosedError("the process that lent this value is gone") from None
             finally:
                 self._busy_since = monotonic()
+                self.waited_seconds += self._busy_since - asked_at
         try:
             return unseal(answer)
         except PICKLING_ERRORS as error:

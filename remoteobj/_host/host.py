@@ -17,7 +17,7 @@ from remoteobj._host.caller import PART_UNIT, CallerLine
 from remoteobj._host.live import Stay
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable, check_copyable
-from remoteobj._host.verbs import Args, Kwargs, Verb, close_object, run
+from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
 from remoteobj._wire import foreign, tensors
 from remoteobj._wire.exceptions import Failure, came_by_signal
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
@@ -98,10 +98,6 @@ def repeat_broadcast(obj: Any, broadcast: Sealed) -> Any:
     return _discarding(result) if type(result) is CoroutineType else None
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
-
-
 async def _discarding(coroutine: Any) -> None:
     await coroutine
 
@@ -130,7 +126,7 @@ class Host:
         self.obj: Any = None
         # The object's code runs in this context, except for plain methods in the caller.
         self._context = copy_context()
-        self.enter: Callable[..., Any] = _call if logs is None else self._context.run
+        self.enter: Callable[..., Any] = call_itself if logs is None else self._context.run
         self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
         self._part_id = self._parts = 0  # Likewise that of a part; and how many there have been.

@@ -75,6 +75,11 @@ def _look_up(obj: Any, name: str) -> Any:
     return Method(callable(getattr(type(obj), name, None)))
 
 
+def call_itself(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`operator.call`, which Python 3.9 lacks."""
+    return function(*args, **kwargs)
+
+
 def close_object(obj: Any) -> Any:
     if has_path(obj, "close") and callable(close := get_path(obj, "close")):
         return close()

@@ -170,7 +170,7 @@ class Obj(View):
     __setitem__ = forward(operator.setitem)
     __delitem__ = forward(operator.delitem)
     __contains__ = forward(operator.contains)
-    __call__ = forward(operator.call)
+    __call__ = forward(verbs.call_itself)
     __len__ = forward(len)
     __next__ = forward(next)
     __reversed__ = forward(reversed)

@@ -12,10 +12,10 @@ import pickle
 import re
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from remoteobj._wire import gym_spaces
+from remoteobj._wire import recipes
 from remoteobj._wire.modules import after_import
 
 OWN_CLOUDPICKLE = "_remoteobj_cloudpickle"
@@ -25,8 +25,14 @@ is_worker = OWN_CLOUDPICKLE in sys.modules
 cloudpickle: Any = importlib.import_module(OWN_CLOUDPICKLE if is_worker else "cloudpickle")
 
 unpickle = pickle.loads
-reducers: dict[type, Callable[[Any], Any]] = {}  # Not in `copyreg`, which `deepcopy` heeds too.
+reducers: recipes.Reducers = {}  # Not in `copyreg`, which `deepcopy` heeds too.
 
+_RECIPES = {"numpy": recipes.dtypes_of, "numpy.random": recipes.generators_of}
+_WORKERS_RECIPES = {
+    **dict.fromkeys(["gym.spaces", "gymnasium.spaces"], recipes.spaces_of),
+    "gym.wrappers.frame_stack": recipes.frames_of,
+    "gymnasium.wrappers.frame_stack": recipes.frames_of,
+}
 _NUMPY_CORE = re.compile(r"numpy\._?core\b")
 _MOVED = {
     OWN_CLOUDPICKLE: cloudpickle.Pickler.__module__,
@@ -41,9 +47,12 @@ def translate_from_now_on() -> None:
     """For all pickles, since a value may be unpickled long after it has come from its worker."""
     global unpickle
     unpickle = _unpickle  # type: ignore[assignment]
-    after_import("numpy", lambda np: reducers.update({type(np.dtype("V1")): _reduce_record_type}))
-    if is_worker:
-        after_import("gym.spaces", lambda spaces: reducers.update(gym_spaces.reducers(spaces)))
+    for module, find in (_RECIPES | (_WORKERS_RECIPES if is_worker else {})).items():
+        after_import(module, partial(_add_reducers, find))
+
+
+def _add_reducers(find: Callable[[Any], recipes.Reducers], module: Any) -> None:
+    reducers.update(find(module))
 
 
 def _unpickle(data: Any, buffers: Any) -> Any:
@@ -69,15 +78,6 @@ def _array(memory: Any, dtype: Any, shape: Any, order: str, axes: Any = None) ->
     """Only newer NumPys know the order "K"."""
     flat = importlib.import_module("numpy").frombuffer(memory, dtype)
     return flat.reshape(shape).transpose(axes) if order == "K" else flat.reshape(shape, order=order)
-
-
-def _reduce_record_type(dtype: Any) -> Any:
-    """NumPy 1 and 2 disagree on the flag of an aligned one."""
-    if not (dtype.isalignedstruct and dtype.names):
-        return dtype.__reduce__()
-    formats, offsets = zip(*(dtype.fields[name][:2] for name in dtype.names))
-    fields = {"names": dtype.names, "formats": formats, "offsets": offsets}
-    return sys.modules["numpy"].dtype, (fields | {"itemsize": dtype.itemsize}, True)
 
 
 def code_mismatch(made_by: tuple[int, ...], wanted_by: tuple[int, ...]) -> str:

@@ -231,8 +231,9 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__name__ == "_TemporaryFileWrapper":  # Even a failed copy would delete the file.
             raise TypeError("a NamedTemporaryFile cannot be sent; put its name in a variable first")
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need.
-            self.has_code, recipe = True, self.dispatch_table[CodeType](value)
-            return _make_code, (foreign.VERSION, value.co_filename, *recipe)
+            return self._checking(
+                _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
+            )
         recipe = super().reducer_override(value)
         if kind is ModuleType:
             self.modules.add(value.__name__)
@@ -251,6 +252,7 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif issubclass(kind, type) and len(recipe) == 6:
             _complete_classes.add(value)
             make, arguments, state, _, _, fill = recipe
+            make, arguments = self._checking(make, arguments)
             if named := script.own_name(value):
                 _named_classes.add(value)
                 if script.depth and not script.has_workers:
@@ -258,6 +260,11 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             filling = fill, state, script.Globals({}), named, self._fingerprint(named)
             return make, arguments, filling, None, None, _fill_class_once
         return recipe
+
+    def _checking(self, make: Any, arguments: Any) -> tuple[Any, Any]:
+        """The recipe for code, or for a class that may hold some."""
+        self.has_code = True
+        return _make_in_version, (foreign.VERSION, make, arguments)
 
     def _fingerprint(self, values: dict[str, Any]) -> script.Fingerprints:
         for name in values.keys() - self.fingerprints.keys():
@@ -274,11 +281,13 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return {name: self.fingerprints[name] for name in values}
 
 
-def _make_code(
-    version: tuple[int, int], file: str, make: Callable[..., CodeType], arguments: Any
-) -> CodeType:
+def _make_in_version(version: tuple[int, int], make: Callable[..., Any], arguments: Any) -> Any:
     if version != foreign.VERSION:
         raise TypeError(foreign.code_mismatch(version, foreign.VERSION))
+    return make(*arguments)
+
+
+def _code_in_file(file: str, make: Callable[..., CodeType], arguments: Any) -> CodeType:
     return make(*arguments).replace(co_filename=file)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import datetime
 import inspect
 import io
@@ -98,6 +99,17 @@ def test_values_go_there_and_back(thing):
             assert (type(back), repr(back)) == (type(value), repr(value))
             assert repr(thing.live.evaluate("[values[0]]", value)) == repr([value])
     assert thing.live.evaluate("float(values[0][2, 1, 3])", GRID.transpose(1, 0, 2)) == 23
+
+
+def test_random_generators_go_on_there(thing):
+    for make in np.random.default_rng, np.random.RandomState:
+        (generator := make(1)).normal()
+        back = thing.call_sync("evaluate", "values[0].normal(), values[0]", generator)
+        assert [back[0], back[1].normal()] == [generator.normal(), generator.normal()]
+
+
+def test_a_callable_that_stays_can_be_called(thing):
+    assert thing.obj.evaluate("__import__('only_there').Secret")(3).value == 3
 
 
 def test_a_class_that_the_caller_lacks(thing):
@@ -230,8 +242,9 @@ def test_code_by_value_needs_the_same_version(there, thing, tmp_path):
     with pytest.raises(SerializationError, match=r"Python 3\.\d+ cannot run in 3\..*by_name"):
         ChildProxy(factory, backend=there)
     assert descendants() == before and not (tmp_path / "ran").exists()
-    with pytest.raises(SerializationError, match="by_name"):
-        thing.apply_sync(lambda own: own.add())
+    for value in factory, dataclasses.make_dataclass("Setting", ["level"])(1):
+        with pytest.raises(SerializationError, match="by_name"):
+            thing.live.add(value)
     with pytest.raises(SerializationError, match="by_name"):
         thing.call_sync("evaluate", "lambda: 3")
     assert thing.live.evaluate("lambda: 3")() == 3 and len(thing.live.items) == 0
@@ -274,6 +287,41 @@ def test_what_is_no_python(tmp_path, monkeypatch):
     monkeypatch.setattr("remoteobj._backends.other_python._ANSWER_SECONDS", 0.3)
     with pytest.raises(ValueError, match="did not answer"):
         ProcessBackend(python=program(tmp_path, "sleep 60; true"))
+
+
+def test_a_script_in_place_of_python_sets_variables(tmp_path):
+    wrapper = program(tmp_path, f'export ACTIVATED=yes; exec {sys.executable} "$@"')
+    with ChildProxy(by_name("os:environ.copy"), backend=ProcessBackend(python=wrapper)) as environ:
+        assert environ.live["ACTIVATED"] == "yes"
+
+
+def test_the_scripts_folder_under_other_launches(tmp_path):
+    (package := tmp_path / "project").mkdir()
+    (package / "own.py").write_text("def make(): return 'found'")
+    (package / "test_it.py").write_text(f"""
+import os, remoteobj
+def test_it():
+    backend = remoteobj.ProcessBackend(python="{environment("numpy1")}")
+    factory = remoteobj.by_name("project.own:make")
+    assert remoteobj.ChildProxy(factory, backend=backend).live == "found"
+if __name__ == "__main__":
+    os.chdir("/")
+    test_it()
+""")
+    pytest_program = pathlib.Path(sys.executable).with_name("pytest")
+    for command in [sys.executable, "-m", "project.test_it"], [pytest_program, "-q"]:
+        subprocess.run(
+            command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
+        )
+
+
+def test_an_older_gymnasiums_spaces_arrive_as_ours():
+    graph = "s.Graph(s.Discrete(2, start=1), None)"
+    text = f"s.Dict(b={graph}, a=s.MultiDiscrete([2], start=[1]), seed=3)"
+    code = f"(lambda s: {text})(__import__('gymnasium').spaces)"
+    with ChildProxy(dict, backend=ProcessBackend(python=environment("numpy1"))) as worker:
+        found = worker.apply_sync(by_name("builtins:eval", code))
+    assert found == eval(text, {"s": gymnasium.spaces}) and found.sample() in found
 
 
 def test_a_python_that_is_too_old(tmp_path):

@@ -83,3 +83,15 @@ def test_spaces_arrive_as_gymnasiums(old):
         code = f"(lambda s: {text})(__import__('gym').spaces)"
         found = worker.apply_sync(by_name("builtins:eval", code))
     assert found == eval(text, {"s": spaces}) and type(found) is spaces.Dict
+
+
+def test_stacked_frames_arrive_as_arrays(old):
+    code = "gym.wrappers.FrameStack(gym.make('CartPole-v1'), 3)"
+    factory = by_name("builtins:eval", f"(lambda gym: {code})(__import__('gym'))")
+    with AsyncBatch([factory] * 2, backend=old) as batch:
+        assert batch.reset().obs.shape == batch.step([0, 1]).obs.shape == (2, 3, 4)
+
+
+def test_the_callers_names_say_what_they_need(old):
+    with pytest.raises(ImportError, match="remoteobj.lend is for the caller"):
+        ChildProxy(by_name("builtins:exec", "from remoteobj import Dialect, lend"), backend=old)

@@ -127,3 +127,35 @@ def test_it_needs_workers():
         AsyncBatch([Tool] * 2, soft_timeout=1, use_caller=True)
     with pytest.raises(ValueError, match="soft_timeout must be above 0"):
         AsyncBatch([Tool], soft_timeout=0)
+
+
+def test_a_coroutine_is_not_charged_for_others_or_for_callbacks(make_async):
+    async def block():
+        time.sleep(2 * LIMIT)
+
+    async def block_in_a_task():
+        await asyncio.ensure_future(block())
+
+    async def call_back(env, function):
+        function()
+        await asyncio.sleep(LIMIT / 5)
+
+    batch = make_async([AsyncTool] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1)
+    batch.reset()
+    assert not batch.step([block_in_a_task, lambda: asyncio.sleep(LIMIT / 5)]).truncated[1]
+    assert batch[0].apply(call_back, lend(lambda: time.sleep(2 * LIMIT))) == [None]
+
+
+@pytest.mark.posix
+def test_a_process_that_another_envs_task_started_is_spared(make_async):
+    async def start():
+        await asyncio.sleep(0.05)
+        return os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "100")
+
+    async def serve():
+        return await asyncio.ensure_future(start())
+
+    batch = make_async([AsyncTool] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1)
+    batch.reset()
+    step = batch.step([poll, serve])
+    assert step.truncated[0] and not is_gone(step.infos["said"][1])

@@ -6,7 +6,7 @@ import ctypes
 import fcntl
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakSet
@@ -53,9 +53,8 @@ class DiskFiles(Resource):
         self.flush(self._files)
 
     def adopt(self) -> None:
-        for file in self._files:
-            if access(file) != os.O_WRONLY:
-                reopen(file, f"/proc/self/fd/{file.fd}")
+        readable = (file for file in self._files if access(file) != os.O_WRONLY)
+        reopen(readable, lambda file: f"/proc/self/fd/{file.fd}")
         # Without the locks, SQLite's next visitor would delete a log that we use. They come last,
         # for closing any descriptor of a file gives them up.
         for lock in self._locks:
@@ -85,11 +84,27 @@ def access(file: OpenFile) -> int:
     return _flags(file) & os.O_ACCMODE
 
 
-def reopen(file: OpenFile, path: str) -> None:
-    """Make its descriptor one for `path`, with the same position, which is now this process's."""
-    flags = _flags(file) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK)
-    new = os.open(path, flags)
-    with suppress(OSError):  # One that only names a path has no position.
-        os.lseek(new, os.lseek(file.fd, 0, os.SEEK_CUR), os.SEEK_SET)
-    os.dup2(new, file.fd, os.get_inheritable(file.fd))
-    os.close(new)
+def reopen(files: Iterable[OpenFile], path_of: Callable[[OpenFile], str]) -> None:
+    """Make each descriptor one for its new path, with a position that is now this process's."""
+    left = list(files)
+    while left:
+        file = left.pop()
+        twins = [each for each in left if each.inode == file.inode and _are_twins(file, each)]
+        new = os.open(path_of(file), _flags(file) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK))
+        with suppress(OSError):  # One that only names a path has no position.
+            os.lseek(new, os.lseek(file.fd, 0, os.SEEK_CUR), os.SEEK_SET)
+        for each in file, *twins:
+            os.dup2(new, each.fd, os.get_inheritable(each.fd))
+        os.close(new)
+        left = [each for each in left if each not in twins]
+
+
+def _are_twins(first: OpenFile, second: OpenFile) -> bool:
+    """Whether one was made by `dup` of the other. A file ignores the flag that shows it."""
+    with suppress(OSError):
+        before, flags = _flags(second), _flags(first)
+        fcntl.fcntl(first.fd, fcntl.F_SETFL, flags ^ os.O_NONBLOCK)
+        after = _flags(second)
+        fcntl.fcntl(first.fd, fcntl.F_SETFL, flags)
+        return after != before
+    return False

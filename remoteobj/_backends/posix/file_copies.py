@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
 CHUNK_BYTES = 2**20
 
@@ -13,7 +14,7 @@ CHUNK_BYTES = 2**20
 def copy_tree(source: str, target: str) -> None:
     """No link is followed. A socket's file is left out, for nobody would listen at its copy."""
     linked: dict[int, str] = {}  # By inode, the first copy of each file that has several names.
-    made, left = [], [(source, target)]
+    made, left, ours = [], [(source, target)], (os.geteuid(), os.getegid())
     while left:
         old, new = left.pop()
         mode = (status := os.lstat(old)).st_mode
@@ -33,6 +34,9 @@ def copy_tree(source: str, target: str) -> None:
                 copy_data(reader.fileno(), writer.fileno(), status.st_size)
         made.append((new, status))
     for new, status in reversed(made):  # Only now, for a folder may be read-only.
+        if (owner := (status.st_uid, status.st_gid)) != ours:
+            with suppress(OSError):
+                os.lchown(new, *owner)
         if not stat.S_ISLNK(status.st_mode):
             os.chmod(new, stat.S_IMODE(status.st_mode))
         os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)

@@ -61,7 +61,7 @@ class Folders:
         self._remove_if_empty()
 
     def leave(self) -> None:
-        """In a worker whose supervisor is gone. The caller may be gone too."""
+        """Remove this process's own folder; and the root, if all the others are gone."""
         self.overlay.hide()
         self.discard(os.getpid())
         self._remove_if_empty()

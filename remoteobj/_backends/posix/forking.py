@@ -13,9 +13,10 @@ from __future__ import annotations
 import io
 import os
 import select
+import signal
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -48,7 +49,7 @@ class Copier:
     ) -> None:
         self.own_fds: set[int] = set()  # The worker's, which change from copy to copy.
         self._host, self._adoptions = host, socket.socket(fileno=adoptions)
-        self._inheritance = Inheritance(group)
+        self._inheritance, self._folders = Inheritance(group), folders
         self._family: _Family | None = None
         self._is_paused = False
         self._hooks, self._threads, self._disk_files = Hooks(host), Threads(), DiskFiles()
@@ -124,7 +125,7 @@ class Copier:
     def _fork(self, ticket: int, index: int, is_snapshot: bool) -> int:
         self._family = family = self._family or _Family()
         reader, writer = pipe()
-        with reader, writer:
+        with reader, writer, _holding_signals():
             try:
                 family.is_copying = True
                 if not (middle := proc.fork()):
@@ -159,9 +160,22 @@ class Copier:
         except BaseException as error:
             try:
                 self.is_last()
+                if self._folders:  # Before the source hears of it, for that may need the room.
+                    self._folders.leave()
                 ready.write(str(error).encode()[:4000])
             finally:
                 os._exit(1)
+
+
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    """The object's handlers must not change its files while the copy is reading them."""
+    handled = {each for each in signal.valid_signals() if callable(signal.getsignal(each))}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled - {control.SIGNALS[control.INTERRUPT]})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Family:

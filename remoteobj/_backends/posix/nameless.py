@@ -46,13 +46,15 @@ class Nameless(Resource):
 
     def adopt(self) -> None:
         for deleted in self._deleted:
-            new = _new_file(deleted.folder)
-            _fill(new, deleted)
-            for file in deleted.files:
-                disk_files.reopen(file, f"/proc/self/fd/{new}")
-            for each in deleted.maps:
-                map_over(each, new)
-            os.close(new)
+            _make_own(deleted)
+
+
+def _make_own(deleted: _Deleted) -> None:
+    _fill(new := _new_file(deleted.folder), deleted)
+    disk_files.reopen(deleted.files, lambda _: f"/proc/self/fd/{new}")
+    for each in deleted.maps:
+        map_over(each, new)
+    os.close(new)
 
 
 def _has_no_name(file: OpenFile) -> bool:

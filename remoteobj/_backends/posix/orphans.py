@@ -46,12 +46,20 @@ def end(of_worker: int | None, spare: Container[int]) -> None:
         sleep(0.001)
 
 
-def children() -> list[int]:
+def children(parent: int = 0) -> list[int]:
+    """Those of the main thread, of this process by default."""
+    parent = parent or os.getpid()
     try:
-        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+        with open(f"/proc/{parent}/task/{parent}/children") as file:
             return list(map(int, file.read().split()))
     except OSError:
         return []
+
+
+def own() -> list[int]:
+    """In a worker: what it has left running in the background."""
+    worker = os.getpid()
+    return [pid for pid in children(os.getppid()) if pid != worker and _came_from(pid, worker)]
 
 
 def _came_from(pid: int, worker: int | None) -> bool:

@@ -108,3 +108,10 @@ def fork() -> int:
 def reap(pid: int) -> None:
     with suppress(ChildProcessError):  # The object may ignore SIGCHLD.
         os.waitpid(pid, 0)
+
+
+def is_running(pid: int) -> bool:
+    """Not if it has ended, and only waits to be reaped."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] != b"Z"
+    return False

@@ -64,7 +64,7 @@ def by_hooks(stop: str, start: str) -> str:
 
 class Children(Resource):
     def check(self, holdings: Holdings) -> None:
-        if children := orphans.children():
+        if children := list(filter(proc.is_running, orphans.children())):
             remedy = by_hooks("End them and wait for them", "start them again")
             refuse(f"child processes (pids {children})", remedy)
 

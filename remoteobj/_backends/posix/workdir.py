@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from contextlib import suppress
 
-from remoteobj._backends.posix import disk_files, proc
+from remoteobj._backends.posix import disk_files, orphans, proc
 from remoteobj._backends.posix.file_copies import copy_tree
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.holdings import Holdings
@@ -22,28 +23,29 @@ class Workdir(Resource):
         self._folders, self._path = folders, f"{folders.work}/{os.getpid()}"
 
     def check(self, holdings: Holdings) -> None:
-        self._files = [file for file in holdings.files if self._is_inside(file.name)]
-        self._maps = [m for m in proc.maps(self._path) if m.is_shared() and self._is_inside(m.name)]
-        for file in filter(_may_be_database, self._files):
-            if not holdings.is_pythons(file):
+        if jobs := list(filter(proc.is_running, orphans.own())):
+            remedy = by_hooks("End them", "start them again")
+            refuse(f"background processes (pids {jobs})", remedy, "only the source would have them")
+        inside = [file for file in proc.open_files() if self._is_inside(file.name)]
+        self._files = [file for file in inside if os.path.lexists(file.name)]
+        maps = (each for each in proc.maps(f"{self._path}/") if each.is_shared())
+        self._maps = [each for each in maps if os.path.lexists(each.name)]
+        reconnect = by_hooks("Close it", "open it again")
+        for file in inside:
+            if file not in self._files and os.fstat(file.fd).st_nlink:
+                refuse(f"a file open that now has another name ({file.name})", reconnect)
+            if file in self._files and _may_be_database(file) and not holdings.is_pythons(file):
                 finding = f"an SQLite database open in its working folder ({file.name})"
-                remedy = by_hooks("Close the connection", "connect again")
-                refuse(finding, remedy, "SQLite would take the copy's file for a moved one")
+                refuse(finding, reconnect, "SQLite would take the copy's file for a moved one")
 
     def adopt(self) -> None:
         """The copy reads the files, since closing one would drop the source's locks on it."""
         own, here = f"{self._folders.copies}/{os.getpid()}", os.readlink("/proc/self/cwd")
-        try:
-            self._copy_files(own)
-            self._show(own)
-        except OSError:
-            self._folders.discard(os.getpid())
-            all(self._folders.sweeping())  # The source may need the room at once.
-            raise
+        self._copy_files(own)
+        self._show(own)
         if self._is_inside(here):
-            os.chdir(here)
-        for file in self._files:
-            disk_files.reopen(file, file.name)
+            os.chdir(here if os.path.isdir(here) else self._path)
+        disk_files.reopen(self._files, lambda file: file.name)
         for each in self._maps:
             with open(each.name, "r+b" if each.writes_through() else "rb") as opened:
                 map_over(each, opened.fileno())
@@ -53,9 +55,9 @@ class Workdir(Resource):
             os.mkdir(own, 0o700)
             copy_tree(self._path, f"{own}/{os.path.basename(self._path)}")
         except OSError as error:
-            remedy = "Close snapshots, or point TMPDIR at a disk with more room"
-            remedy = "Keep its files readable" if isinstance(error, PermissionError) else remedy
-            raise OSError(f"copying its working folder failed ({error}). {remedy}") from None
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = ". Close snapshots, or point TMPDIR at a larger disk" if is_full else ""
+            raise OSError(f"copying its working folder failed ({error}){remedy}") from None
 
     def _show(self, own: str) -> None:
         try:
@@ -68,8 +70,7 @@ class Workdir(Resource):
             ) from None
 
     def _is_inside(self, path: str) -> bool:
-        """A deleted file is not, although it had its name there."""
-        return f"{path}/".startswith(f"{self._path}/") and os.path.lexists(path)
+        return f"{path}/".startswith(f"{self._path}/")
 
 
 def _may_be_database(file: OpenFile) -> bool:

@@ -13,7 +13,7 @@ import pytest
 
 from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, WorkerDied, register_at_copy
 from tests.support.objects import Shell
-from tests.support.processes import ROOT, eventually, finish, run_script, start_script
+from tests.support.processes import ROOT, eventually, finish, is_gone, run_script, start_script
 
 
 @pytest.fixture(autouse=True)
@@ -255,3 +255,61 @@ def test_a_copy_that_crashes_costs_only_its_own_folder(temporary):
         with source.clone() as copy, pytest.raises(WorkerDied):
             copy.live.run("kill -9 $PPID")
         assert eventually(lambda: [path.name for path in files_under(temporary)] == ["kept"])
+
+
+def test_what_cannot_be_copied_with_the_folder_is_refused():
+    def rename(shell):
+        shell.file = open("old", "w")  # noqa: SIM115
+        shell.run("ln old new; rm old")
+
+    with ChildProxy(Shell, backend=ProcessBackend(workdir=True)) as shell:
+        job = shell.live.run("sleep 100 > /dev/null & echo $!")
+        with pytest.raises(
+            RuntimeError, match=rf"background processes \(pids \[{job}.*register_at"
+        ):
+            shell.clone()
+        shell.live.run(f"kill {job}")
+        assert eventually(lambda: is_gone(int(job)))
+        shell.apply_sync(
+            lambda _: os.waitid(
+                os.P_PID, os.spawnlp(os.P_NOWAIT, "true", "true"), os.WEXITED | os.WNOWAIT
+            )
+        )
+        shell.clone().close()  # A child that has ended is no reason.
+        shell.apply_sync(rename)
+        with pytest.raises(RuntimeError, match="now has another name"):
+            shell.clone()
+
+
+def test_a_copy_has_its_own_output_and_never_stands_in_its_sources_folder():
+    def redirect(_):
+        log = os.open("log", os.O_WRONLY | os.O_CREAT)
+        os.dup2(log, 1), os.dup2(log, 2)
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+
+    with ChildProxy(Shell, backend=ProcessBackend(workdir=True)) as source:
+        source.apply_sync(redirect)
+        with source.clone() as copy:
+            copy.apply_sync(lambda _: (os.write(1, b"one "), os.write(2, b"two")))
+            assert copy.live.run("cat log") == "one two"
+        assert "one" not in source.live.run("cat $TMPDIR/log")
+
+
+def test_a_timer_does_not_tick_while_the_files_are_copied():
+    def tick(shell):
+        def handle(*_):
+            shell.ticks += os.write(log, b"!")
+
+        shell.run("seq 500 | xargs touch")
+        shell.ticks, log = 0, os.open("log", os.O_WRONLY | os.O_CREAT)
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+
+    def count(shell):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        return shell.ticks - os.path.getsize("log")
+
+    with ChildProxy(Shell, backend=ProcessBackend(workdir=True)) as source:
+        source.apply_sync(tick)
+        with source.clone() as copy:
+            assert copy.apply_sync(count) == source.apply_sync(count) == 0
