@@ -1,65 +1,50 @@
+import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.processes import ROOT
+import remoteobj
+from tests.support.processes import ROOT, run_script
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(180)]
 
-SCRIPT = """
-from typing import Any, assert_type
-from remoteobj import ChildProxy, Future, LocalProxy, ProxyPool, Ref, Stream, lend
-
-class Model:
-    size: int
-    def predict(self, text: str) -> float: return 0
-    async def fetch(self) -> bytes: return b""
-
-async def connect() -> Model: return Model()
-def scaled(model: Model, by: int) -> list[int]: return [model.size * by]
-
-proxy = ChildProxy(Model)
-assert_type(proxy, ChildProxy[Model])
-assert_type(ChildProxy(connect), ChildProxy[Model])
-assert_type(LocalProxy(lambda: Model()).obj, Model)
-assert_type(ProxyPool(Model, 2)[0].obj.predict("a"), float)
-assert_type(proxy.apply(lambda model: model.size).result(), int)
-assert_type(proxy.apply_sync(scaled, by=2), list[int])
-assert_type(proxy.apply_sync(Model.fetch), bytes)
-assert_type(proxy.with_options(timeout=1).live.predict("a"), float)
-assert_type(lend(scaled)(Model(), 1), list[int])
-assert_type(proxy.ref("x").result(), Ref)
-assert_type(proxy.stream("x"), Stream)
-
-def unchanged(old: ChildProxy) -> Future: return old.call("anything")
-
-async def main() -> None:
-    async with ProxyPool(Model, 2).lease() as leased:
-        assert_type(await leased.live.fetch(), bytes)
-    with ChildProxy(Model) as inside:
-        assert_type(await inside.apply(scaled, 2), list[int])
-
-proxy.obj.predict(5)
-"""
-
+PROGRAM = (ROOT / "tests" / "support" / "typed_program.py").read_text()
+MISTAKES = [
+    "ChildProxy(Model).live.predict(5)",
+    "ChildProxy(Model, on_crash='again')",
+    "AsyncBatch([Model]).last.rewards.lower()",
+    "AsyncBatch([Model]).envs[0].step()",
+    "remoteobj.Batch",
+]
 # Ray leads on to torch and much else, which mypy takes minutes to read.
-CONFIG = """
+MYPY_CONFIG = f"""
 [mypy]
 strict = True
 follow_imports = silent
-mypy_path = {root}
+mypy_path = {ROOT}
 
 [mypy-ray.*]
 follow_imports = skip
 """
 
 
-@pytest.mark.timeout(180)
-def test_a_users_script_is_checked(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    (tmp_path / "mypy.ini").write_text(CONFIG.format(root=ROOT))
-    command = [sys.executable, "-m", "mypy", "script.py"]
+@pytest.mark.parametrize(
+    "checker", [["mypy"], ["pyright", "--pythonpath", sys.executable]], ids=str
+)
+def test_a_checker_finds_the_mistakes_and_nothing_else(tmp_path, checker, monkeypatch):
+    (tmp_path / "script.py").write_text(PROGRAM + "\n".join(MISTAKES))
+    (tmp_path / "mypy.ini").write_text(MYPY_CONFIG)
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
+    # Or pyright would ask a server for its latest version.
+    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")
+    command = [sys.executable, "-m", *checker, "script.py"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    (error,) = [line for line in output.splitlines() if "error:" in line]
-    assert 'Argument 1 to "predict"' in error
+    first = PROGRAM.count("\n") + 1
+    lines = {int(line) for line in re.findall(r"script.py:(\d+).* error:", output)}
+    assert lines == set(range(first, first + len(MISTAKES))), output
+
+
+def test_what_they_accept_runs(tmp_path):
+    assert run_script(tmp_path, PROGRAM) == f"{remoteobj.__version__}\n"
