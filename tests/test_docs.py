@@ -27,21 +27,17 @@ def test_docstring_examples_run(module):
     assert attempted and not failed
 
 
-def test_the_readme_renders_and_lists_every_page():
+def test_the_readme_renders_and_its_links_lead_somewhere():
     html = docutils.core.publish_string(
         README.read_text(), writer="html", settings_overrides={"halt_level": 2}
     ).decode()
-    assert {ROOT / link for link in re.findall(r'href="(docs/[^"#]+)', html)} == set(PAGES)
+    links = re.findall(r'(?:href|src)="(docs/[^"#]+)', html)
+    assert links and all((ROOT / link).exists() for link in links)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\((.*?\.md)\)", (ROOT / "docs" / "index.md").read_text())
+    assert {"index.md", *listed} == {page.name for page in PAGES}
 
 
 @pytest.mark.extended

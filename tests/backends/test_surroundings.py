@@ -144,7 +144,7 @@ def test_a_suspension_does_not_count_against_the_timeout(tmp_path, is_waiting, r
 
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_the_manuals_recipe_for_coverage(tmp_path, start):
-    (recipe,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/workers.md").read_text())
+    (recipe,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/debugging.md").read_text())
     (tmp_path / "pyproject.toml").write_text(recipe + 'source = ["."]')
     (tmp_path / "game.py").write_text(
         "class Game:\n def reset(self):\n  return 0\n def step(self, _):\n  return 0, 0, 0, {}"

@@ -1,0 +1,45 @@
+site_name: remoteobj
+site_dir: build/docs
+strict: true
+use_directory_urls: false # So that the pages work as plain files.
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            inherited_members: true
+            filters: ["!^_"]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Jobs: [objects.md, performance.md, agents.md]
+  - Topics:
+      - proxies.md
+      - workers.md
+      - other-pythons.md
+      - batches.md
+      - env-apis.md
+      - snapshots.md
+      - errors.md
+      - debugging.md
+      - migration.md
+      - platforms.md
+      - ray.md
+      - examples.md
+  - reference.md
+  - architecture.md
