@@ -301,12 +301,13 @@ class RemoteConnection(Connection):
         if self.transport.has_ended():
             if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
-        elif not self._check_limits() and self._checked > self._signalled + _CHECK_SECONDS:
-            call, run = self._running(), self._run
-            if call and (call.state is CANCELLED or run.interrupted_at != math.inf):
+        elif not self._check_limits() and (call := self._running()):
+            run, is_cancelled = self._run, call.state is CANCELLED
+            is_due = self._checked > self._signalled + _CHECK_SECONDS
+            if is_due and (is_cancelled or run.interrupted_at != math.inf):
                 # A signal that comes just before a blocking system call does not interrupt that.
                 self._signalled = self._checked
-                stuck = call.id if call.state is CANCELLED else run.part_id or call.id
+                stuck = call.id if is_cancelled else run.part_id or call.id
                 self.transport.cancel(stuck, lambda: not self.transport.exchange(self._deliver))
 
     def _check_limits(self) -> bool:

@@ -138,6 +138,7 @@ def test_closed_batches_hold_nothing(start, count):
         named = {name for name in os.listdir("/dev/shm") if not name.startswith(("sem.", "psm_"))}
         return psutil.Process().num_fds(), descendants(), shared_maps(), named
 
+    gc.collect()  # Of what earlier tests have dropped.
     before, kept = held(), []
     for _ in range(count):
         with AsyncBatch([Echo] * 2, backend=ProcessBackend(start=start)) as batch:

@@ -50,7 +50,7 @@ class _Child:
         self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
         if self._copier:
             host.copy, host.is_last_copy = self._copier.obey, self._copier.is_last
-        self._stack_fd = 2
+        self._stack_fd, self._has_lost_caller = 2, False
         self._connect(address, is_snapshot=False)
         after_fork(self._leave_to_parent)
         _set_up(group)
@@ -104,7 +104,7 @@ class _Child:
                     except Copied as copied:
                         self._connect(copied.address, copied.is_snapshot)
             finally:
-                host.finished = True
+                self._has_lost_caller, host.finished = not host.finished, True
         except EOFError:
             pass
         except Interrupted:
@@ -150,9 +150,11 @@ class _Child:
         else:
             steps += serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files
         serving.run_all(steps)
-        if os.getppid() != self._supervisor:  # Then nobody else will end what we started.
-            if self._folders:
-                serving.run_all([self._folders.leave])
+        is_orphan = os.getppid() != self._supervisor
+        # A supervisor that was killed with the caller may not quite be gone yet.
+        if self._folders and (is_orphan or self._has_lost_caller):
+            serving.run_all([self._folders.leave])
+        if is_orphan:  # Then nobody else will end what we started.
             os.killpg(os.getpid(), signal.SIGKILL)
 
 
