@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remoteobj import Reset, Step, SyncBatch
+from remoteobj import AsyncBatch, ProcessBackend, Reset, Step, SyncBatch
 from tests.support.compare import assert_same, fields
 from tests.support.envs import Echo, echoes
+from tests.support.processes import ROOT
 
 LENGTHS = 1, 2, 3, 4, 7
 ids = st.just(range(5)) | st.lists(st.integers(0, 4), min_size=1, unique=True)
@@ -48,8 +49,18 @@ def play(batch, name, ids, number):
 @pytest.mark.parametrize("options", [{}, {"use_caller": True}, {"soft_timeout": 50}], ids=str)
 def test_layouts_agree(make_async, mode, quiet, options):
     envs = echoes(*LENGTHS, quiet=quiet)
-    serial, parallel = SyncBatch(envs, mode), make_async(envs, mode, **options)
+    check_agreement(SyncBatch(envs, mode), make_async(envs, mode, **options))
 
+
+@pytest.mark.posix
+@pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
+def test_another_python_with_working_folders_agrees(closing, python, mode):
+    backend = ProcessBackend(python=python, workdir=True, environ={"PYTHONPATH": str(ROOT)})
+    envs = echoes(*LENGTHS)
+    check_agreement(SyncBatch(envs, mode), closing(AsyncBatch(envs, mode, backend=backend)))
+
+
+def check_agreement(serial, parallel):
     @settings(max_examples=40)
     @given(st.lists(moves, min_size=5, max_size=30))
     def check(script):

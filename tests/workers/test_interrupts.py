@@ -108,21 +108,22 @@ class TestAtEveryPoint:
     @pytest.mark.posix
     @pytest.mark.timeout(180)
     @pytest.mark.parametrize(
-        "name", ["a step that recycles", "recycle", "restart", "snapshot", "restore"]
+        "name",
+        ["a step that recycles", "recycle", "restart", "snapshot", "restore", "restore files"],
     )
     def test_replacing(self, name):
         options = {"recycle_after": 1} if "step" in name else {"on_crash": "restart"}
-        backend = ProcessBackend(start="fork")
+        backend = ProcessBackend(start="fork", workdir="files" in name)
         with AsyncBatch(echoes(1), "same_step", backend=backend, **options) as batch:
             batch.reset()
-            snapshot = batch.snapshot() if name == "restore" else None
+            snapshot = batch.snapshot() if "restore" in name else None
             work = {
                 "a step that recycles": lambda: batch.step([0]),
                 "recycle": batch.recycle,
                 "restart": lambda: batch.step([kill_self]),
                 "snapshot": lambda: batch.snapshot().close(),
                 "restore": lambda: batch.restore(snapshot),
-            }[name]
+            }[name.removesuffix(" files")]
             batch.get("id")  # By then, a worker has reaped the process between it and its copy.
             processes = len(descendants())
             for point in interrupted_everywhere(work, stride=STRIDE):

@@ -152,7 +152,7 @@ class _Child:
         serving.run_all(steps)
         is_orphan = os.getppid() != self._supervisor
         # A supervisor that was killed with the caller may not quite be gone yet.
-        if self._folders and (is_orphan or self._has_lost_caller):
+        if self._folders and os.getpid() == self._pid and (is_orphan or self._has_lost_caller):
             serving.run_all([self._folders.leave])
         if is_orphan:  # Then nobody else will end what we started.
             os.killpg(os.getpid(), signal.SIGKILL)
