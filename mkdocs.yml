@@ -21,7 +21,6 @@ plugins:
             heading_level: 3
             inherited_members: true
             filters: ["!^_"]
-            merge_init_into_class: true
             show_bases: false
             show_root_heading: true
             show_source: false

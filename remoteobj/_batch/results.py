@@ -22,9 +22,7 @@ _GETTERS: dict[tuple[str, ...], Callable[[Any], tuple[Any, ...]]] = {
     names: attrgetter(*names) for names in (_RESET_FIELDS, _FOUR_FIELDS, _FIVE_FIELDS)
 }
 
-if TYPE_CHECKING:
-    from functools import cached_property
-else:
+if not TYPE_CHECKING:
 
     class cached_property:
         """That of Python 3.11 takes a lock, which costs more than most of these do."""
@@ -37,6 +35,9 @@ else:
                 return self
             setattr(result, self._method.__name__, value := self._method(result))
             return value
+
+else:  # Last, for the reference goes by the last definition.
+    from functools import cached_property
 
 
 class _Result:
@@ -137,6 +138,7 @@ class Step(_Result):
             self._read_infos()
         else:
             self.infos = {}
+            """A list for each key, with `None` where an env lacks it."""
         if rows.extras:
             self._extras = thaw(rows.extras)
         if not tells_truncation:

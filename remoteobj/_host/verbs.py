@@ -62,6 +62,8 @@ def run(obj: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
 
 def describe(verb: Verb, path: str) -> str:
     """A command as error messages name it."""
+    if verb == "invoke" and not path:
+        return "a call of a live value"
     return _DESCRIPTIONS.get(verb, verb + "({})").format(path)
 
 

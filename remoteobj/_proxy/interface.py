@@ -285,11 +285,12 @@ class Ref(Proxy[Any]):
 
     As an argument of a command to that worker, it arrives as the object itself.
 
-    >>> from remoteobj import ChildProxy
-    >>> with ChildProxy(lambda: {"a": [2, 1]}) as lists, lists.ref_sync("get", "a") as a:
-    ...     a.call_sync("sort")
-    ...     lists.call_sync("copy")
-    {'a': [1, 2]}
+    Examples:
+        >>> from remoteobj import ChildProxy
+        >>> with ChildProxy(lambda: {"a": [2, 1]}) as lists, lists.ref_sync("get", "a") as a:
+        ...     a.call_sync("sort")
+        ...     lists.call_sync("copy")
+        {'a': [1, 2]}
     """
 
     def __init__(self, hold: Hold) -> None:

@@ -58,9 +58,10 @@ class ProxyPool(Unique, Closing, Generic[T]):
     `timeout`, `backend`, `on_crash`, `max_restarts`, `soft_timeout` and `cancel_with_task` are as
     for `ChildProxy`. `pool[i]` is a proxy for one replica.
 
-    >>> with ProxyPool(lambda: "mississippi", 2) as pool:
-    ...     list(pool.map("count", ["i", "p", "ss"]))
-    [4, 2, 2]
+    Examples:
+        >>> with ProxyPool(lambda: "mississippi", 2) as pool:
+        ...     list(pool.map("count", ["i", "p", "ss"]))
+        [4, 2, 2]
     """
 
     @overload

@@ -108,7 +108,7 @@ def note_success(call: Call, value: Any) -> Any:
 
 
 class ChildProxy(WorkerProxy[T], Closing):
-    """Runs an object in another process.
+    """Runs an object in another process. `live` and the commands are those of any `Proxy`.
 
     Args:
         factory: A function of no arguments that builds the object. It may be `async def`.
@@ -121,10 +121,11 @@ class ChildProxy(WorkerProxy[T], Closing):
         soft_timeout: Seconds after which a command is only interrupted, as by Ctrl-C.
         cancel_with_task: Whether a command is cancelled when the task that awaits it is.
 
-    >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
-    ...     sorting = numbers.call("sort")
-    ...     numbers.call_sync("pop")
-    3
+    Examples:
+        >>> with ChildProxy(lambda: [3, 1, 2]) as numbers:
+        ...     sorting = numbers.call("sort")
+        ...     numbers.call_sync("pop")
+        3
     """
 
     @overload

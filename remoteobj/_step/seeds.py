@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.random  # Now, and so once for all workers: NumPy 2 would leave it to each.
 
 _LARGEST = 2**31 - 1  # Some envs hand their seed to C as an int, and some read 0 as "no seed".
 _ENVS, _RESTARTS, _WORKERS = range(3)

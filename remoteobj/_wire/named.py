@@ -21,8 +21,9 @@ def by_name(name: str, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         *args: Its first arguments.
         **kwargs: Its keyword arguments.
 
-    >>> by_name("collections:Counter", "noon")()["o"]
-    2
+    Examples:
+        >>> by_name("collections:Counter", "noon")()["o"]
+        2
     """
     if not isinstance(name, str):
         raise TypeError(f'by_name() takes a text such as "gym:make", not {name!r:.80}')

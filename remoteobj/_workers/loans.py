@@ -63,12 +63,13 @@ def lend(value: T) -> T:
     The worker gets a stand-in. Until the command ends, each use of that runs here, in the thread or
     task that waits for the command.
 
-    >>> from remoteobj import ChildProxy
-    >>> seen = []
-    >>> with ChildProxy(lambda: [3, 1]) as numbers:
-    ...     numbers.live.sort(key=lend(lambda number: seen.append(number) or number))
-    >>> seen
-    [3, 1]
+    Examples:
+        >>> from remoteobj import ChildProxy
+        >>> seen = []
+        >>> with ChildProxy(lambda: [3, 1]) as numbers:
+        ...     numbers.live.sort(key=lend(lambda number: seen.append(number) or number))
+        >>> seen
+        [3, 1]
     """
     return value if type(value) is Loan else cast(T, Loan(value))
 

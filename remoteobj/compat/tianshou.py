@@ -92,7 +92,7 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
 
     @property
     def ready_id(self) -> list[int]:  # type: ignore[override]
-        """The other envs, in the order in which they last answered."""
+        """The envs that have no step under way, in the order in which they last answered."""
         waiting = set(self.waiting_id)
         return [given for env, given in self._given_ids.items() if env not in waiting]
 
