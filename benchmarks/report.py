@@ -61,7 +61,8 @@ def draw(path: Path, results: list[dict[str, Any]]) -> None:
 
 def draw_peers(path: Path, results: list[dict[str, Any]]) -> None:
     """The README's chart: each library's speed over that of a plain loop."""
-    ratios = {(r["work"], r["theirs"]): r["ratio"] for r in results if r["ours"] == CALLER}
+    ours = (row for row in results if row["ours"] == CALLER)
+    ratios = {(row["work"], row["theirs"].partition(" / ")[0]): row["ratio"] for row in ours}
     works = [work for work, theirs in ratios if theirs == PUFFER and (work, SYNC) in ratios]
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()

@@ -219,12 +219,12 @@ class RemoteConnection(Connection):
         else:
             number, seconds, sealed = content
             if number > self._last_question:  # Or an interrupt has had it delivered again.
-                run = self._run._replace(seconds=self._run.seconds + seconds)
+                run = self._run.after(seconds)
                 question = Question(self, number, sealed)
                 self._run, self.question, self._last_question = run, question, number
-            # Those who wait for it; or else the first who wait behind it.
-            if waited_for := next((call for call in self.pending if call.wakers), None):
-                waited_for.wake()
+            for call in self.pending:
+                if call.wakers:  # Those who wait for it; or else the first who wait behind it.
+                    return call.wake()
 
     def _replay(self, notices: Iterable[bytes]) -> None:
         for notice in notices:

@@ -14,6 +14,9 @@ class Run(NamedTuple):
     spared: Collection[int] = ()  # The processes that it has not started.
     interrupted_at: float = math.inf  # For passing its soft timeout.
 
+    def after(self, seconds: float) -> "Run":
+        return Run(self.seconds + seconds, *self[1:])  # `_replace` would slow each callback.
+
     def entering(self, part_id: int, seconds: float, limit: float, spared: list[int]) -> "Run":
         seconds += self.seconds
         if part_id < PART_UNIT and not self.part_id:  # The command itself has begun.
