@@ -104,7 +104,8 @@ def test_timeout_still_kills(make_async):
 
 @pytest.mark.posix
 @pytest.mark.parametrize("env", [Tool, AsyncTool])
-def test_only_the_calls_own_processes_are_interrupted(make_async, env, tmp_path):
+def test_only_the_calls_own_processes_are_interrupted(closing, env, tmp_path):
+    """Only Linux can tell them apart."""
     command = f"echo $$ > {tmp_path}/pid; sleep 100; sleep 100"
 
     def serve():
@@ -113,7 +114,7 @@ def test_only_the_calls_own_processes_are_interrupted(make_async, env, tmp_path)
     async def wait_for_shell():
         await asyncio.to_thread(subprocess.Popen(command, shell=True).wait)
 
-    batch = make_async([env] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1)
+    batch = closing(AsyncBatch([env] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1))
     batch.reset()
     older = batch.step([serve, int]).infos["said"][0]
     step = batch.step([wait_for_shell if env is AsyncTool else lambda: os.system(command), serve])
