@@ -62,7 +62,10 @@ async def nap():
 
 @pytest.mark.parametrize(
     ("env", "stuck"),
-    [(Tool, hang), (Tool, backtrack), (AsyncTool, wait), (AsyncTool, poll), (AsyncTool, hang)],
+    [
+        *[(Tool, hang), (AsyncTool, wait), (AsyncTool, poll), (AsyncTool, hang)],
+        pytest.param(Tool, backtrack, marks=pytest.mark.posix),  # Windows signals by a thread.
+    ],
 )
 def test_it_ends_one_episode(make_async, env, stuck):
     batch = make_async([env] * 4, "same_step", soft_timeout=LIMIT, on_error="truncate", workers=1)
