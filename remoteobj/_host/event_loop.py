@@ -67,8 +67,8 @@ class EventLoop:
             self._unwind()  # If a second interrupt has cut that short.
             self._earlier_tasks, self._jobs_left = asyncio.all_tasks(self._loop), len(jobs)
             self._loop.call_soon(self._host.heed_cancel, None)  # It may have come too early.
-            for number, task in enumerate(tasks):
-                task.start(jobs[number])
+            for task, job in zip(tasks, jobs):
+                task.start(job)
             while self._jobs_left:
                 self._run_until_stopped()
             return jobs

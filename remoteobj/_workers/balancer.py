@@ -146,7 +146,7 @@ class Balancer:
                     call.succeed(None)
                 else:
                     worker.submit(call)
-                    _wake(call)
+                    call.wake()
             if call.state is not NEW or call in call.worker.queue:  # Or it is back already.
                 del self.backlog[call]
 
@@ -157,7 +157,7 @@ class Balancer:
         for call in self.backlog if living else ():
             if call.worker not in (wanted := asking[:1] or living):
                 call.worker = wanted[0]
-                _wake(call)
+                call.wake()
 
 
 def _behind(worker: Worker) -> list[Call]:
@@ -165,10 +165,6 @@ def _behind(worker: Worker) -> list[Call]:
     waiting = itertools.islice(worker.connection.pending, 1, None)
     movable = (call for call in waiting if call.backlog is not None and not call.done)
     return list(itertools.islice(movable, 2 * _MOST_MOVES))
-
-
-def _wake(call: Call) -> None:
-    call.wake()
 
 
 def _current_task() -> object:

@@ -108,7 +108,6 @@ class Copier:
                 for resource in self._resources:
                     resource.check(holdings)
             for resource in self._resources:
-                afterwards.callback(resource.carry_on)
                 resource.prepare()
             try:
                 return self._fork(ticket, index, is_snapshot)

@@ -1,13 +1,13 @@
 """`Resource`: one kind of thing that a fork would share or lose. And the simplest of them.
 
-    running source    pause ── check ── prepare ──┬── carry_on ── resume_source
-    snapshot                            prepare ──┼── carry_on
+    running source    pause ── check ── prepare ──┬── resume_source
+    snapshot                            prepare ──┤
                                                  fork
     new snapshot                                  ├── adopt
     new running copy                              └── adopt ── resume_copy
 
 Each step is taken for all resources before the next: in the order of their list, but backwards for
-`carry_on` and the two that resume. So a snapshot stays paused, and what `check` found stays true.
+the two that resume. So a snapshot stays paused, and what `check` found stays true.
 """
 
 from __future__ import annotations
@@ -35,10 +35,7 @@ class Resource:
         """Note what a copy will need, or `refuse`."""
 
     def prepare(self) -> None:
-        """Make what is for this one copy. `carry_on` follows, even if this raises."""
-
-    def carry_on(self) -> None:
-        """In the source, once the copy has adopted everything, or has failed."""
+        """Make what is for this one copy."""
 
     def resume_source(self) -> None:
         """Undo `pause`."""
