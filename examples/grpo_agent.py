@@ -24,9 +24,11 @@ class Calculator:
     """TRL calls `reset` with a row of the dataset, and offers the other methods as tools."""
 
     def reset(self, answer: int, **row: Any) -> None:
-        self.answer, self.results = answer, list[float]()
+        self.answer = answer
+        self.results: list[float] = []
 
-    def calculate(self, expression: str) -> str:
+    # TRL runs the `async def` tools of all rollouts together, each in its env's own worker.
+    async def calculate(self, expression: str) -> str:
         """Work out an arithmetic expression.
 
         Args:
@@ -38,7 +40,9 @@ class Calculator:
         return str(self.results[-1])
 
     def get_reward(self) -> float:
-        return 1.0 if self.answer in self.results else 0.2 if self.results else 0.0
+        if self.answer in self.results:
+            return 1.0
+        return 0.2 if self.results else 0.0
 
 
 def question(boxes: int, pens: int) -> Message:

@@ -12,17 +12,18 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.stats import Stats
 from remoteobj._envs.dialects import EitherGym, SeededByReset
 from remoteobj._proxy.interface import Proxy, function_name
-from remoteobj._proxy.proxies import choose_backend
+from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
-from remoteobj._workers.connection import CloseLimits
-from remoteobj._workers.group import OnCrash
+from remoteobj._workers.connection import CloseLimits, Label
+from remoteobj._workers.group import Lease, OnCrash, WorkerGroup
 from remoteobj._workers.wait import Started, deadline_after, drive
 
 __all__ = [
     "Backend",
     "Batch",
     "DropInBatch",
+    "DropInProxy",
     "EitherGym",
     "HasStats",
     "OnCrash",
@@ -50,6 +51,15 @@ class HasStats:
     def stats(self) -> Stats:
         """Each env's steps, episodes, returns, speed and memory, as a batch gives them."""
         return self._batch.stats()
+
+
+class DropInProxy(WorkerProxy[Any], Closing):
+    """Like a `ChildProxy`, but its errors do not advise a `restart()` that users cannot reach."""
+
+    def __init__(self, factory: Callable[[], Any], backend: Backend, timeout: float | None) -> None:
+        label = Label("the worker", ids=(), advice="")
+        group = WorkerGroup([factory], [label], backend, check_limit("timeout", timeout), 0)
+        super().__init__(group, Lease(group), group.workers[0])
 
 
 class DropInBatch(AsyncBatch):

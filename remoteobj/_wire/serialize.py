@@ -195,8 +195,9 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
     It gives up on a function that uses a global of more than `largest_global` bytes.
     """
 
-    def __init__(self, largest_global: int = sys.maxsize) -> None:
-        self._output, self._buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    def __init__(self, largest_global: int = sys.maxsize, output: io.BytesIO | None = None) -> None:
+        self._output = io.BytesIO() if output is None else output
+        self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._output, 5, buffer_callback=self._buffers.append)
         self.modules: set[str] = set()  # Those that unpickling will import.
         self.has_code = False

@@ -7,17 +7,27 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from remoteobj._errors import RemoteObjError
 from remoteobj._host.describing import Routine, describe_routine
+from remoteobj.compat._kept_attributes import Copy, NoCopy, copy_value
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Any
+    has_default: bool
 
 
 class Method(NamedTuple):
     own_name: str  # The model calls it by this, also if the class has it under another.
+    qualified_name: str  # Python's errors about wrong arguments use this.
     module: str
     routine: Routine
+    # What Python checks a call against, the env first. For a decorated method, the wrapper's.
+    checked_parameters: list[Parameter]
 
 
 class EnvClass(NamedTuple):
@@ -27,28 +37,36 @@ class EnvClass(NamedTuple):
     methods: dict[str, Method]
 
 
+class ToolResult(NamedTuple):
+    value: Copy | NoCopy
+    text: str | None  # What TRL would show to the model, in case the value does not arrive.
+
+
 def describe_env(env: Any) -> EnvClass:
-    """With the methods that TRL finds: those that are public, but no class methods."""
-    kind, methods = type(env), {}
+    """Describe the methods that TRL finds: those that are public, but no class methods."""
+    kind = type(env)
+    methods = {}
     for name, function in inspect.getmembers(kind, inspect.isfunction):
         if not name.startswith("_"):
-            method = getattr(env, name)
-            own_name = getattr(method, "__name__", name)
-            methods[name] = Method(own_name, function.__module__, describe_routine(method))
+            methods[name] = _describe_method(name, function, getattr(env, name))
     return EnvClass(kind.__module__, kind.__name__, kind.__doc__, methods)
 
 
-class Uncalled(NamedTuple):
-    """The reply in place of a method, which would arrive bound to a copy of its env."""
-
-    is_async: bool
-
-
-def read(env: Any, name: str) -> Any:
-    value = getattr(env, name)
-    if callable(value) and not isinstance(value, type):
-        return Uncalled(inspect.iscoroutinefunction(value))
-    return value
+def _describe_method(name: str, function: Any, method: Any) -> Method:
+    parameters = []
+    if inspect.ismethod(method):
+        function = method.__func__
+    else:  # A static method does not take the env, but the caller's stand-in for it does.
+        parameters.append(Parameter("_env", inspect.Parameter.POSITIONAL_ONLY, False))
+    for each in inspect.signature(function, follow_wrapped=False).parameters.values():
+        parameters.append(Parameter(each.name, each.kind, each.default is not each.empty))
+    return Method(
+        own_name=getattr(method, "__name__", name),
+        qualified_name=getattr(method, "__qualname__", name),
+        module=function.__module__,
+        routine=describe_routine(method),
+        checked_parameters=parameters,
+    )
 
 
 def call(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,12 +77,14 @@ def use_tool(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Not `async def`, because a plain tool may run an event loop of its own."""
     with _as_ordinary_errors():
         result = call(env, name, *args, **kwargs)
-    return _awaited(result) if inspect.iscoroutine(result) else _for_the_model(result)
+    if inspect.iscoroutine(result):
+        return _await_tool(result)
+    return _pack_result(result)
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
+async def _await_tool(result: Awaitable[Any]) -> ToolResult:
     with _as_ordinary_errors():
-        return _for_the_model(await result)
+        return _pack_result(await result)
 
 
 @contextmanager
@@ -77,14 +97,10 @@ def _as_ordinary_errors() -> Iterator[None]:
         raise RuntimeError(repr(error)) from error
 
 
-def _for_the_model(result: Any) -> Any:
-    """TRL takes a list as it is, and shows the rest as text, so that need not be picklable."""
-    return result if isinstance(result, list) or _is_plain(result) else str(result)
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str, bytes)
+def _pack_result(result: Any) -> ToolResult:
+    text = None
+    # TRL takes a list as it is, and a string always arrives.
+    if not isinstance(result, list) and type(result) is not str:
+        with suppress(Exception):  # A reward function has no need of the text.
+            text = str(result)
+    return ToolResult(copy_value(result), text)

@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from remoteobj.compat._beside_tools import EnvClass, Method
-from remoteobj.compat._rollouts import Rollouts
+from remoteobj.compat._beside_tools import EnvClass, Method, Parameter
+from remoteobj.compat._rollouts import NAME_IS_TAKEN, Rollouts
 
 
 class IsolatedEnv:
-    """Has no public name of its own, for TRL would offer that to the model."""
+    """Has no public method of its own, because TRL would offer that to the model as a tool."""
 
     __slots__ = "__weakref__", "_remoteobj_rollouts"
     _remoteobj_rollouts: Rollouts
@@ -21,15 +21,19 @@ class IsolatedEnv:
     def __init__(self, rollouts: Rollouts) -> None:
         object.__setattr__(self, "_remoteobj_rollouts", rollouts)
 
+    @property
+    def failed(self) -> bool:
+        """Whether the worker was lost in this rollout, which lasts until the next `reset`."""
+        return self._remoteobj_rollouts.has_failed()
+
     def __getattr__(self, name: str) -> Any:
         return self._remoteobj_rollouts.read(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._remoteobj_rollouts.ask(lambda proxy: proxy.apply_sync(setattr, name, value))
+        self._remoteobj_rollouts.write(name, value)
 
     def __dir__(self) -> list[str]:
-        names = self._remoteobj_rollouts.ask(lambda proxy: proxy.apply_sync(dir))
-        return names if isinstance(names, list) else dir(type(self))
+        return list({"failed", *self._remoteobj_rollouts.names()})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("an isolated env cannot be pickled or copied; send its factory instead")
@@ -39,7 +43,9 @@ _classes: dict[object, type[IsolatedEnv]] = {}
 
 
 def look_alike(env: EnvClass, factory: object) -> type[IsolatedEnv]:
-    """The same one for envs of the same class, because TRL sorts rewards by exact type."""
+    """Return one class for all envs of the same class, because TRL sorts rewards by exact type."""
+    if "failed" in env.methods:
+        raise TypeError(NAME_IS_TAKEN)
     original = _find_original(env, factory)
     members: dict[str, Any] = {name: _method(name, each) for name, each in env.methods.items()}
     members |= {"__module__": env.module, "__doc__": env.doc, "__slots__": ()}
@@ -69,11 +75,16 @@ def _likeness(env: EnvClass) -> object:
 
 
 def _method(name: str, method: Method) -> Callable[..., Any]:
-    function: Any = _forwarder(name, method.routine.is_async)
+    function: Any
+    if method.routine.is_async:
+        function = _with_checked_arguments(_async_forwarder(name), method.checked_parameters)
+    else:
+        function = _plain_forwarder(name)
     signature = method.routine.signature()
     own = inspect.Parameter("_env", inspect.Parameter.POSITIONAL_ONLY)
     function.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])
-    function.__name__ = function.__qualname__ = method.own_name
+    function.__name__ = method.own_name
+    function.__qualname__ = method.qualified_name
     function.__doc__ = method.routine.doc
     hints = {each.name: each.annotation for each in signature.parameters.values()}
     hints["return"] = signature.return_annotation
@@ -84,21 +95,59 @@ def _method(name: str, method: Method) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _forwarder(name: str, is_async: bool) -> Callable[..., Any]:
-    def reset(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
-        return env._remoteobj_rollouts.reset(*args, **kwargs)
+def _plain_forwarder(name: str) -> Callable[..., Any]:
+    handlers = {"reset": Rollouts.reset, "get_reward": Rollouts.score}
+    handler = handlers.get(name, Rollouts.use_tool)
 
-    def get_reward(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
-        return env._remoteobj_rollouts.score(lambda proxy: proxy.call_sync(name, *args, **kwargs))
+    def forward(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(env._remoteobj_rollouts, name, *args, **kwargs)
 
-    async def await_reward(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
-        rollouts = env._remoteobj_rollouts
-        return await rollouts.await_score(lambda proxy: proxy.call(name, *args, **kwargs))
+    return forward
 
-    # TRL runs plain tools one after another, and all coroutines together.
-    async def tool(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
-        return await env._remoteobj_rollouts.use_tool(name, *args, **kwargs)
 
-    if name == "get_reward":
-        return await_reward if is_async else get_reward
-    return reset if name == "reset" else tool
+def _async_forwarder(name: str) -> Callable[..., Any]:
+    handlers = {"reset": Rollouts.areset, "get_reward": Rollouts.ascore}
+    handler = handlers.get(name, Rollouts.ause_tool)
+
+    async def forward(env: IsolatedEnv, /, *args: Any, **kwargs: Any) -> Any:
+        return await handler(env._remoteobj_rollouts, name, *args, **kwargs)
+
+    return forward
+
+
+class _Omitted:
+    """The default of each optional parameter. The real default is filled in by the worker."""
+
+    def __repr__(self) -> str:
+        return "_remoteobj_omitted"
+
+
+def _with_checked_arguments(
+    forward: Callable[..., Any], checked_parameters: list[Parameter]
+) -> Callable[..., Any]:
+    """Wrap `forward` in an `async def` that has the given parameters.
+
+    Python refuses wrong arguments when a coroutine function is called, before anything is awaited.
+    TRL puts such an error before the results of the coroutines, so the model would read its results
+    in another order if the worker refused them. Only compiling gives a function real parameters.
+    """
+    omitted = _Omitted()
+    parameters = []
+    for name, kind, has_default in checked_parameters:
+        default = omitted if has_default else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(name, kind, default=default))
+    signature = inspect.Signature(parameters)
+
+    def forward_given(*values: Any) -> Any:
+        bound = signature.bind_partial()
+        for parameter, value in zip(parameters, values, strict=True):
+            is_empty_star_args = parameter.kind is parameter.VAR_POSITIONAL and not value
+            if value is not omitted and not is_empty_star_args:
+                bound.arguments[parameter.name] = value
+        return forward(*bound.args, **bound.kwargs)
+
+    names = ", ".join(signature.parameters)
+    source = f"async def method{signature}: return await _remoteobj_forward({names})"
+    namespace: dict[str, Any] = {"_remoteobj_forward": forward_given, repr(omitted): omitted}
+    exec(source, namespace)
+    return namespace["method"]  # type: ignore[no-any-return]

@@ -1,16 +1,22 @@
 """`isolated`, for the `environment_factory` of TRL's GRPO trainers. It needs nothing of TRL."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from remoteobj import CallTimeout, WorkerDied
 from remoteobj._batch.drop_in import Backend, check_limit, choose_backend
 from remoteobj.compat._look_alike import IsolatedEnv, look_alike
-from remoteobj.compat._rollouts import Recipe, Rollouts
+from remoteobj.compat._rollouts import Recipe, Rollouts, Scores
 
 __all__ = ["isolated"]
+
+
+class _Default(float):
+    """Tells the default `failed_reward` from the same number when the user has chosen it."""
+
+
+_ZERO = _Default(0.0)
 
 
 def isolated(
@@ -19,15 +25,17 @@ def isolated(
     timeout: float | None = None,
     soft_timeout: float | None = None,
     backend: Backend | None = None,
-    failed_reward: float = 0.0,
+    failed_reward: float = _ZERO,
 ) -> Callable[[], Any]:
     """An `environment_factory` whose envs each run in a worker.
 
-    TRL finds the same tools and attributes as on the env. The tools are all `async def`, so those
-    of different rollouts run at the same time. Attributes are read as copies.
+    TRL finds the same tools and attributes as on the env. A method is a coroutine only if the
+    class's own is. The `async def` tools of different rollouts run at the same time, even if their
+    bodies block. Attributes and results are copies.
 
-    A crash fails one rollout, whose tools then return one line that says so. Only a crash while the
-    very first env is built is raised.
+    A crash fails one rollout. Until the next `reset`, `env.failed` is then true, the attributes are
+    as after the last completed call, and methods raise one line, which TRL shows to the model. Only
+    a crash while the very first env is built ends the training.
 
     Args:
         env_class: The env's class, or any function of no arguments that builds one.
@@ -35,8 +43,9 @@ def isolated(
         soft_timeout: Seconds after which a tool is interrupted, and the rollout goes on. If it does
             not stop, `timeout` ends it; without one, it has five more seconds.
         backend: Where the workers run. By default, `ProcessBackend()`.
-        failed_reward: What `get_reward()` and `reward` are in a failed rollout. Other attributes
-            are read from a new env, which has had the last `reset` that worked.
+        failed_reward: What `get_reward()` and `reward` are in a failed rollout. The default is for
+            rewards that are never negative. If one is, and a rollout fails, scoring raises a
+            `ValueError` that asks for this argument.
     """
     if not callable(env_class):
         raise TypeError(
@@ -47,11 +56,11 @@ def isolated(
         raise TypeError(f"failed_reward must be a number, not {failed_reward!r}")
     check_limit("timeout", timeout)
     check_limit("soft_timeout", soft_timeout)
-    if soft_timeout is not None and not choose_backend(backend)._can_interrupt:
+    backend = choose_backend(backend)
+    if soft_timeout is not None and not backend._can_interrupt:
         raise ValueError("Ray cannot interrupt a tool, as soft_timeout would; pass only timeout=")
-    return _Factory(
-        Recipe(env_class, timeout, soft_timeout, choose_backend(backend), float(failed_reward))
-    )
+    scores = Scores(float(failed_reward), is_default=failed_reward is _ZERO)
+    return _Factory(Recipe(env_class, timeout, soft_timeout, backend, scores))
 
 
 class _Factory:
@@ -70,4 +79,4 @@ class _Factory:
         return self._class(rollouts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Factory, (replace(self._recipe, good_reset=None),)
+        return _Factory, (self._recipe,)  # Without the class, which cannot be pickled.

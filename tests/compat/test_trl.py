@@ -81,6 +81,12 @@ def act(how):
     return "act", {"how": how}
 
 
+def is_won(env):
+    if getattr(env, "failed", False):  # A local env has no such attribute.
+        return "failed"
+    return env.act("") == "done" and env.distance == 0
+
+
 def train(tokenizer, folder, factory, script, rows=({"target": 3},)):
     """`script` has, for each step, what each of four rollouts says. Then they all stop."""
     model, steps, prompts = tiny_model(tokenizer), [], []
@@ -97,7 +103,7 @@ def train(tokenizer, folder, factory, script, rows=({"target": 3},)):
 
     def from_attribute(completions, environments, **_):
         replies = [[m["content"] for m in each if m["role"] == "tool"] for each in completions]
-        attributes = [(env.reward, env.moves, env.distance) for env in environments]
+        attributes = [(env.reward, env.moves, is_won(env)) for env in environments]
         steps.append(Step(prompts.copy(), replies, attributes))
         prompts.clear()
         return [env.reward for env in environments]
@@ -148,6 +154,17 @@ def test_the_model_and_the_rewards_see_what_they_do_with_the_local_class(tokeniz
     assert local.steps[0].replies[1][1] == "{'error': 'refused: no'}"
 
 
+def test_a_turn_of_good_and_bad_calls_has_its_results_in_the_same_order(tokenizer, tmp_path):
+    unknown = "failed", {}
+    later = "add_later", {"amount": 2}
+    misspelt = "add_later", {"ammount": 2}
+    turns = [(add(1), unknown, add(2)), (later, add(1), unknown), (later, misspelt), (unknown,)]
+    script = [[calls(*turn) for turn in turns]]
+    local = train(tokenizer, tmp_path, Game, script)
+    assert train(tokenizer, tmp_path, isolated(Game), script) == local
+    assert local.steps[0].replies[0] == ["1", "{'error': 'Tool failed not found.'}", "3"]
+
+
 def test_a_class_under_two_names_is_one_source_of_rewards(tokenizer, tmp_path):
     factories = {"plain": isolated(JudgedGame), "rich": isolated(partial(JudgedGame, bonus=10))}
     rows = [{"environment": name} for name in factories]
@@ -160,14 +177,22 @@ def test_a_crash_and_a_hang_each_cost_one_rollout(tokenizer, tmp_path):
     script = [[calls(add(2), act(how), add(1)) for how in troubles], [calls(add(1))] * 4]
     factory = isolated(Game, timeout=3, soft_timeout=1, failed_reward=-1)
     (troubled, after), rewards = train(tokenizer, tmp_path, factory, script)
+    crashed = str({"error": "The environment crashed, and this episode is over."})
+    timed_out = str({"error": "The environment took too long, and this episode is over."})
+    interrupted = str({"error": "The tool took too long and was interrupted. You can go on."})
     assert troubled.replies == [
         ["2", "done", "3"],
-        ["2", *["The environment crashed, and this episode is over."] * 2],
-        ["2", *["The environment took too long, and this episode is over."] * 2],
-        ["2", "The tool took too long and was interrupted. You can go on.", "3"],
+        ["2", crashed, crashed],
+        ["2", timed_out, timed_out],
+        ["2", interrupted, "3"],
     ]
-    assert troubled.attributes == [(3, [2, 1], 0), (-1, [], 3), (-1, [], 3), (3, [2, 1], 0)]
-    assert after.attributes == [(1, [1], 2)] * 4
+    assert troubled.attributes == [
+        (3, [2, 1], True),
+        (-1, [2], "failed"),
+        (-1, [2], "failed"),
+        (3, [2, 1], True),
+    ]
+    assert after.attributes == [(1, [1], False)] * 4
     assert rewards == {"from_attribute": [1, 1], "Game": [1, 1]}
 
 

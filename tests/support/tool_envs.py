@@ -132,6 +132,18 @@ class Game(Adder):
         misbehave(how)
         return "done later"
 
+    async def add_later(self, amount: int, how: str = "", *, times: int = 1) -> int:
+        """Add to the total, and then do something rash.
+
+        Args:
+            amount: How much.
+            how: What to do.
+            times: How often to add.
+        """
+        total = self.add(amount * times)
+        await self.act_later(how)
+        return total
+
     @logged
     def paint(self, colour: Colour, coats: "list[int] | None" = None, *, way: Literal["up"] = "up"):
         """Paint the room.
@@ -156,6 +168,10 @@ class Game(Adder):
     def describe(cls):
         return cls.__name__
 
+    def _add_and(self, amount, how):
+        self.add(amount)
+        misbehave(how)
+
     def _is_won(self):
         return self.distance == 0
 
@@ -172,12 +188,15 @@ class Meeting:
     def reset(self, folder):
         self.folder = Path(folder)
 
-    def meet(self, count: int) -> int:
-        """Returns only once `count` envs are in this tool."""
+    async def meet(self, count: int) -> int:
+        """Blocks, and returns only once `count` envs are in this tool."""
         (self.folder / str(os.getpid())).touch()
         while len(os.listdir(self.folder)) < count:
             time.sleep(0.01)
-        return asyncio.run(asyncio.sleep(0, count))  # A plain tool is outside any event loop.
+        return count
+
+    def run_own_loop(self) -> str:
+        return asyncio.run(asyncio.sleep(0, "ran"))
 
 
 class Shell:
