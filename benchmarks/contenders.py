@@ -201,18 +201,17 @@ def _using(target: Any, use: str, lend: Callable[[Any], Any] = lambda value: val
         return lambda seconds: (
             seconds_per_call(lambda: target.repeat(lend(abs), 100), seconds) / 100
         )
+    if use == "fresh array":
+        return partial(seconds_per_call, lambda: target.fresh_array(1))
     if use == "call":
         return partial(seconds_per_call, lambda: target.small(1))
     return partial(seconds_per_call, partial(next, iter(target.count())))
 
 
 @contextmanager
-def our_obj(use: str) -> Iterator[Timer]:
+def our_stream() -> Iterator[Timer]:
     with remoteobj.ChildProxy(Target) as proxy:
-        yield _using(
-            proxy.obj if use == "call" else SimpleNamespace(count=partial(proxy.stream, "count")),
-            use,
-        )
+        yield _using(SimpleNamespace(count=partial(proxy.stream, "count")), "next")
 
 
 @contextmanager

@@ -74,10 +74,16 @@ def _calls() -> Iterator[Race]:
     yield Race("small call, after an async one", contenders, [("call_sync", managers, 3)])
     contenders = {"ChildProxy": c.starting_proxy(), "a spawned manager": c.starting_manager()}
     yield Race("start and close", contenders, [("ChildProxy", "a spawned manager", 0.67)])
-    for name, use in ("call through obj", "call"), ("item of a stream", "next"):
-        yield Race(name, {"ours": c.our_obj(use), "RPyC": c.rpyc_obj(use)}, [("ours", "RPyC", 3)])
-    contenders = {"live": c.our_live("call"), "call_sync": c.our_call("small")}
-    yield Race("call through live", contenders, [("live", "call_sync", 0.77)])
+    contenders = {"ours": c.our_stream(), "RPyC": c.rpyc_obj("next")}
+    yield Race("item of a stream", contenders, [("ours", "RPyC", 3)])
+    contenders = {
+        "live": c.our_live("call"),
+        "call_sync": c.our_call("small"),
+        "RPyC": c.rpyc_obj("call"),
+    }
+    yield Race("call through live", contenders, [("live", "call_sync", 0.83), ("live", "RPyC", 3)])
+    contenders = {"live": c.our_live("fresh array"), "call_sync": c.our_call("fresh_array")}
+    yield Race("fresh 8 MB array through live", contenders, [("live", "call_sync", 0.91)])
     contenders = {
         "lend": c.our_live("callback"),
         "a small call": c.our_call("small"),

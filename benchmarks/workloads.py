@@ -36,6 +36,9 @@ class Target:
     def large(self, number: int) -> Any:
         return self.array
 
+    def fresh_array(self, number: int) -> Any:
+        return self.array.copy()
+
     def close(self) -> None:
         pass
 

@@ -32,7 +32,7 @@ if _typing.TYPE_CHECKING:
     from remoteobj._wire.named import by_name
     from remoteobj._workers.loans import lend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncBatch",

@@ -39,7 +39,10 @@ class SerializationError(RemoteObjError):
 
 
 class RemoteError(RemoteObjError):
-    """Stands in for an exception that cannot be raised in the caller as its own type."""
+    """Stands in for an exception that cannot be raised in the caller as its own type.
+
+    It is also an instance of that exception's built-in bases, such as `KeyError`.
+    """
 
 
 class ClosedError(RemoteObjError):

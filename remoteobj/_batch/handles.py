@@ -4,12 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, SupportsIndex, overload
 
 from remoteobj._batch.arguments import env_id, select
-from remoteobj._batch.scheduler import Scheduler
+from remoteobj._batch.scheduler import Commands, Scheduler
 from remoteobj._batch.selection import Selection
+from remoteobj._envs.shard import resolve_env
 from remoteobj._errors import SerializationError
-from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._host.host import Host
+from remoteobj._host.live import LIVE_VERBS
+from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb
 from remoteobj._proxy.blocks import check_blocks
 from remoteobj._proxy.interface import Proxy
+from remoteobj._step.frozen import by_reference
+from remoteobj._step.messages import EnvCommand
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease
 
@@ -31,12 +36,23 @@ class EnvHandle(Proxy[Any]):
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         self._group.check_open()
         try:
-            commands = self._scheduler.commands(verb, path, [(args, kwargs)], keep, self._options)
+            commands = self._commands(verb, path, (args, kwargs), keep)
         except SerializationError as error:
             (call := Call(self._worker, verb, path)).fail(error)
             return call
         check_blocks(self._worker)
         return self._shard.run([self._env], commands.each, False, commands.loans, self._options)
+
+    def _commands(self, verb: Verb, path: str, arguments: Arguments, keep: int) -> Commands:
+        if verb in LIVE_VERBS and not self._worker.is_remote:  # As for a `LocalProxy`.
+            return Commands([EnvCommand(verb, path, by_reference(arguments), keep)], {})
+        return self._scheduler.commands(verb, path, [arguments], keep, self._options)
+
+    def _reduce_to_object(self) -> Any:
+        return resolve_env, (-(self._worker.connection.pid or 0), self._env)
+
+    def _object_in(self, host: Host) -> Any:
+        return host.obj.env(self._env)
 
 
 class EnvHandles:

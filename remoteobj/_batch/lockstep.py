@@ -20,7 +20,8 @@ from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
 from remoteobj._envs.shard import EnvShard, nested_step_error
 from remoteobj._envs.writer import RowWriter
 from remoteobj._errors import CallCancelled
-from remoteobj._host.host import Host, running
+from remoteobj._host.host import Host
+from remoteobj._host.running import running
 from remoteobj._step.frozen import thaw
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.obs_buffer import NO_SLOT

@@ -23,6 +23,7 @@ from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter, as_dict
 from remoteobj._errors import WorkerDied
 from remoteobj._host.host import Host
+from remoteobj._host.live import Outcome
 from remoteobj._host.paths import get_path, has_path, layers, set_path
 from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, describe, run
 from remoteobj._step.frozen import Frozen, freeze, thaw
@@ -216,7 +217,14 @@ class EnvRunner:
         elif effect == "reset" and own_seed is not None and self._streams:
             self.seeder.seed_streams(own_seed)
         limited = partial(self._limit.run, self.id, describe(verb, path), command.soft_timeout)
-        result = then(seeding, lambda seed: limited(run, self.env, verb, path, args, kwargs | seed))
+        if effect and verb == "invoke":  # A wrapper's plain method may return the env's coroutine.
+            verb = "invoke_async"
+
+        def run_with(seed_argument: Kwargs) -> Any:
+            kwargs.update(seed_argument)
+            return limited(run, self.env, verb, path, args, kwargs)
+
+        result = then(seeding, run_with)
         return then(result, partial(self._follow, out, path, effect, args, kwargs, own_seed))
 
     def _follow(
@@ -229,6 +237,7 @@ class EnvRunner:
         own_seed: Any,
         result: Any,
     ) -> Any:
+        value = result.box[0] if type(result) is Outcome else result
         if effect == "load":
             self._rebuild_errors.pop(path, None)  # The former game no longer matters.
             if self._dialect.forgets_seed_on_load:
@@ -239,12 +248,12 @@ class EnvRunner:
             if own_seed is not None:
                 self.seeder.note_given(own_seed, is_new=False)
             if path == "reset":
-                self._begin(out, result)
+                self._begin(out, value)
             self._enter(RUNNING)  # An inner layer's result need not be the env's, so it has no row.
         elif path == effect == "step":
             self._enter(RUNNING)
             out.holds_endings = True  # The user resets it, or else the next step does.
-            self.record(out, result)
+            self.record(out, value)
             if self.phase is ENDING and (ending := self._ending):
                 self._enter(ENDED, ending)
                 self._add_ending(out, ending)

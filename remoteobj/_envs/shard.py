@@ -27,9 +27,9 @@ from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRun
 from remoteobj._envs.seat import Seat
 from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter
-from remoteobj._host.host import running
+from remoteobj._host.host import resolve
 from remoteobj._host.paths import get_path, has_path, layers
-from remoteobj._host.refs import check_copyable
+from remoteobj._host.running import running
 from remoteobj._host.verbs import close_object
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import step_rows
@@ -44,7 +44,6 @@ from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
 from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.serialize import PICKLING_ERRORS, dumps
 
 _WATCHED_STEPS = 8  # After the first seed, this many are watched for use of the global streams.
 _OVERDUE = 4
@@ -185,7 +184,7 @@ class EnvShard:
             return then(runner.run(out, command, effect), partial(self._freeze_value, command))
 
         verb, path = commands[0].verb, commands[0].path
-        begins_episodes = verb in ("call", "invoke") and path in ("load", "reset")
+        begins_episodes = verb in ("call", "invoke", "invoke_async") and path in ("load", "reset")
         if begins_episodes and self._is_due(ids) and all(has_path(r.env, path) for r in self._all):
             return self._spent_for_reset()
         report = self._each(ids, commands, run)
@@ -229,6 +228,9 @@ class EnvShard:
             for env, failure in report.errors.items():
                 self._runners[env].note_rebuild_error(commands[ids.index(env)].path, failure.error)
         return _check(self._each(ids, states, lambda runner, _, state: runner.carry_on(state)))
+
+    def env(self, env_id: int) -> Any:
+        return self._runners[env_id].env
 
     def context(self) -> Context | None:
         """That of its one env, if that has another than the host's."""
@@ -394,16 +396,15 @@ class EnvShard:
 
     def _freeze_value(self, command: EnvCommand, value: Any) -> Frozen:
         """Now, before the next env can reuse it; and so an unpicklable value fails one env."""
-        value = self._host.kept_if_asked(command.verb, value, command.keep)
-        if command.keep and not self._config.returns_references:
-            try:
-                check_copyable(value, dumps(value))
-            except PICKLING_ERRORS:
-                value = self._host.refs.keep(command.keep, value)
-        return self._frozen(value)
+        return self._frozen(self._host.kept_if_asked(command.verb, value, command.keep))
 
     def _frozen(self, value: Any) -> Frozen:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
+
+
+def resolve_env(shard_number: int, env_id: int) -> Any:
+    """What an env's `live` unpickles as, in the worker that has the env."""
+    return resolve(shard_number).env(env_id)
 
 
 def _check(report: Report) -> Report:

@@ -7,12 +7,14 @@ import io
 import operator
 import sys
 from collections.abc import Callable
+from types import CodeType, CoroutineType, FunctionType
 from typing import Any
 
 from remoteobj._host.caller import CallerLine
-from remoteobj._host.host import Cancelled, running
+from remoteobj._host.host import Cancelled
 from remoteobj._host.live import Itself
-from remoteobj._host.verbs import leave
+from remoteobj._host.operations import leave
+from remoteobj._host.running import running
 from remoteobj._wire.exceptions import Failure
 
 CONSOLE = 0  # The number of a loan that every command has.
@@ -42,7 +44,9 @@ def ask(caller: CallerLine, term: object, *question: Any) -> Any:
         return value
     if kind == LOAN:
         number, kind = value
-        return _KINDS[kind](caller, term, number)
+        part = _KINDS[kind](caller, term, number)
+        caller.report_when_dropped(part, number)
+        return part
     if kind == AWAITED_VALUE:
         asyncio = sys.modules.get("asyncio")
         return _ready(value) if asyncio and asyncio._get_running_loop() else value
@@ -117,12 +121,56 @@ class _Unique(Borrowed):
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
+def _describe_routine(value: Any) -> Any:
+    from remoteobj._host.describing import describe_routine  # Importing `inspect` is slow.
+
+    return describe_routine(value)
+
+
 class _Callable(_Unique):
+    """Libraries choose how to call a function by its signature, so this has the lent one's."""
+
     __call__ = _forward(None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # `__signature__` has looked through it already.
+            raise AttributeError(name)
+        if name == "__signature__":
+            return _forward(_describe_routine)(self).signature()
+        return super().__getattr__(name)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__doc__", "__module__"):  # This class's own would hide them.
+            return _getattr(self, name)
+        if name == "__annotations__":
+            from remoteobj._host.describing import annotations_of
+
+            return annotations_of(self.__signature__)
+        return object.__getattribute__(self, name)
 
 
 class _Method(_Callable):
     """It will be the same next time."""
+
+
+class _AsyncCallable(_Callable):
+    """To `inspect`, this is an `async def` function.
+
+    Code that has not asked that, and has no event loop running, gets the result itself. So a plain
+    method can take an async callback.
+    """
+
+    __class__ = FunctionType  # type: ignore[assignment]
+
+    @property
+    def __code__(self) -> CodeType:
+        vars(self)["_remoteobj_was_inspected"] = True
+        return _ready.__code__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        expects_coroutine = "_remoteobj_was_inspected" in vars(self)
+        return _ready(result) if expects_coroutine and type(result) is not CoroutineType else result
 
 
 class _File(_Unique):
@@ -168,6 +216,7 @@ _KINDS: dict[str, type[Borrowed]] = {
     "value": Borrowed,
     "callable": _Callable,
     "method": _Method,
+    "async": _AsyncCallable,
     "binary": _BinaryFile,
     "text": _TextFile,
 }

@@ -16,6 +16,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+import weakref
 from collections import deque
 from time import monotonic
 from typing import Any
@@ -49,6 +50,14 @@ LOAN_IS_OVER = (
 )
 
 
+class _LoanReference(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference to a borrowed value. Its own hash must not be a question to the caller."""
+
+    number: int
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
 class CallerLine:
     def __init__(self, channel: Any, poller: Poller) -> None:
         self.requests: deque[tuple[int, Packet]] = deque()
@@ -59,6 +68,8 @@ class CallerLine:
         self._last_id = self._asked = self._timed_id = 0
         self._answer: Packet | None = None
         self._busy_since = 0.0
+        self._watched: set[_LoanReference] = set()
+        self._dropped: deque[_LoanReference] = deque()
 
     def receive(self, call_id: int, packet: Packet) -> None:
         """A message may come again, after an interrupt."""
@@ -93,6 +104,22 @@ class CallerLine:
     def end_term(self) -> None:
         with self._lock:
             self.term = None
+            self._watched.clear()
+            self._dropped.clear()
+
+    def report_when_dropped(self, borrowed: object, number: int) -> None:
+        """Once `borrowed` is garbage, the next question tells the caller to let go of its loan."""
+        reference = _LoanReference(borrowed, self._dropped.append)
+        reference.number = number
+        self._watched.add(reference)
+
+    def _take_dropped(self) -> list[int]:
+        numbers = []
+        while self._dropped:
+            reference = self._dropped.popleft()
+            self._watched.discard(reference)
+            numbers.append(reference.number)
+        return numbers
 
     def ask(self, question: Any, term: object) -> Any:
         """Wait for the answer. The caller's time limits count only the time in between."""
@@ -110,7 +137,8 @@ class CallerLine:
             asked_at = monotonic()
             seconds = asked_at - self._busy_since if term else 0.0
             try:
-                self.send(ASIDE, dumps_atoms((QUESTION, number, seconds, sealed)))
+                dropped = self._take_dropped()
+                self.send(ASIDE, dumps_atoms((QUESTION, number, seconds, sealed, dropped)))
                 answer = self._wait_for(number)
             except EOFError:
                 raise ClosedError("the process that lent this value is gone") from None

@@ -6,7 +6,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from remoteobj._host.borrowed import CONSOLE, ask
-from remoteobj._host.host import running
+from remoteobj._host.running import running
 
 
 def stop_at(frame: FrameType) -> None:

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import collections.abc
 import inspect
+import numbers
 import sys
 import typing
 from contextlib import suppress
+from enum import Enum
 from typing import Any, NamedTuple
 
-from remoteobj._host.live import cannot_change, is_async
-from remoteobj._wire.serialize import PICKLING_ERRORS, CarefulPickler, Sealed, seal, unseal
+from remoteobj._host.copy_rule import cannot_change
+from remoteobj._host.refs import is_async
+from remoteobj._host.running import running
+from remoteobj._wire.serialize import (
+    PICKLING_ERRORS,
+    CarefulPickler,
+    Sealed,
+    seal,
+    tracked_class,
+    tracking_id,
+    unseal,
+)
 
 _EMPTY = inspect.Parameter.empty
+_ABSTRACT_CLASSES = (
+    *(collections.abc.Mapping, collections.abc.MutableMapping),
+    *(collections.abc.Sequence, collections.abc.MutableSequence),
+    *(collections.abc.Set, collections.abc.MutableSet),
+    *(collections.abc.KeysView, collections.abc.ValuesView, collections.abc.ItemsView),
+    *(numbers.Number, numbers.Real, numbers.Integral),
+)
 
 
 class Portable(NamedTuple):
@@ -55,6 +75,30 @@ class Routine(NamedTuple):
         return inspect.Signature(parameters, return_annotation=_open(self.returns))
 
 
+def annotations_of(signature: inspect.Signature) -> dict[str, Any]:
+    """The `__annotations__` of a function that has this signature."""
+    hints = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    hints["return"] = signature.return_annotation
+    return {name: hint for name, hint in hints.items() if hint is not _EMPTY}
+
+
+class ClassName(NamedTuple):
+    """Lets the caller find its own version of a class, without importing anything."""
+
+    module: str
+    qualified_name: str
+    tracking_id: str | None  # For a class that has travelled by value, such as the script's.
+    itself: type | None  # If the object is in the caller's process.
+
+    def find(self) -> type | None:
+        if self.itself or self.tracking_id:
+            return self.itself or tracked_class(self.tracking_id or "")
+        found = sys.modules.get(self.module)
+        for name in self.qualified_name.split("."):
+            found = inspect.getattr_static(found, name, None)
+        return found if issubclass(type(found), type) else None  # type: ignore[return-value]
+
+
 class Description(NamedTuple):
     name: str
     module: str
@@ -62,22 +106,60 @@ class Description(NamedTuple):
     methods: dict[str, Routine]
     special_names: set[str]  # Such as `__len__`.
     is_async: bool  # Whether a call of the object itself is.
+    lineage: list[ClassName]  # Its class and that class's bases, nearest first.
+    abstract_classes: list[type]  # Such as `Mapping`.
+    hashes_as_tuple: bool
+    is_enum: bool
+
+    def local_class(self) -> Any:
+        """This process's version of the object's class, if it has one."""
+        return self.lineage[0].find() if self.lineage else None
 
 
 def describe(obj: Any) -> Description:
-    kind = type(obj)
-    members = {name: each for cls in kind.__mro__[::-1] for name, each in vars(cls).items()}
-    special = {n for n, each in members.items() if n[:2] == n[-2:] == "__" and each is not None}
-    methods, shadowed = {}, () if "__dict__" not in special else obj.__dict__
+    cls = type(obj)
+    members = {name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()}
+    special_names = {
+        name
+        for name, member in members.items()
+        if name.startswith("__") and name.endswith("__") and member is not None
+    }
+    if _is_buffer(obj):
+        special_names |= {"__buffer__", "__bytes__"}
+    hidden = obj.__dict__ if "__dict__" in special_names else ()
+    methods = {}
     for name, member in members.items():
         is_method = inspect.isroutine(member) and (callable(member) or type(member) is classmethod)
-        if is_method and name not in special and name not in shadowed:
+        if is_method and name not in special_names and name not in hidden:
             with suppress(Exception):
-                bound = member.__get__(obj, kind) if hasattr(member, "__get__") else member
+                bound = member.__get__(obj, cls) if hasattr(member, "__get__") else member
                 methods[name] = describe_routine(bound)
-    doc = kind.__doc__ if isinstance(kind.__doc__, str) else None
-    awaits = is_async(obj) or is_async(members.get("__call__"))
-    return Description(kind.__name__, str(kind.__module__), doc, methods, special, awaits)
+    return Description(
+        name=cls.__name__,
+        module=str(cls.__module__),
+        doc=cls.__doc__ if isinstance(cls.__doc__, str) else None,
+        methods=methods,
+        special_names=special_names,
+        is_async=is_async(obj) or is_async(members.get("__call__")),
+        lineage=list(map(_name_of, cls.__mro__[:-1])),
+        abstract_classes=[each for each in _ABSTRACT_CLASSES if issubclass(cls, each)],
+        hashes_as_tuple=members["__hash__"] is tuple.__hash__,
+        is_enum=issubclass(cls, Enum),
+    )
+
+
+def _is_buffer(obj: Any) -> bool:
+    try:
+        memoryview(obj).release()
+    except Exception:
+        return False
+    return True
+
+
+def _name_of(cls: type) -> ClassName:
+    is_in_caller = running.host is not None and running.host.logs is None
+    itself = cls if is_in_caller else None
+    return ClassName(str(cls.__module__), cls.__qualname__, tracking_id(cls), itself)
 
 
 def describe_routine(routine: Any) -> Routine:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from types import CoroutineType, FrameType
@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.caller import PART_UNIT, CallerLine
-from remoteobj._host.live import Stay
+from remoteobj._host.live import Outcome, keep_whole
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
-from remoteobj._host.refs import RefTable, check_copyable
+from remoteobj._host.refs import RefTable
+from remoteobj._host.running import running
 from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
-from remoteobj._wire import foreign, tensors
 from remoteobj._wire.exceptions import Failure, came_by_signal
-from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
+from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 from remoteobj._wire.system import descendants
 
 if TYPE_CHECKING:
@@ -30,18 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("remoteobj")
 
 _OWN_VERBS = frozenset(["build", "setup", "copy", "close"])
-
-
-class _Running(threading.local):
-    """The host whose command this thread is running.
-
-    Not a `ContextVar`: Python 3.11 crashes if a finalizer sets one while it is being set.
-    """
-
-    host: Host | None = None
-
-
-running = _Running()
 
 
 class Interrupted(BaseException):
@@ -147,19 +135,17 @@ class Host:
             if settings:
                 logs.configure(LogSettings(*settings))
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
-            attempt, tensors.guards_gradients = "pickle the result", verb == "invoke"
+            attempt = "pickle the result"
             if logs.has_notices:
                 notices = logs.take_notices()
-            elif not keep:
-                return dumps(result)
-            return self._pack(result, notices, keep)
+            if verb == "next":
+                return self._pack_item(result, notices, keep)
+            return dumps(result if notices is None else Noticed(notices, result))
         except self.interruption:
             raise
         except BaseException as error:
             self.finished |= not self._is_built
             return dumps(Noticed((notices or []) + logs.take_notices(), Failure(error, attempt)))
-        finally:
-            tensors.guards_gradients = False
 
     def execute(
         self,
@@ -174,7 +160,7 @@ class Host:
         """Return the command's result, or a `Failure`.
 
         `target` is the number of a kept object to run it on. `keep` is one for the result, which
-        "ref" and "stream" always keep. Other commands keep it only if it cannot be copied.
+        "ref" and "stream" always keep. Other commands keep only what they cannot copy.
         """
         try:
             if verb in _OWN_VERBS or self.is_spent:
@@ -285,13 +271,13 @@ class Host:
         return self._in_caller and came_by_signal(error)
 
     def kept_if_asked(self, verb: Verb, result: Any, number: int) -> Any:
-        if type(result) is Stay:
-            return self.refs.keep(number, result.value)
+        if type(result) is Outcome:
+            return result.reply(self.refs, number)
         if verb == "ref":
             return self.refs.keep(number, result)
-        if verb in ("stream", "iterate"):
-            return self.refs.begin_stream(number, result, owns_source=verb == "stream")
-        return self.refs.offer(number, result) if foreign.is_worker and number else result
+        if verb == "stream":
+            return self.refs.begin_stream(number, result)
+        return result
 
     def descriptors(self) -> list[int]:
         """Those that are open for the host's sake, and not the object's."""
@@ -346,14 +332,10 @@ class Host:
             return self.refs.end_stream(number)
         return run(self.refs[number], verb, path, args, kwargs)
 
-    def _pack(self, result: Any, notices: list[bytes] | None, keep: int) -> Packet:
-        """Given a number to `keep` it by, a result that cannot be copied stays here."""
-        try:
-            packet = dumps(result if notices is None else Noticed(notices, result))
-            if keep and type(result) not in ATOMS:
-                check_copyable(result, packet)
-            return packet
-        except PICKLING_ERRORS:
-            if not keep:
-                raise
-        return self._pack(self.refs.keep(keep, result), notices, keep=0)
+    def _pack_item(self, item: Any, notices: list[bytes] | None, keep: int) -> Packet:
+        """A stream's item stays here if it cannot be pickled. So does a file, which is no data."""
+        if not issubclass(type(item), io.IOBase):
+            with suppress(*PICKLING_ERRORS):
+                return dumps(item if notices is None else Noticed(notices, item))
+        reply = keep_whole(self.refs, keep, item)
+        return dumps(reply if notices is None else Noticed(notices, reply))

@@ -1,115 +1,272 @@
-"""Which results of `live` stay in the worker. These functions return the replies."""
+"""The worker's end of `live`: it runs a command, and decides what the reply copies.
+
+    run ──> Outcome ── reply ──> a plain copy, or a `Reply` with placeholders in it
+
+`copy_rule.py` says which values are copied, and `changes.py` how changed arguments go back. The
+result travels from `run` to `reply` inside an `Outcome`, and never in a variable, because the rule
+counts its references.
+"""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, MappingView
-from enum import Enum
+from contextlib import suppress
 from types import CoroutineType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from remoteobj._wire.serialize import ATOMS
+from remoteobj._host.changes import KINDS, changeable_objects
+from remoteobj._host.copy_rule import (
+    CONTAINERS,
+    ENTER,
+    Census,
+    cannot_change,
+    is_plain_buffer,
+    replace_parts,
+)
+from remoteobj._host.operations import OPERATIONS
+from remoteobj._host.paths import get_path
+from remoteobj._host.refs import Kept, RefTable, hidden_methods
+from remoteobj._host.running import running
+from remoteobj._wire import script
+from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS
+from remoteobj._wire.tensors import refuse_gradients
 
-_CO_COROUTINE = 0x80
-# By module, for a value can be of these only if that is imported.
-_UNCHANGING = {
-    "builtins": ("int", "float", "complex", "str", "bytes", "range"),
-    "datetime": ("date", "time", "timedelta", "tzinfo"),
-    "decimal": ("Decimal",),
-    "fractions": ("Fraction",),
-    "numpy": ("number", "bool_", "datetime64", "dtype"),
-    "pathlib": ("PurePath",),
-    "uuid": ("UUID",),
-}
+# "read" gives an attribute. "invoke" calls one, or the object itself if the path is empty.
+# "invoke_async" also awaits the result. "operate" runs one of the `OPERATIONS`. "finish" goes on
+# with an `Outcome` that was kept.
+LIVE_VERBS = frozenset(["read", "invoke", "invoke_async", "operate", "finish"])
+INVENTORY = "<inventory>"  # The keyword under which a command's `Inventory` travels.
+
+_AWAITED_OPERATIONS = "__anext__", "__aenter__", "__aexit__", "__await__"
+_MOST_LIVE_PARTS = 1000  # A fresh container with more stays whole, which saves making each one.
 
 
 class Itself:
-    """This class is the reply in place of the object that the command was for."""
+    """This class is a reply in place of the object that a command or a question was for."""
 
 
-class Stay:
-    """Has the host keep `value`."""
+class Inventory(NamedTuple):
+    """The changeable objects in the arguments of a call."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def cannot_change(value: Any) -> bool:
-    if (kind := type(value)) in ATOMS or issubclass(kind, Enum):
-        return True
-    if issubclass(kind, type):
-        return issubclass(value, BaseException)
-    if issubclass(kind, (tuple, frozenset)):
-        return not getattr(value, "__dict__", None) and all(map(cannot_change, value))
-    return any(
-        issubclass(kind, getattr(sys.modules[module], name))
-        and not (module == "builtins" and hasattr(value, "__dict__"))
-        for module, names in _UNCHANGING.items()
-        if sys.modules.get(module)
-        for name in names
-    )
+    objects: list[Any]
+    kinds: list[str]  # For each object, its name in `KINDS`.
+    script_globals: dict[str, int]  # For those that are globals of the script, the index.
+    are_originals: bool  # The object is in the caller's process, so nothing was pickled.
+    number: int  # The command's own, under which its `Outcome` is kept if it raises.
 
 
-def is_async(value: Any) -> bool:
-    """Whether it is an `async def` function or method, without importing `inspect`."""
-    is_routine = type(value).__name__ in ("function", "method")
-    return is_routine and bool(getattr(value, "__code__", _NO_CODE).co_flags & _CO_COROUTINE)
+class Placeholder(NamedTuple):
+    """Stands in a reply for an object that is not copied."""
+
+    source: Literal["kept", "argument"]
+    position: int  # In `Reply.kept`, or in the `Inventory`.
 
 
-_NO_CODE = is_async.__code__
+# With "pending", the result is a coroutine, for "finish" to await. With "stopped", an iterator has
+# ended, and the result is the value of its StopIteration.
+Status = Literal["returned", "pending", "stopped"]
 
 
-def begin_async_loop(obj: Any) -> Any:
-    """`aiter`, which Python 3.9 lacks."""
-    return type(obj).__aiter__(obj)
+class Reply(NamedTuple):
+    """The reply to a command of `live`, unless a copy of the result says everything."""
+
+    value: Any
+    kept: list[Kept]  # Their numbers follow the command's own.
+    changes: list[tuple[int, Any]]  # An index in the `Inventory`, and that object's change.
+    status: Status
+    target_identity: int
+    hidden_methods: tuple[str, ...]  # Those of the object that the command was for.
 
 
-def itself(obj: Any) -> Any:
-    return obj
+def run(obj: Any, verb: str, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return an `Outcome`, a coroutine that gives one, or a reply that needs no more work."""
+    if verb == "finish":
+        return obj.finish()
+    watch = _Watch(kwargs.pop(INVENTORY), args, kwargs) if INVENTORY in kwargs else None
+    try:
+        if verb == "operate":
+            box = [OPERATIONS[path](obj, *args, **kwargs)]
+        elif verb == "read":
+            box = [get_path(obj, path)]
+        else:
+            function = get_path(obj, path) if path else obj
+            box = [function(*args, **kwargs)]
+            del function
+    except BaseException as error:
+        if path == "__next__" and type(error) is StopIteration:
+            return Outcome(obj, [error.value], None, "stopped")
+        if watch:
+            watch.keep_after_failure(obj)
+        raise
+    if type(box[0]) in ATOMS and not watch and not hidden_methods(obj):
+        return box[0]
+    outcome = Outcome(obj, box, watch)
+    if type(box[0]) is CoroutineType:
+        if verb == "invoke_async" or path in _AWAITED_OPERATIONS:
+            return outcome.awaited(stops=path == "__anext__")
+        if verb != "read":
+            outcome.status = "pending"
+    return outcome
 
 
-def read(obj: Any, function: Callable[..., Any], /, *args: Any) -> Any:
-    """For `function(obj, *args)`, which gives a part of the object."""
-    return _as_read(obj, function(obj, *args))
+class Outcome:
+    """What a command has done, before the rule is applied to it."""
+
+    def __init__(
+        self, target: Any, box: list[Any], watch: _Watch | None, status: Status = "returned"
+    ) -> None:
+        self.box = box  # Holds the result.
+        self.status = status
+        self._target = target
+        self._watch = watch
+
+    async def awaited(self, stops: bool = False) -> Outcome:
+        try:
+            self.box = [await self.box.pop()]
+            self.status = "returned"
+        except BaseException as error:
+            if not (stops and type(error) is StopAsyncIteration):
+                if self._watch:
+                    self._watch.keep_after_failure(self._target)
+                raise
+            self.box = [None]
+            self.status = "stopped"
+        return self
+
+    def finish(self) -> Any:
+        return self.awaited() if self.status == "pending" else self
+
+    def reply(self, refs: RefTable, number: int) -> Any:
+        """`number` is the first of the command's block."""
+        hidden = hidden_methods(self._target)
+        if self.status == "pending":
+            refs.keep(number, self)
+            return Reply(None, [], [], "pending", id(self._target), hidden)
+        changes = self._watch.take_changes() if self._watch else []
+        export = _Export(self.box, changes, self._watch, self._target)
+        if self._watch:
+            self._watch.guard_gradients(has_live_result=bool(export.staying))
+        kept = [refs.keep(number + 1 + index, each) for index, each in enumerate(export.staying)]
+        if export.is_plain_copy and self.status == "returned" and not (hidden or changes):
+            return export.value
+        return Reply(export.value, kept, export.changes, self.status, id(self._target), hidden)
 
 
-def read_awaited(obj: Any, name: str, /, *args: Any) -> Any:
-    async def read() -> Any:
-        return _as_read(obj, await getattr(obj, name)(*args))
-
-    return read()
+def keep_whole(refs: RefTable, number: int, value: Any) -> Reply:
+    """The reply for a value that stays, whatever the rule would say."""
+    return Reply(Placeholder("kept", 0), [refs.keep(number + 1, value)], [], "returned", 0, ())
 
 
-def _as_read(obj: Any, value: Any) -> Any:
-    return value if cannot_change(value) else Itself if value is obj else Stay(value)
+class _Watch:
+    """Remembers the state in which a call's copied arguments arrived."""
+
+    def __init__(self, inventory: Inventory, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        assert running.host is not None
+        self._refs = running.host.refs
+        self.inventory = inventory
+        self.arguments = [args, kwargs, inventory.objects]
+        self._watch_own_globals()
+        self._before = [
+            KINDS[kind].read(each) for each, kind in zip(inventory.objects, inventory.kinds)
+        ]
+
+    def _watch_own_globals(self) -> None:
+        """The worker keeps a global of the script that it has already, and drops the copy."""
+        objects = self.inventory.objects
+        for name, index in self.inventory.script_globals.items():
+            own = script.namespace().get(name)
+            if own is not objects[index] and _are_alike(own, objects[index]):
+                sent_parts = changeable_objects([objects[index]])
+                own_parts = changeable_objects([own])
+                own_by_id = {id(sent): ours for (sent, _), (ours, _) in zip(sent_parts, own_parts)}
+                objects[:] = [own_by_id.get(id(each), each) for each in objects]
+
+    def take_changes(self) -> list[tuple[int, Any]]:
+        """It forgets the former states, for their references would make their parts look shared."""
+        states = zip(self.inventory.objects, self.inventory.kinds, self._before)
+        changes = [KINDS[kind].read_change(each, before) for each, kind, before in states]
+        self._before = []
+        return [(index, change) for index, change in enumerate(changes) if change is not None]
+
+    def keep_after_failure(self, target: Any) -> None:
+        """A call that raises may have changed its arguments first, so the caller will ask."""
+        self._refs.keep(self.inventory.number, Outcome(target, [None], self))
+
+    def guard_gradients(self, has_live_result: bool) -> None:
+        """A later backward pass could not reach the caller's tensors, so make it raise."""
+        for each, kind in zip(self.inventory.objects, self.inventory.kinds):
+            # A `Parameter` that leads to no result was given to the worker to be its own.
+            if kind == "tensor" and (has_live_result or type(each).__name__ != "Parameter"):
+                refuse_gradients(each)
 
 
-def operate(obj: Any, function: Callable[..., Any], /, *args: Any) -> Any:
-    return as_result(obj, function, function(obj, *args))
+def _are_alike(first: Any, second: Any) -> bool:
+    try:
+        return script.fingerprint(first) == script.fingerprint(second)
+    except PICKLING_ERRORS:
+        return False
 
 
-def operate_reflected(obj: Any, function: Callable[..., Any], other: Any) -> Any:
-    return as_result(obj, function, function(other, obj))
+class _Export:
+    """Applies the rule to a result, and to the new contents of changed arguments."""
 
+    def __init__(
+        self, box: list[Any], changes: list[tuple[int, Any]], watch: _Watch | None, target: Any
+    ) -> None:
+        self.staying: list[Any] = []
+        self.is_plain_copy = True
+        self._target = target
+        self._inventory = watch.inventory if watch else Inventory([], [], {}, False, 0)
+        self._index_of = {id(each): index for index, each in enumerate(self._inventory.objects)}
+        kinds = self._inventory.kinds
+        self._census = Census({key: KINDS[kinds[i]].parts for key, i in self._index_of.items()})
+        self._census.count_from([box, changes, *(watch.arguments if watch else ())])
+        # What a call puts into an argument is meant for the caller, even if the worker keeps that.
+        self._census.count_from([self._inventory.objects[index] for index, _ in changes])
+        self.value = self._export_result(box[0])
+        replaced: dict[int, Any] = {}
+        self.changes = [
+            (index, replace_parts(change, self._replace_in_change, replaced))
+            for index, change in changes
+        ]
 
-def as_result(obj: Any, function: Any, value: Any) -> Any:
-    """For what a call of `function` has returned."""
-    if (kind := type(value)) in ATOMS:
-        return value
-    if value is obj:
-        return Itself
-    if kind is CoroutineType:
-        return _as_awaited_result(obj, function, value)
-    stays = (
-        issubclass(type(function), type)
-        or issubclass(kind, MappingView)  # Only cloudpickle can copy one, and with all its values.
-        or any(
-            getattr(function, "__self__", None) is cls for cls in kind.__mro__
-        )  # A class method.
-        or any(hasattr(kind, name) for name in ("__enter__", "__aenter__", "__next__", "__anext__"))
-    )
-    return Stay(value) if stays and not cannot_change(value) else value
+    def _export_result(self, result: Any) -> Any:
+        with suppress(RecursionError):
+            value = replace_parts(result, self._replace_in_result, {})
+            if len(self.staying) <= _MOST_LIVE_PARTS:
+                return value
+        self.staying.clear()
+        return self._keep(result)
 
+    def _replace_in_result(self, value: Any) -> Any:
+        index = self._index_of.get(id(value))
+        if index is None:
+            return self._apply_rule(value)
+        is_same_there = self._inventory.are_originals or self._inventory.kinds[index] == "fixed"
+        if is_same_there or self._census.is_unshared(value):
+            return self._refer_to_argument(index)
+        return self._keep(value)  # As for `setdefault("queue", [])`, where the worker has the list.
 
-async def _as_awaited_result(obj: Any, function: Any, coroutine: Any) -> Any:
-    return as_result(obj, function, await coroutine)
+    def _replace_in_change(self, value: Any) -> Any:
+        index = self._index_of.get(id(value))
+        return self._apply_rule(value) if index is None else self._refer_to_argument(index)
+
+    def _apply_rule(self, value: Any) -> Any:
+        if type(value) is tuple:  # Even a shared one cannot change, and its parts are judged apart.
+            return ENTER
+        if self._census.is_unshared(value):
+            if type(value) in CONTAINERS:
+                return ENTER
+            if is_plain_buffer(value):
+                return value
+        return value if cannot_change(value) else self._keep(value)
+
+    def _refer_to_argument(self, index: int) -> Placeholder:
+        self.is_plain_copy = False
+        return Placeholder("argument", index)
+
+    def _keep(self, value: Any) -> Any:
+        self.is_plain_copy = False
+        if value is self._target:
+            return Itself
+        self.staying.append(value)
+        return Placeholder("kept", len(self.staying) - 1)

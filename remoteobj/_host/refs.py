@@ -1,60 +1,78 @@
-"""The objects that stay in a worker while its caller holds a `Ref` or a `Stream` to them.
+"""The objects that stay in a worker while its caller holds a `Ref`, a `Stream` or a live value.
 
-The caller picks each one's number before the command is sent, and never picks one twice. So it can
-let go of a result whether or not the command succeeded, and another worker's number is never ours.
+The caller picks their numbers before the command is sent, and never picks one twice. So it can let
+go of a result whether or not the command succeeded, and another worker's number is never ours.
+
+Each command gets a block of `BLOCK_SIZE` numbers, since one reply may hold several live values.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
+import itertools
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable
-from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from remoteobj._host.live import Itself, begin_async_loop, is_async
-from remoteobj._wire.serialize import PICKLING_ERRORS, Bundle, Packet, dumps, loads
+BLOCK_SIZE = 2**32
 
-_PICKLED_FILE = pickle.SHORT_BINUNICODE + b"\x13_file_reconstructor"  # cloudpickle's maker of one.
-_LARGEST_HANDLE = 4096  # A longer pickle is surely data, and not worth a trial.
+_CO_COROUTINE = 0x80
 
 
 class Kept(NamedTuple):
-    """The reply in place of a result that stays."""
+    """Tells the caller of an object that stays."""
 
     class_name: str
-    class_key: int  # The same for all values that one `live` class can stand for.
-    copies: tuple[Any, ...] = ()  # One, if it was offered and the caller could rebuild it.
-
-
-class _Offer:
-    """Unpickles as `kept`, with a copy of its value if that can be unpickled too."""
-
-    def __init__(self, kept: Kept, packet: Bundle) -> None:
-        self._parts = kept, packet.data, list(map(pickle.PickleBuffer, packet.buffers))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _take_offer, self._parts
-
-
-def _take_offer(kept: Kept, data: bytes, buffers: list[Any]) -> Kept:
-    with suppress(*PICKLING_ERRORS):
-        return kept._replace(copies=(loads(Bundle(data, buffers)),))
-    return kept
+    class_key: tuple[int, bool]  # The same for all objects that one stand-in class can serve.
+    identity: int  # Its `id`. Two kept objects with one identity are the same object.
+    hidden_methods: tuple[str, ...]
 
 
 class EndOfStream:
     """This class is the reply in place of an item, once there are no more."""
 
 
-def check_copyable(value: Any, packet: Packet) -> None:
-    """Raise for what pickles, but gives no copy: h5py's attributes, or an open text file."""
-    data, buffers = packet if isinstance(packet, Bundle) else (packet, ())
-    holds_file = isinstance(packet, Bundle) and data.find(_PICKLED_FILE) >= 0
-    if holds_file or isinstance(value, io.TextIOWrapper):
-        raise TypeError("cloudpickle would send only the contents of a file")
-    if not buffers and len(data) < _LARGEST_HANDLE and pickle.STACK_GLOBAL in data:
-        loads(packet)
+class _ClassFacts(NamedTuple):
+    serial: int  # Unlike an id, never that of a class that has been freed.
+    method_names: frozenset[str]  # Those that an instance's attribute could hide.
+    reference: weakref.ref[type]  # Removes these facts when the class is freed.
+
+
+_class_facts: dict[int, _ClassFacts] = {}  # By the id of the class.
+_serials = itertools.count()
+
+
+def _learn_facts(cls: type) -> _ClassFacts:
+    names = set()
+    if cls.__dictoffset__:
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                is_method = callable(member) or type(member) in (classmethod, staticmethod)
+                if is_method and not name.startswith("__"):
+                    names.add(name)
+    reference = weakref.ref(cls, partial(_class_facts.pop, id(cls)))
+    facts = _ClassFacts(next(_serials), frozenset(names), reference)
+    _class_facts[id(cls)] = facts
+    return facts
+
+
+def hidden_methods(obj: Any) -> tuple[str, ...]:
+    """The methods of the object's class for which the object has an attribute of its own."""
+    facts = _class_facts.get(id(type(obj))) or _learn_facts(type(obj))
+    if not facts.method_names:
+        return ()
+    attributes = getattr(obj, "__dict__", {}).keys()
+    if attributes.isdisjoint(facts.method_names):
+        return ()
+    return tuple(attributes & facts.method_names)
+
+
+def is_async(value: Any) -> bool:
+    """Whether it is an `async def` function or method, without importing `inspect`."""
+    if type(value) is MethodType:
+        value = value.__func__
+    return type(value) is FunctionType and bool(value.__code__.co_flags & _CO_COROUTINE)
 
 
 class RefTable:
@@ -62,44 +80,37 @@ class RefTable:
         self._objects: dict[int, Any] = {}
         self._generators: dict[int, Any] = {}  # Those that their stream's end closes.
         self._of_source: list[Any] = []
-        self._classes: dict[int, type] = {}
 
     def __getitem__(self, number: int) -> Any:
         try:
             return self._objects[number]
         except KeyError:
             raise ReferenceError(
-                "this reference belongs to another worker, and works only in commands to that one. "
-                "Send a copy of what you need from it instead"
+                "this reference or live value belongs to another worker, and works only in "
+                "commands to that one. Send a copy instead, such as copy.deepcopy(value)"
             ) from None
 
     def keep(self, number: int, value: Any) -> Kept:
-        self._objects[number], kind = value, type(value)
-        self._classes[id(kind)] = kind  # Or another could get its id.
-        return Kept(kind.__name__, id(kind) + is_async(value))
-
-    def offer(self, number: int, value: Any) -> Any:
-        """For a caller in another environment, who alone can tell whether it has the classes."""
-        if value is Itself or value is EndOfStream:
-            return value
-        try:
-            check_copyable(value, packet := dumps(value))
-        except PICKLING_ERRORS:
-            return self.keep(number, value)
-        packet = packet if isinstance(packet, Bundle) else Bundle(packet, ())
-        names_a_class = pickle.STACK_GLOBAL in packet.data
-        return _Offer(self.keep(number, value), packet) if names_a_class else value
+        self._objects[number] = value
+        cls = type(value)
+        facts = _class_facts.get(id(cls)) or _learn_facts(cls)
+        class_key = facts.serial, is_async(value)
+        return Kept(cls.__name__, class_key, id(value), hidden_methods(value))
 
     def release(self, numbers: Iterable[int]) -> None:
+        """A block's first number stands for a whole unread reply, unless it has an object."""
         for number in numbers:
-            self._objects.pop(number, None)
-            self._generators.pop(number, None)
+            if number in self._objects:
+                self._generators.pop(number, None)
+                del self._objects[number]
+            elif number % BLOCK_SIZE == 0:
+                while (number := number + 1) in self._objects:
+                    del self._objects[number]
 
-    def begin_stream(self, number: int, source: Any, owns_source: bool) -> Kept:
+    def begin_stream(self, number: int, source: Any) -> Kept:
         is_awaited = isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
-        iterator = begin_async_loop(source) if is_awaited else iter(source)
-        is_ours = owns_source or iterator is not source
-        if is_ours and isinstance(iterator, (Generator, AsyncGenerator)):
+        iterator = type(source).__aiter__(source) if is_awaited else iter(source)
+        if isinstance(iterator, (Generator, AsyncGenerator)):
             self._generators[number] = iterator
         return self.keep(number, iterator)
 

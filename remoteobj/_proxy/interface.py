@@ -1,8 +1,8 @@
 """The proxy interface, and `Ref`, which is the proxy that its commands make."""
 
-import builtins
 import math
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
@@ -14,10 +14,9 @@ from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Convert, Future, T, Uncollected
 from remoteobj._proxy.kept import Hold, Reference, new_number
-from remoteobj._proxy.live import make_class
-from remoteobj._proxy.obj import Obj
+from remoteobj._proxy.live import make_class, make_stand_in
+from remoteobj._proxy.live_commands import Command, opening, registry_of
 from remoteobj._proxy.stream import Stream
-from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.connection import Connection, State
 from remoteobj._workers.group import Lease, WorkerGroup
@@ -44,7 +43,7 @@ class Proxy(Reference, ABC, Generic[T]):
     """
 
     _live_class: type | None = None
-    _has_warned_of_callables = False
+    _stand_in: "weakref.ref[Any] | None" = None  # Its `live`, while somebody has that.
 
     def __init__(
         self, group: WorkerGroup, lease: Lease, worker: Worker, options: Options = USUAL
@@ -52,7 +51,6 @@ class Proxy(Reference, ABC, Generic[T]):
         self._group, self._lease, self._worker, self._options = group, lease, worker, options
         # By thread object, not by id: a new thread may get the id of one that has ended.
         self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
-        self._method_names: builtins.set[str] = set()  # Those that `obj` need not ask about again.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in dir(type(self)):
@@ -81,6 +79,7 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def set(self, path: str, value: Any, *, create: bool = False) -> Future[None]:
         """Write `value` to the attribute at `path`, which must exist unless `create` is true."""
+        self._note_set(path)
         return self._later("set", path, (value, create), {})
 
     def hasattr(self, path: str) -> Future[bool]:
@@ -109,9 +108,12 @@ class Proxy(Reference, ABC, Generic[T]):
         return self._future(call, Ref(hold)._describe)
 
     def stream(self, path: str, /, *args: Any, **kwargs: Any) -> Stream:
-        """Like `call`, but iterate over what the method returns, one item at a time."""
+        """Like `call`, but iterate over what the method returns, one item at a time.
+
+        Each item is a copy. One that cannot be pickled stays in the worker, as a live value.
+        """
         call, hold = self._keeping("stream", path, args, kwargs)
-        return Stream(hold, call)
+        return Stream(hold, call, self._opening_item)
 
     def call_sync(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """`call`, and wait for the value."""
@@ -123,6 +125,7 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def set_sync(self, path: str, value: Any, *, create: bool = False) -> None:
         """`set`, and wait until it is done."""
+        self._note_set(path)
         self._now("set", path, (value, create), {})
 
     def hasattr_sync(self, path: str) -> bool:
@@ -182,31 +185,49 @@ class Proxy(Reference, ABC, Generic[T]):
         )
 
     def _view(self, options: Options) -> Self:
-        vars(view := object.__new__(type(self))).update(vars(self), _options=options)
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _options=options, _stand_in=None)
         return view
 
     @property
     def live(self) -> T:
         """The object, in ordinary Python syntax. Each use is a command, and blocks.
 
-        What you read from it stays in the worker, and is live too. Results of calls are copies.
+        A result is copied only if you could not tell the copy from the original. Any other stays in
+        the worker, and is live too.
         """
         if self._live_class is None:
             drive(self._learning_class())
-        return cast(T, cast(type, self._live_class)(self))
+        stand_in = self._stand_in and self._stand_in()
+        if stand_in is None:
+            with self._worker.mutex.lock:  # Another thread may be making one too.
+                stand_in = self._stand_in and self._stand_in()
+                if stand_in is None:
+                    stand_in = make_stand_in(cast(type, self._live_class), self)
+                    vars(self)["_stand_in"] = weakref.ref(stand_in)
+        return cast(T, stand_in)
 
     def _learning_class(self) -> Operation[None]:
         yield Wait([call := self._submit("apply", "live", (describe,), {})])
         self._live_class = make_class(call.collect())
 
-    @property
-    def obj(self) -> T:
-        """Like `live`, but what you read from it is a copy, unless it cannot be pickled."""
-        return cast(T, Obj(self))
+    def _note_set(self, path: str) -> None:
+        """The new value may hide a method."""
+        live_class: Any = self._live_class
+        if live_class and type(path) is str:
+            live_class._remoteobj_forget_method(path)
 
-    def _number_in_worker(self) -> int | None:
-        """By which `live` arrives there as the object itself, if it can."""
-        return None
+    def _new_ref(self, hold: Hold, kept: Kept) -> "Ref":
+        return Ref(hold)._describe(kept)
+
+    def _opening_item(self, call: Call) -> Operation[Any]:
+        """For a stream's item that has stayed in the worker."""
+        value, _ = yield from opening(Command(self, None, call.keep), call)
+        return value
+
+    @abstractmethod
+    def _reduce_to_object(self) -> Any:
+        """A recipe for pickle, by which `live` arrives in its worker as the object itself."""
 
     @property
     def pid(self) -> int | None:
@@ -252,33 +273,6 @@ class Proxy(Reference, ABC, Generic[T]):
         call = self._submit(verb, path, args, kwargs, number := new_number())
         return call, Hold(self._group, self._lease, call, number)
 
-    def _copy_or_view(self, view: str, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
-        """A result that stays comes as the `view` of a reference: its "obj" or its "live"."""
-        call = self._submit(verb, path, args, kwargs, number := new_number())
-        try:
-            block((call,), 1, math.inf)
-        except BaseException:
-            Hold(self._group, self._lease, call, number).release()
-            raise
-        value = call.value if call.error is None else call.collect()
-        if type(value) is Kept:
-            return _open_kept(Hold(self._group, self._lease, call, number), value, view)
-        return value
-
-    async def _copy_or_live(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
-        call, hold = self._keeping(verb, path, args, kwargs)
-        if type(value := await Future(call, Uncollected(), self._lease)) is not Kept:
-            return value
-        if not value.copies and (ref := Ref(hold)._describe(value))._live_class is None:
-            await aio.drive(ref._learning_class())
-        return _open_kept(hold, value, "live")
-
-    def _iterate(self) -> Stream:
-        call, hold = self._keeping("iterate", "", (), {})
-        block((call,), 1, math.inf)
-        call.collect()  # `iter` itself must raise for what is not iterable.
-        return Stream(hold, call, _open_kept)
-
 
 class Ref(Proxy[Any]):
     """A proxy for another object in the same worker, whose order of commands it shares.
@@ -295,7 +289,9 @@ class Ref(Proxy[Any]):
 
     def __init__(self, hold: Hold) -> None:
         super().__init__(hold.group, hold.lease, hold.worker, hold.options)
-        self._hold, self._class_name, self._class_key = hold, "", 0
+        self._hold = hold
+        self._class_name = ""
+        self._class_key: object = None
 
     def close(self) -> None:
         """Let go of the object, without calling its `close`."""
@@ -322,15 +318,18 @@ class Ref(Proxy[Any]):
 
     def _describe(self, kept: Kept) -> Self:
         self._class_name, self._class_key = kept.class_name, kept.class_key
-        self._live_class = self._hold.connection.live_classes.get(kept.class_key)
+        self._live_class = registry_of(self._hold.connection).find_class(kept.class_key)
         return self
 
     def _learning_class(self) -> Operation[None]:
         yield from super()._learning_class()
-        self._hold.connection.live_classes[self._class_key] = cast(type, self._live_class)
+        registry_of(self._hold.connection).add_class(self._class_key, cast(type, self._live_class))
 
     def _remoteobj_hold(self) -> Hold:
         return self._hold
+
+    def _reduce_to_object(self) -> Any:
+        return self.__reduce_ex__(5)
 
     def _name(self) -> str:
         return f"Ref of {self._class_name}"
@@ -345,10 +344,3 @@ class Ref(Proxy[Any]):
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         check_path(path)
         return self._hold.submit(verb, path, args, kwargs, keep, self._options)
-
-
-def _open_kept(hold: Hold, kept: Kept, view: str = "obj") -> Any:
-    if kept.copies:
-        hold.release()
-        return kept.copies[0]
-    return getattr(Ref(hold)._describe(kept), view)

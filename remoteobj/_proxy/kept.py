@@ -1,19 +1,21 @@
 """The caller's hold on an object that is kept in a worker: see `_host/refs.py`.
 
-A `Ref`, a `Stream` or an `obj` has a `Hold`, which has the object's number. When the hold is
+A `Ref` or a `Stream` has a `Hold`, which has the object's number. When the hold is
 garbage, its `DroppedRef` joins a queue, and the worker hears of that with its next command.
 """
 
 import copy
 import dataclasses
 import itertools
+import sys
 import weakref
 from types import SimpleNamespace
 from typing import Any, cast
 
 from remoteobj._errors import ClosedError
 from remoteobj._host.host import resolve
-from remoteobj._host.refs import RefTable
+from remoteobj._host.live import LIVE_VERBS, Reply
+from remoteobj._host.refs import BLOCK_SIZE
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.blocks import check_blocks, open_blocks
 from remoteobj._wire.serialize import are_atoms, dumps_atoms
@@ -22,9 +24,9 @@ from remoteobj._workers.connection import Connection, LocalConnection
 from remoteobj._workers.group import Lease, Unique, WorkerGroup
 from remoteobj._workers.loans import Loan
 from remoteobj._workers.options import USUAL, Options
-from remoteobj._workers.worker import DroppedRef, pickle_now
+from remoteobj._workers.worker import DroppedRef, Worker, pickle_now
 
-new_number = itertools.count(1).__next__
+new_number = itertools.count(BLOCK_SIZE, BLOCK_SIZE).__next__
 _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
 
 
@@ -67,6 +69,8 @@ class Hold:
         self.check()
         call = Call(self.worker, verb, path, (args, kwargs))
         call.target, call.keep = self.number, keep
+        if self.worker.max_restarts and verb in LIVE_VERBS:
+            call.on_reply = note_success
         return send(call, options or self.options)
 
     def release(self) -> None:
@@ -75,12 +79,27 @@ class Hold:
         self.worker.dropped.append(self._dropped)
 
 
+def note_success(call: Call, value: Any) -> Any:
+    """Clear the count of restarts, unless the command only looked up what a later one will use.
+
+    Otherwise `live.function()` could crash for ever, with a good look-up before each call.
+    """
+    is_look_up = call.verb == "read" or (call.verb == "operate" and type(value) is Reply)
+    if not is_look_up:
+        call.worker.restarts_in_a_row = 0
+    return value
+
+
 class Reference(Unique):
     """What may have a `Hold`, and then arrives in its worker as the object itself."""
 
     __slots__ = ()
 
     def _remoteobj_hold(self) -> Hold | None:
+        return None
+
+    def _remoteobj_owner(self) -> Any:
+        """For a live value, its proxy."""
         return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -106,12 +125,12 @@ def send(call: Call, options: Options) -> Call:
             call.encode = dumps_atoms
         elif Loan.living and not pickle_now(call):
             return call
-    elif Loan.living or _holds:  # Nothing is pickled, so nothing would resolve them.
+    elif Loan.living or _holds or call.verb == "set":
+        # Nothing is pickled, so nothing would resolve references. A `set` may store `live` itself.
         try:
-            table = cast(LocalConnection, worker.connection).host.refs
             # With none of its own, a glance for others' will do.
-            finder = _Finder(table, most_parts=10**8 if worker.referenced or Loan.living else 200)
-            call.arguments = finder.resolved(call.arguments)
+            most_parts = sys.maxsize if worker.referenced or Loan.living else 200
+            call.arguments = resolve_locally(worker, call.arguments, most_parts)
         except (ClosedError, ReferenceError) as error:
             call.fail(error)
             return call
@@ -123,15 +142,27 @@ def send(call: Call, options: Options) -> Call:
     return call
 
 
+def resolve_locally(worker: Worker, value: Any, most_parts: int = sys.maxsize) -> Any:
+    """`value`; or, if it contains references, a copy with their objects in their place."""
+    return _Finder(worker, most_parts).resolved(value)
+
+
 class _Finder:
-    def __init__(self, table: RefTable, most_parts: int) -> None:
-        self._table, self._parts_left, self._seen = table, most_parts, dict[int, Any]()
+    def __init__(self, worker: Worker, most_parts: int) -> None:
+        self._worker = worker
+        self._host = cast(LocalConnection, worker.connection).host
+        self._parts_left = most_parts
+        self._seen: dict[int, Any] = {}
 
     def resolved(self, value: Any, depth: int = 50) -> Any:
-        """`value`; or, if it contains references, a copy with their objects in their place."""
-        if issubclass(kind := type(value), Reference) and (hold := value._remoteobj_hold()):
-            hold.check()
-            return self._table[hold.number]
+        kind = type(value)
+        if issubclass(kind, Reference):
+            if hold := value._remoteobj_hold():
+                hold.check()
+                return self._host.refs[hold.number]
+            owner = value._remoteobj_owner()
+            is_ours = owner is not None and owner._worker is self._worker
+            return owner._object_in(self._host) if is_ours else value
         if kind is Loan:
             return value.value
         seen = self._seen

@@ -1,39 +1,39 @@
-"""`proxy.live`: for each class in the worker, one here that has its name, methods and operators.
+"""`proxy.live`: stand-ins that turn Python's syntax into commands.
 
-The worker decides which results stay there: see `_host/live.py`.
+For each class in the worker there is one here, with its name, methods and operators. The worker
+decides which results are copied and which get a stand-in: see `_host/copy_rule.py`.
 """
 
 import copy
 import inspect
-import math
 import operator
-import os
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterator, MutableSequence, MutableSet
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from remoteobj._errors import RemoteObjError
-from remoteobj._host import live, verbs
-from remoteobj._host.describing import Description, Routine, describe_routine
-from remoteobj._host.host import resolve
-from remoteobj._host.live import Itself
-from remoteobj._host.paths import get_path
-from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.obj import (
-    Entering,
-    Method,
-    View,
-    exit_block,
-    failure_of,
-    forward,
-    looping,
-    may_leave,
-    run,
-)
-from remoteobj._wire.serialize import ATOMS
-from remoteobj._workers.loans import Loan, is_file
+from remoteobj._host.describing import Description, Routine, annotations_of, describe_routine
+from remoteobj._host.operations import BINARY_OPERATORS, OPERATIONS, itself
+from remoteobj._proxy import live_protocols
+from remoteobj._proxy.asking_code import current_use
+from remoteobj._proxy.blocks import Block, begin_block, broken_block_error, open_blocks
+from remoteobj._proxy.kept import Reference
+from remoteobj._proxy.live_arguments import lending_files
+from remoteobj._proxy.live_commands import run, run_async
+from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.serialize import is_pickling_for_worker
+
+if TYPE_CHECKING:
+    from remoteobj._proxy.interface import Proxy
+
+Method = Callable[..., Any]
 
 # Those who look for these expect the very thing, such as an address in their own process.
 _NOT_FORWARDED = (
     "__array",
+    "__arrow",
     "__cuda_array",
     "__dlpack",
     "__torch",
@@ -41,56 +41,126 @@ _NOT_FORWARDED = (
     "_ipython_",
     "_repr_",
 )
-_BINARY = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 
 
-class Live(View):
-    __slots__ = ()
-    _remoteobj_kind = "live"
+class _LiveClass(type):
+    """Compiled code that refuses a stand-in shows its class's own name, so that has the remedy."""
+
+    @property
+    def __name__(cls) -> str:  # type: ignore[override]
+        return cls.__qualname__
+
+    def _remoteobj_forget_method(cls, name: str) -> None:
+        if name in cls._remoteobj_description.methods and name in vars(cls):  # type: ignore[attr-defined]
+            delattr(cls, name)
+
+
+class Live(Reference, metaclass=_LiveClass):
+    """Its own names are long, so that they hide none of the object's."""
+
+    __slots__ = "__weakref__", "_remoteobj_blocks", "_remoteobj_loop", "_remoteobj_proxy"
+    _remoteobj_description: ClassVar[Description]
+    _remoteobj_proxy: "Proxy[Any]"
+    _remoteobj_blocks: list[Block]  # Its open `with` blocks.
+    _remoteobj_loop: Block | None  # That of the `for` loop whose iterator it is.
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """For `type(value)(items)`, by which local code rebuilds a container."""
+        return live_protocols.build_local(cls._remoteobj_description, args, kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return live_protocols.class_for(sys._getframe(1), self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(_NOT_FORWARDED):
+        if name.startswith(_NOT_FORWARDED) and name != "__array_priority__":
             raise AttributeError(name)
         if name == "__signature__" and callable(self):
-            return forward(describe_routine)(self).signature()
-        return run(self, "apply", name, (live.read, get_path, name), {})
+            return self._remoteobj_proxy.apply_sync(describe_routine).signature()
+        return run(self, "read", name, (), {})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _lending_files(value))
+        proxy = self._remoteobj_proxy
+        if proxy._worker.is_remote:
+            value = lending_files(value)
+        proxy.set_sync(name, value, create=True)
 
     def __deepcopy__(self, memo: Any) -> Any:
         proxy = self._remoteobj_proxy
-        value = proxy._now("apply", "deepcopy", (live.itself,), {})
+        value = proxy._now("apply", "deepcopy", (itself,), {})
         return value if proxy._worker.is_remote else copy.deepcopy(value, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        number = self._remoteobj_proxy._number_in_worker()
-        return super().__reduce_ex__(protocol) if number is None else (resolve, (number,))
+        """Our own pickles refer to the object. Anybody else's get a copy, as of a local value."""
+        if is_pickling_for_worker(sys._getframe(1)):
+            return self._remoteobj_proxy._reduce_to_object()
+        return operator.getitem, ([copy.deepcopy(self)], 0)
 
     def __repr__(self) -> str:
         try:
-            return forward(repr)(self)  # type: ignore[no-any-return]
+            return _operate(self, "__repr__")  # type: ignore[no-any-return]
         except (RemoteObjError, RuntimeError):  # Tracebacks and debuggers must get something.
             return f"<live {type(self).__name__}, out of reach>"
 
-    __copy__ = forward(copy.copy, live.read)
+    def __copy__(self) -> Any:
+        return _operate(self, "__copy__")
+
+    def __bool__(self) -> bool:
+        return _operate(self, "__bool__")  # type: ignore[no-any-return]
+
+    def _remoteobj_hold(self) -> Any:
+        return self._remoteobj_proxy._remoteobj_hold()
+
+    def _remoteobj_owner(self) -> Any:
+        return self._remoteobj_proxy
+
+
+def make_stand_in(live_class: type, proxy: "Proxy[Any]", loop: Block | None = None) -> Any:
+    stand_in: Any = object.__new__(live_class)
+    object.__setattr__(stand_in, "_remoteobj_proxy", proxy)
+    object.__setattr__(stand_in, "_remoteobj_blocks", [])
+    object.__setattr__(stand_in, "_remoteobj_loop", loop)
+    return stand_in
 
 
 def make_class(description: Description) -> type:
     names = description.special_names
     members: dict[str, Any] = {name: _SPECIAL[name] for name in names & _SPECIAL.keys()}
-    members |= {
-        name: _make_method(f"{description.name}.{name}", name, routine)
-        for name, routine in description.methods.items()
-    }
-    for name, stand_in in _FALLBACKS:
-        if stand_in in names:
+    for name, implied_by in _IMPLIED:
+        if implied_by in names:
             members.setdefault(name, _SPECIAL[name])
+    members.setdefault("__hash__", None)
+    for name, routine in description.methods.items():
+        members[name] = _make_method(f"{description.name}.{name}", name, routine)
+    members |= live_protocols.members_for(description)
+    members["__module__"] = description.module
+    members["__doc__"] = description.doc
     if "__call__" in names:
         members["__call__"] = _caller_of("", description.is_async)
-    members.setdefault("__hash__", None)
-    members |= {"__slots__": (), "__module__": description.module, "__doc__": description.doc}
-    return type(description.name, (Live,), members)
+    if "__call__" in names or description.name == "module":  # Each of these has its own.
+        members["__module__"] = _TextOfClass(description.module, "__module__")
+        members["__doc__"] = _TextOfClass(description.doc or "", "__doc__")
+    members["__slots__"] = ()
+    members["__qualname__"] = description.name
+    members["_remoteobj_description"] = description
+    live_class = _LiveClass(f"live {description.name}: try copy.deepcopy", (Live,), members)
+    for abstract_class in description.abstract_classes:
+        abstract_class.register(live_class)  # type: ignore[attr-defined]
+    return live_class
+
+
+class _TextOfClass(str):
+    """The `__doc__` or `__module__` of a class, whose instances ask the worker for their own."""
+
+    _name: str
+
+    def __new__(cls, text: str, name: str) -> "_TextOfClass":
+        self = super().__new__(cls, text)
+        self._name = name
+        return self
+
+    def __get__(self, stand_in: Live | None, owner: type) -> Any:
+        return str(self) if stand_in is None else run(stand_in, "read", self._name, (), {})
 
 
 def _make_method(qualified_name: str, name: str, routine: Routine) -> Method:
@@ -100,102 +170,170 @@ def _make_method(qualified_name: str, name: str, routine: Routine) -> Method:
     kind = min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(each.kind for each in parameters)])
     own = inspect.Parameter("_self" if "self" in signature.parameters else "self", kind)
     method.__signature__ = signature.replace(parameters=[own, *parameters])
-    method.__name__, method.__qualname__, method.__doc__ = name, qualified_name, routine.doc
-    hints = {each.name: each.annotation for each in parameters}
-    hints["return"] = signature.return_annotation
-    method.__annotations__ = {n: hint for n, hint in hints.items() if hint is not signature.empty}
+    method.__name__ = name
+    method.__qualname__ = qualified_name
+    method.__doc__ = routine.doc
+    method.__annotations__ = annotations_of(signature)
     return method  # type: ignore[no-any-return]
 
 
 def _caller_of(path: str, is_async: bool) -> Method:
     def method(self: Live, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not ATOMS.issuperset(map(type, args)):
-            args, kwargs = _lending_files((args, kwargs))
-        value = self._remoteobj_proxy._copy_or_view("live", "invoke", path, args, kwargs)
-        return self if value is Itself else value
+        return run(self, "invoke", path, args, kwargs)
 
     async def async_method(self: Live, /, *args: Any, **kwargs: Any) -> Any:
-        return await _run_awaited(self, "invoke", path, *_lending_files((args, kwargs)))
+        return await run_async(self, "invoke_async", path, args, kwargs)
 
     return async_method if is_async else method
 
 
-async def _run_awaited(view: Live, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
-    value = await view._remoteobj_proxy._copy_or_live(verb, path, args, kwargs)
-    return view if value is Itself else value
+def _operate(stand_in: Live, name: str, *args: Any) -> Any:
+    return run(stand_in, "operate", name, args, {})
 
 
-def _lending_files(value: Any, depth: int = 5) -> Any:
-    """What is written to a copy of a file is lost."""
-    if not (issubclass(kind := type(value), (tuple, list, dict)) and depth):
-        return Loan(value) if is_file(value) else value
-    parts = value.values() if issubclass(kind, dict) else value
-    if ATOMS.issuperset(map(type, parts)):
-        return value
-    new = [_lending_files(part, depth - 1) for part in parts]
-    if all(map(operator.is_, new, parts)):
-        return value
-    if not issubclass(kind, dict):
-        return getattr(kind, "_make", kind)(new)
-    (result := copy.copy(value)).update(zip(value, new, strict=True))
-    return result
+def _forwarding(name: str) -> Method:
+    return lambda self, /, *args: run(self, "operate", name, args, {})
+
+
+def _reflecting(operator_name: str) -> Method:
+    """`__radd__` and its like. Python also calls them for `+=` on a local list or set."""
+
+    def method(self: Live, other: Any) -> Any:
+        if issubclass(type(other), (MutableSequence, MutableSet)):
+            use = current_use(sys._getframe(1))
+            if use == "in-place operator":
+                return _operate(self, f"__ri{operator_name}__", other)
+            if use != "operator":
+                return NotImplemented
+        return _operate(self, f"__r{operator_name}__", other)
+
+    return method
+
+
+def _begin_block(stand_in: Live, is_loop: bool) -> Block:
+    """Before the command that enters the block, so that no restart can come in between."""
+    proxy = stand_in._remoteobj_proxy
+    proxy._look_ahead()
+    return begin_block(proxy._worker, proxy._connection(), is_loop)
+
+
+@contextmanager
+def _entering(stand_in: Live) -> Iterator[None]:
+    block = _begin_block(stand_in, is_loop=False)
+    try:
+        yield
+    except BaseException:
+        block.close()
+        raise
+    stand_in._remoteobj_blocks.append(block)
+
+
+def _end_with_block(stand_in: Live, error: BaseException | None) -> bool:
+    """Return whether the object that began the block is still there to be told."""
+    blocks = stand_in._remoteobj_blocks
+    if not blocks:
+        return True
+    # Several threads or tasks may be in a block over one object.
+    own_blocks = [block for block in blocks if block in open_blocks.get()]
+    block = (own_blocks or blocks)[-1]
+    blocks.remove(block)
+    block.close()
+    stand_in._remoteobj_proxy._look_ahead()
+    if block.is_broken() and error is None:
+        raise broken_block_error("with")
+    return not block.is_broken()
 
 
 def _enter(self: Live) -> Any:
-    with Entering(self):
-        return run(self, "apply", "__enter__", (live.read, operator.methodcaller("__enter__")), {})
-
-
-def _awaiting(name: str) -> Method:
-    return lambda self: _run_awaited(self, "apply", name, (live.read_awaited, name), {})
+    with _entering(self):
+        return _operate(self, "__enter__")
 
 
 async def _async_enter(self: Live) -> Any:
-    with Entering(self):
-        return await _awaiting("__aenter__")(self)
+    with _entering(self):
+        return await run_async(self, "operate", "__aenter__", (), {})
+
+
+def _exit(self: Live, kind: object, error: BaseException | None, trace: object) -> bool:
+    if not _end_with_block(self, error):
+        return False
+    was_handled = _operate(self, "__exit__", None if error is None else Failure(error))
+    return bool(was_handled) and isinstance(error, Exception)  # Never a Ctrl-C.
 
 
 async def _async_exit(self: Live, kind: object, error: BaseException | None, trace: object) -> bool:
-    arguments = verbs.leave_async, failure_of(error)
-    was_handled = may_leave(self, error) and await _run_awaited(
-        self, "apply", "__aexit__", arguments, {}
-    )
+    if not _end_with_block(self, error):
+        return False
+    failure = None if error is None else Failure(error)
+    was_handled = await run_async(self, "operate", "__aexit__", (failure,), {})
     return bool(was_handled) and isinstance(error, Exception)
 
 
+def _looping(name: str) -> Method:
+    """`__iter__` or `__aiter__`. The loop is a block until its iterator ends or is dropped."""
+
+    def method(self: Live) -> Any:
+        if self._remoteobj_loop:
+            return self
+        block = _begin_block(self, is_loop=True)
+        try:
+            iterator = _operate(self, name)
+        except BaseException:
+            block.close()
+            raise
+        # The loop gets a stand-in of its own, because the usual one may outlast a `break`.
+        own = make_stand_in(type(iterator), iterator._remoteobj_proxy, block)
+        weakref.finalize(own, setattr, block, "is_open", False).atexit = False
+        return own
+
+    return method
+
+
+@contextmanager
+def _ending_loop_on_error(iterator: Live) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if iterator._remoteobj_loop:
+            iterator._remoteobj_loop.close()
+        raise
+
+
+def _next(self: Live) -> Any:
+    with _ending_loop_on_error(self):
+        return _operate(self, "__next__")
+
+
+async def _async_next(self: Live) -> Any:
+    with _ending_loop_on_error(self):
+        return await run_async(self, "operate", "__anext__", (), {})
+
+
+def _await(self: Live) -> Generator[Any, None, Any]:
+    return run_async(self, "operate", "__await__", (), {}).__await__()
+
+
 def _special_methods() -> dict[str, Method]:
-    def of_operator(name: str) -> Method:
-        return getattr(operator, f"__{name}__")  # type: ignore[no-any-return]
-
-    operators = [*_BINARY.split(), *(f"i{name}" for name in _BINARY.split())]
-    operators += ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
-    plain: list[Method] = [len, hash, int, float, complex, bytes, format, os.fspath]
-    plain += map(of_operator, ("index", "contains", "setitem", "delitem"))
-    computing: list[Method] = [*map(of_operator, operators), divmod, round, math.trunc]
-    reading: list[Method] = [operator.getitem, next, reversed]
-    methods = {each.__name__.strip("_"): forward(each) for each in plain}
-    methods |= {each.__name__.strip("_"): forward(each, live.operate) for each in computing}
-    methods |= {each.__name__: forward(each, live.read) for each in reading}
-    for name in _BINARY.split():
-        methods[f"r{name}"] = forward(of_operator(name), live.operate_reflected)
+    methods = {name: _forwarding(name) for name in OPERATIONS}
+    methods |= {f"__r{name}__": _reflecting(name) for name in BINARY_OPERATORS}
     methods |= {
-        "iter": looping(forward(iter, live.read)),
-        "aiter": looping(forward(live.begin_async_loop, live.read)),
-        "rdivmod": forward(divmod, live.operate_reflected),
-        "anext": _awaiting("__anext__"),
-        "array": forward(verbs.as_array),
-        "enter": _enter,
-        "exit": exit_block,
-        "aenter": _async_enter,
-        "aexit": _async_exit,
+        "__iter__": _looping("__iter__"),
+        "__aiter__": _looping("__aiter__"),
+        "__next__": _next,
+        "__anext__": _async_next,
+        "__enter__": _enter,
+        "__exit__": _exit,
+        "__aenter__": _async_enter,
+        "__aexit__": _async_exit,
+        "__await__": _await,
     }
-    return {f"__{name}__": method for name, method in methods.items()}
+    return {name: method for name, method in methods.items() if name not in _ALWAYS_THERE}
 
 
+_ALWAYS_THERE = "__repr__", "__copy__", "__bool__"
 _SPECIAL = _special_methods()
-# What Python or NumPy can do with a class that has the second.
-_FALLBACKS = (
-    ("__array__", "__array_interface__"),
+# Python lets a class that has the second special method do what the first does.
+_IMPLIED = (
     ("__iter__", "__getitem__"),
     ("__reversed__", "__getitem__"),
     ("__radd__", "__add__"),

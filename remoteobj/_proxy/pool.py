@@ -10,9 +10,9 @@ from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Future, T, Uncollected
 from remoteobj._proxy.interface import function_name
-from remoteobj._proxy.kept import send
+from remoteobj._proxy.kept import note_success, send
 from remoteobj._proxy.mapping import Window
-from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, note_success, start_group
+from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     Sealed,

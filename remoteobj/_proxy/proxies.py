@@ -6,11 +6,12 @@ from typing import Any, NoReturn, Self, overload
 
 from remoteobj._backends.base import Backend, Factory, cannot_copy, check_limit
 from remoteobj._backends.process import ProcessBackend
+from remoteobj._host.host import Host, resolve
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
-from remoteobj._proxy.kept import send
+from remoteobj._proxy.kept import note_success, send
 from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.connection import Label
@@ -98,13 +99,11 @@ class WorkerProxy(Proxy[T]):
             call.on_reply = note_success
         return send(call, self._options)
 
-    def _number_in_worker(self) -> int | None:
-        return -(self._worker.connection.pid or 0)
+    def _reduce_to_object(self) -> Any:
+        return resolve, (-(self._worker.connection.pid or 0),)
 
-
-def note_success(call: Call, value: Any) -> Any:
-    call.worker.restarts_in_a_row = 0
-    return value
+    def _object_in(self, host: Host) -> Any:
+        return host.obj
 
 
 class ChildProxy(WorkerProxy[T], Closing):

@@ -7,14 +7,13 @@ from types import CoroutineType
 from typing import Any, Self
 
 from remoteobj._errors import ClosedError
-from remoteobj._host.refs import EndOfStream, Kept
+from remoteobj._host.live import Reply
+from remoteobj._host.refs import EndOfStream
 from remoteobj._proxy.kept import Hold, new_number
 from remoteobj._workers import aio
 from remoteobj._workers.call import LOST, Call
 from remoteobj._workers.group import Unique
 from remoteobj._workers.wait import Operation, Wait, drive
-
-WrapKept = Callable[[Hold, Kept], Any]
 
 
 def collect_in_loop(call: Call) -> Any:
@@ -31,8 +30,12 @@ class Stream(Unique):
     Leaving a loop early closes the generator in the worker, as `close()` and `with` do.
     """
 
-    def __init__(self, hold: Hold, opening: Call, wrap_kept: WrapKept | None = None) -> None:
-        self._hold, self._path, self._wrap_kept = hold, opening.path or "iter", wrap_kept
+    def __init__(
+        self, hold: Hold, opening: Call, open_item: Callable[[Call], Operation[Any]]
+    ) -> None:
+        self._hold = hold
+        self._path = opening.path
+        self._open_item = open_item  # Makes a live value of an item that has stayed.
         self._opening: Call | None = opening
         self._unread: deque[Call] = deque()  # Items that were asked for by an interrupted wait.
         self._was_left = False
@@ -45,12 +48,12 @@ class Stream(Unique):
         return _Loop(self)
 
     def __next__(self) -> Any:
-        if (item := drive(self._next(keeps=self._is_local))) is EndOfStream:
+        if (item := drive(self._next(keeps=True))) is EndOfStream:
             raise StopIteration
         return item
 
     async def __anext__(self) -> Any:
-        item = await aio.drive(self._next(keeps=False))
+        item = await aio.drive(self._next(keeps=not self._is_local))
         if type(item) is CoroutineType:  # From a local generator, which belongs on this loop.
             item = await item
         if item is EndOfStream:
@@ -79,7 +82,7 @@ class Stream(Unique):
 
     def _next(self, keeps: bool) -> Operation[Any]:
         """A local host awaits a coroutine only for a command that `keeps`."""
-        hold, keeps = self._hold, keeps or bool(self._wrap_kept and not self._is_local)
+        hold = self._hold
         if self._was_left:
             raise ClosedError(
                 "this stream was closed when a loop over it was left early; to take only some "
@@ -104,8 +107,8 @@ class Stream(Unique):
             raise
         if (item := call.collect()) is EndOfStream:
             hold.release()
-        elif type(item) is Kept and self._wrap_kept:
-            return self._wrap_kept(Hold(hold.group, hold.lease, call, call.keep), item)
+        elif type(item) is Reply:
+            return (yield from self._open_item(call))
         return item
 
     def _closing(self) -> Operation[None]:

@@ -94,6 +94,11 @@ def freeze(
         raise serialization_error(f"pickle {_culprit(value)}", error) from error
 
 
+def by_reference(value: Any) -> Frozen:
+    """A frozen value that thaws as `value` itself, for a command that stays in this process."""
+    return _CONSTANT, value
+
+
 def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
     """`freeze`, for a dict that others like it will be thawed with, by `join_records`."""
     values = [*info.values()]

@@ -6,6 +6,7 @@ import builtins
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from opcode import opmap
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -39,17 +40,49 @@ class Failure:
         lines = traceback.format_exception(type(error), error, error.__traceback__)
         trace = f"in the {self.place}:\n" + "".join(lines)
         summary = f"{type(error).__name__}: {_message(error)}"
-        return _arrive, (_faithful_packet(error), summary, trace, self.attempt)
+        builtin_bases = [cls.__name__ for cls in type(error).__mro__ if _is_builtin(cls)]
+        return _arrive, (_faithful_packet(error), summary, trace, self.attempt, builtin_bases)
 
 
-def _arrive(packet: Sealed | None, summary: str, trace: str, attempt: str | None) -> Failure:
-    error: Exception = RemoteError(summary)
+def _is_builtin(cls: type) -> bool:
+    return getattr(builtins, cls.__name__, None) is cls
+
+
+def _arrive(
+    packet: Sealed | None, summary: str, trace: str, attempt: str | None, base_names: list[str]
+) -> Failure:
+    """Whatever class the error has here, an `except` for one of its built-in bases catches it."""
+    bases = tuple(getattr(builtins, name) for name in base_names if hasattr(builtins, name))
+    error: Exception | None = None
     if packet is not None:
         with suppress(*PICKLING_ERRORS):  # Its class may exist only in the worker.
             error = unseal(packet)
+    if error is None or not all(isinstance(error, base) for base in bases):
+        error = _remote_error(bases, summary)
     # Not setattr: a frozen dataclass can be an exception too.
     object.__setattr__(error, "__cause__", RemoteTraceback(trace.rstrip()))
     return Failure(error, attempt)
+
+
+def _remote_error(bases: tuple[type, ...], summary: str) -> Exception:
+    return _remote_error_class(bases)(summary)
+
+
+@cache
+def _remote_error_class(bases: tuple[type, ...]) -> type[RemoteError]:
+    """A `RemoteError` that is also each of the built-in `bases`."""
+    # A group cannot be without members.
+    own_bases = [base for base in bases if not issubclass(RemoteError, base)]
+    own_bases = [base for base in own_bases if not issubclass(base, _GROUP)]
+    if not own_bases:
+        return RemoteError
+    members = {
+        "__module__": RemoteError.__module__,
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda error: (_remote_error, (bases, str(error)), vars(error)),
+    }
+    return type(RemoteError.__name__, (RemoteError, *own_bases), members)
 
 
 def _faithful_packet(error: Exception) -> Sealed | None:

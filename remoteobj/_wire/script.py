@@ -136,7 +136,7 @@ class TooLarge(Exception):
     pass
 
 
-def fingerprint(value: Any, most_bytes: int) -> bytes:
+def fingerprint(value: Any, most_bytes: int = sys.maxsize) -> bytes:
     """Differs whenever `value` has been changed or replaced. Raises if it cannot be pickled."""
     import hashlib  # Here, because most workers start without it.
 

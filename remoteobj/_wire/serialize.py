@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar, Union
 
 from remoteobj._errors import ClosedError, SerializationError
@@ -177,6 +177,35 @@ def serialization_error(attempt: str, cause: BaseException) -> Exception:
 
 
 _modules_sent_by_value = cloudpickle.list_registry_pickle_by_value
+_cloudpickle_internals = sys.modules[cloudpickle.Pickler.__module__]
+
+
+def is_sent_by_value(function: FunctionType) -> bool:
+    """Whether it travels as code, with its closure and globals, and not by its name."""
+    return not _cloudpickle_internals._should_pickle_by_reference(function)
+
+
+def globals_used_by(function: FunctionType) -> dict[str, Any]:
+    """Those that travel with a function that is sent by value."""
+    names = _cloudpickle_internals._extract_code_globals(function.__code__)
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def tracking_id(cls: type) -> str | None:
+    """The name by which both processes know a class that has travelled by value."""
+    return _cloudpickle_internals._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls)  # type: ignore[no-any-return]
+
+
+def tracked_class(name: str) -> type | None:
+    """This process's class for a `tracking_id`."""
+    return _cloudpickle_internals._DYNAMIC_CLASS_TRACKER_BY_ID.get(name)  # type: ignore[no-any-return]
+
+
+def is_pickling_for_worker(frame: FrameType) -> bool:
+    """Given the frame that has called a `__reduce_ex__`: whether the pickle is one of ours."""
+    while frame.f_globals is vars(_cloudpickle_internals) and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith("remoteobj.")
 
 
 def _reduce_array(array: Any) -> Any:

@@ -11,13 +11,15 @@ A process that ends by itself is GONE from any state. Only a `Worker` uses this,
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from remoteobj._backends.base import ExitInfo
 from remoteobj._errors import ClosedError, WorkerDied
-from remoteobj._host.host import Host, running
+from remoteobj._host.host import Host
+from remoteobj._host.running import running
 from remoteobj._wire.exceptions import Failure
 from remoteobj._workers.call import FAILED, LOST, Call, quiet
 from remoteobj._workers.loans import Question
@@ -62,7 +64,7 @@ class Connection(ABC):
         self.exit: ExitInfo | None = None  # Once it is GONE.
         self.first_loss: Exception | None = None  # As for the first call that was lost with it.
         self.question: Question | None = None  # Which it is waiting to have answered.
-        self.live_classes: dict[int, type] = {}  # By `Kept.class_key`.
+        self.live_registry: Any = None  # The stand-ins for its objects: see `live_commands.py`.
 
     @abstractmethod
     def send(self, call: Call) -> bool:
@@ -137,6 +139,11 @@ class LocalConnection(Connection):
     def __init__(self, label: Label) -> None:
         super().__init__(label)
         self.host = Host()
+        self.awaiting_thread: ThreadPoolExecutor | None = None  # See `local_awaits.py`.
+
+    def disown(self, reason: str = "") -> None:
+        super().disown(reason)
+        self.awaiting_thread = None  # Its thread ends once it is garbage.
 
     def send(self, call: Call) -> bool:
         if self.exit is not None:

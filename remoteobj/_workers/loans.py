@@ -5,6 +5,7 @@ command. If nobody does, somebody who waits behind that command must, or both wo
 """
 
 import asyncio
+import inspect
 import io
 import itertools
 import operator
@@ -23,8 +24,10 @@ from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host import borrowed
 from remoteobj._host.borrowed import AWAITED_VALUE, CONSOLE, ERROR, INTERRUPT, LOAN, VALUE
 from remoteobj._host.caller import LOAN_IS_OVER
-from remoteobj._host.host import running
-from remoteobj._host.live import Itself, cannot_change
+from remoteobj._host.copy_rule import cannot_change
+from remoteobj._host.live import Itself
+from remoteobj._host.refs import is_async
+from remoteobj._host.running import running
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import (
     ATOMS,
@@ -85,6 +88,8 @@ class Loan:
         if is_file(value := self.value):
             is_text = isinstance(getattr(value, "encoding", 0), str | None)
             return "text" if is_text else "binary"
+        if callable(value) and _is_async(value):
+            return "async"
         if type(value) in (MethodType, BuiltinMethodType):
             return "method"
         return "callable" if callable(value) else "value"
@@ -117,6 +122,10 @@ borrowed.lent_here = lambda number: cast(Loan, Loan.living[number]()).__deepcopy
 def _is_arriving_here() -> bool:
     """Whether a command for an object in this process is reading its arguments."""
     return _collecting.loans is None and (host := running.host) is not None and host.logs is None
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or is_async(type(function).__call__)
 
 
 def is_file(value: Any) -> bool:
@@ -154,8 +163,11 @@ class _CallersFailure(Failure):
 
 
 class Question:
-    def __init__(self, connection: "RemoteConnection", number: int, sealed: Sealed) -> None:
+    def __init__(
+        self, connection: "RemoteConnection", number: int, sealed: Sealed, dropped: list[int]
+    ) -> None:
         self.connection, self.number, self._sealed = connection, number, sealed
+        self._dropped = dropped  # Loans of parts, which the worker no longer refers to.
         self.is_running = self._has_run = False
         self._asked_at = monotonic()
         self._answer: Sealed | None = None
@@ -203,6 +215,8 @@ class Question:
             except PICKLING_ERRORS as error:
                 raise serialization_error("unpickle the arguments of a callback", error) from error
             loans = call.loans or {}
+            for dropped in self._dropped:
+                loans.pop(dropped, None)
             if number != CONSOLE and number not in loans:
                 raise ClosedError(LOAN_IS_OVER)
             value, kind = _converse if number == CONSOLE else loans[number].value, VALUE

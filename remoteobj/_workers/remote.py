@@ -14,6 +14,7 @@ from typing import Any, cast
 from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
 from remoteobj._host.caller import ASIDE, CLOSING, PART
+from remoteobj._host.live import LIVE_VERBS
 from remoteobj._host.log_capture import NO_SETTINGS, Noticed
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
@@ -42,9 +43,9 @@ _KILLING = State.KILLING
 
 
 def suggest_references(error: Exception, call: Call) -> None:
-    ways = "loop over a method of obj" if call.verb == "next" else "use ref(), stream() or obj"
-    advice = f"To leave it in the worker, {ways}"
-    error.args = (f"{str(error).rstrip('.')}. {advice}",)
+    advice = "To leave it in the worker, use live, ref() or stream()"
+    if call.verb not in LIVE_VERBS and call.path != "deepcopy":
+        error.args = (f"{str(error).rstrip('.')}. {advice}",)
 
 
 class RemoteConnection(Connection):
@@ -217,10 +218,10 @@ class RemoteConnection(Connection):
         elif kind == PART:
             self._run = self._run.entering(*content)
         else:
-            number, seconds, sealed = content
+            number, seconds, sealed, dropped = content
             if number > self._last_question:  # Or an interrupt has had it delivered again.
                 run = self._run.after(seconds)
-                question = Question(self, number, sealed)
+                question = Question(self, number, sealed, dropped)
                 self._run, self.question, self._last_question = run, question, number
             for call in self.pending:
                 if call.wakers:  # Those who wait for it; or else the first who wait behind it.

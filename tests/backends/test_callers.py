@@ -110,7 +110,7 @@ def test_a_rank_of_torchs_spawn(tmp_path):
             def double(self, rank): return 2 * rank
         def train(rank):
             with remoteobj.ChildProxy(Counter) as proxy:
-                print(proxy.obj.double(rank + 1))
+                print(proxy.live.double(rank + 1))
         if __name__ == "__main__":
             torch.multiprocessing.spawn(train)
     """

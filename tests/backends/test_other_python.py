@@ -4,6 +4,7 @@ import asyncio
 import collections
 import dataclasses
 import datetime
+import http
 import inspect
 import io
 import os
@@ -109,22 +110,42 @@ def test_random_generators_go_on_there(thing):
 
 
 def test_a_callable_that_stays_can_be_called(thing):
-    assert thing.obj.evaluate("__import__('only_there').Secret")(3).value == 3
+    assert thing.live.evaluate("__import__('only_there').Secret")(3).value == 3
 
 
 def test_a_class_that_the_caller_lacks(thing):
     with pytest.raises(SerializationError, match="lacks only_there.Secret"):
         thing.call_sync("secret")
-    assert thing.live.secret().value == thing.obj.secret().value == 7
+    assert thing.live.secret().value == 7
     assert thing.live.colour.name == "RED"
-    first, second = thing.obj.secrets()
+    first, second = thing.live.secrets()
     assert (first.value, second) == (1, {2})
     with pytest.raises(RemoteError, match="Mishap: odd") as caught:
         thing.live.fail(is_own=True)
     assert "only_there.py" in str(caught.value.__cause__)
 
 
-def test_a_result_that_was_copied_is_not_kept(thing):
+def test_an_enum_that_both_sides_have_imported_is_the_callers_own(thing):
+    safe = "__import__('numpy')._globals._CopyMode.ALWAYS"
+    assert thing.live.evaluate(safe) is np._globals._CopyMode.ALWAYS
+    assert thing.live.evaluate("__import__('http').HTTPStatus.OK") is http.HTTPStatus.OK
+
+
+def test_an_error_whose_class_the_caller_lacks_has_its_built_in_bases(thing):
+    with pytest.raises(KeyError, match="Missing") as caught:
+        thing.live.evaluate("exec('import only_there; raise only_there.Missing(3)')")
+    assert isinstance(caught.value, OSError) and isinstance(caught.value, RemoteError)
+
+
+def test_a_call_changes_the_callers_arguments(thing):
+    items, array, generator = [2, 1], np.zeros(2), np.random.default_rng(0)
+    changes = "values[0].sort(), values[1].fill(3), values[2].random()"
+    *_, drawn = thing.live.evaluate(changes, items, array, generator)
+    assert (items, array.tolist()) == ([1, 2], [3, 3])
+    assert [drawn, generator.random()] == np.random.default_rng(0).random(2).tolist()
+
+
+def test_a_result_that_was_dropped_is_not_kept(thing):
     thing.live.evaluate("self.add(__import__('collections').deque([1]))")
     count = "sys.getrefcount(self.items[0])"
     before = thing.live.evaluate(count)

@@ -113,10 +113,10 @@ def test_a_proxy_has_one_task_and_context(backend, tmp_path):
     assert (tmp_path / "log").read_text() == "1 a built\n"
 
 
-def test_a_local_proxys_obj_has_one_task(tmp_path):
+def test_a_local_proxys_live_has_one_task(tmp_path):
     async def main():
         with LocalProxy(lambda: Session("a", tmp_path / "log")) as proxy:
-            assert proxy.obj.reset() == proxy.obj.reset() == "a playing"
+            assert await proxy.live.reset() == await proxy.live.reset() == "a playing"
 
     asyncio.run(main())
     assert (tmp_path / "log").read_text() == "1 a built\n"

@@ -78,7 +78,7 @@ def test_a_local_call_returns_the_coroutine(tmp_path):
     async def main():
         with LocalProxy(lambda: Service.connect(tmp_path)) as proxy:
             assert await proxy.call_sync("work", "ours") is False
-            assert proxy.obj.work("its own") is True
+            assert await proxy.live.work("its own") is True
 
     asyncio.run(main())
     assert (tmp_path / "closed").read_text() == "True"

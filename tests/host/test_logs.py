@@ -254,7 +254,7 @@ def test_a_warning_about_its_caller_shows_at_the_users_line(run, start):
             await batch.acall("old")  # 5
         with ChildProxy(library.Library, backend=backend) as proxy:
             proxy.call_sync("old")  # 1
-            proxy.obj.old()  # 2
+            proxy.live.old()  # 2
             future = proxy.call("old")  # 3
             future.result()
             with AsyncBatch([library.Library], backend=backend) as batch:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import gc
+import inspect
 import io
 import os
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import typing
 import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -317,3 +319,49 @@ def test_a_cancel_ends_a_callback_only_of_the_tasks_own_command(tree):
         assert type(own.exception()) is CallCancelled and await tree.call("echo", 1) == 1
 
     asyncio.run(main())
+
+
+def test_items_of_a_lent_value_are_let_go_when_the_worker_drops_them(tree):
+    alive, counts = weakref.WeakSet(), []
+
+    class Dataset:
+        def __getitem__(self, index):
+            counts.append(len(alive))
+            alive.add(sample := Thing())
+            return sample
+
+    def epoch(_, dataset):
+        first = dataset[0]
+        return sum(dataset[index].add(1) for index in range(100)) + first.add(1)
+
+    assert tree.apply_sync(epoch, lend(Dataset())) == 101
+    assert max(counts) <= 3
+
+
+def test_a_library_can_inspect_a_lent_function(tree):
+    def watch(result: int, *, verbose=False):
+        """Watch a result."""
+
+    def inspect_it(_, function):
+        hints = typing.get_type_hints(function)
+        return str(inspect.signature(function)), function.__name__, function.__doc__, hints
+
+    assert tree.apply_sync(inspect_it, lend(watch)) == inspect_it(None, watch)
+
+
+def test_a_library_can_tell_whether_a_lent_function_is_async(tree):
+    async def double(number):
+        return 2 * number
+
+    class Doubler:
+        async def __call__(self, number):
+            return 2 * number
+
+    def call_either_way(_, function):
+        if inspect.iscoroutinefunction(function):
+            return "async", asyncio.run(function(2))
+        return "plain", function(2)
+
+    for function in double, partial(double), Doubler(), Doubler().__call__:
+        assert tree.apply_sync(call_either_way, lend(function)) == ("async", 4)
+    assert tree.apply_sync(call_either_way, lend(abs)) == ("plain", 2)

@@ -118,16 +118,39 @@ def test_a_file_that_is_read_after_its_command_says_what_to_do(tmp_path):
             image.load()
 
 
-def test_a_backward_pass_through_a_copy_is_refused_and_its_remedies_work():
+def test_gradients_reach_the_workers_model_and_never_stop_in_silence():
+    local_torch = importlib.import_module("torch")
     with ChildProxy(partial(importlib.import_module, "torch")) as proxy:
         torch, seen = proxy.live, []
         model = torch.nn.Linear(2, 1)
-        loss = model(torch.ones(2)).sum()
-        with pytest.raises(RuntimeError, match="cannot flow back"):
-            loss.backward()
-        own = importlib.import_module("torch").ones(1, requires_grad=True)
-        (own * loss.detach()).backward()
-        proxy.apply_sync(lambda torch, model: model(torch.ones(2)).sum().backward(), model)
-        assert model.weight.grad.tolist() == [[1, 1]]
+        local_torch.relu(model(torch.ones(2)).exp()).log().sum().backward()
+        assert local_torch.allclose(model.weight.grad, local_torch.ones(1, 2))
+        own = local_torch.ones(2, requires_grad=True)
+        for argument in own, 2 * own, local_torch.nn.Parameter(own):
+            with pytest.raises(RuntimeError, match="cannot flow from the worker"):
+                model(argument).sum().backward()
+            model(argument.detach()).sum().backward()
         model.apply(lend(lambda _: seen.append(1)))
         assert seen == [1]
+
+
+def test_a_tensor_is_copied_only_if_nothing_else_uses_its_memory():
+    torch = importlib.import_module("torch")
+
+    class Store:
+        def __init__(self):
+            self.tensor, self.array = torch.zeros(4), np.zeros(4)
+
+        def evaluate(self, source):
+            return eval(source, {"self": self, "torch": torch})
+
+    fresh = "torch.ones(4)", "torch.ones(4).view(2, 2)", "self.tensor + 1"
+    shared = "self.tensor[1:]", "self.tensor.detach()", "torch.from_numpy(self.array)"
+    others = "torch.ones(1, requires_grad=True)", "torch.ones(1, device='meta')"
+    with ChildProxy(Store) as store:
+        for source in *fresh, *shared, *others:
+            result = store.live.evaluate(source)
+            assert (type(result) is torch.Tensor) == (source in fresh), source
+            assert isinstance(result, torch.Tensor)
+        # Compiled code must not take the stand-in for a real tensor, whose memory it would read.
+        assert torch.as_tensor(store.live.tensor).tolist() == [0] * 4

@@ -10,6 +10,7 @@ import os
 import pydoc
 import sqlite3
 import sys
+import tempfile
 import typing
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +21,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from remoteobj import ChildProxy, ClosedError, WorkerDied
-from tests.support.envs import cartpole
+from remoteobj import ChildProxy, ClosedError, SerializationError, WorkerDied
+from tests.support.envs import Echo, cartpole
 from tests.support.objects import SIGKILL, kill_self
 from tests.support.processes import eventually
 
@@ -104,12 +105,12 @@ def test_reads_stay_with_the_object(make_proxy):
     assert not hasattr(model.cfg, "lr")
 
 
-def test_results_are_copies_unless_that_would_lose_their_point(backend):
+def test_parts_and_instances_that_a_call_returns_stay_in_the_worker(backend):
     with ChildProxy(Model, backend=backend()) as proxy:
         model = proxy.live
         assert model.fit(1).fit(2) is model
-        model.history().append("lost")
-        assert model.log == [1, 2] and type(model.history()) is list
+        model.history().append("kept")
+        assert model.log == [1, 2, "kept"]
         for page in model.Page(), model.Page.blank():
             page.number = 3
             assert type(page) is not Page and (page.pid, page.number) == (proxy.pid, 3)
@@ -193,21 +194,20 @@ def test_a_batch_follows_an_envs_live(make_batch):
     assert (batch.last.obs == obs).all() and batch.get("gravity") == [5.0, 5.0]
 
 
-@pytest.mark.parametrize("view", ["obj", "live"])
 class TestAWorkerThatIsReplacedInsideABlock:
     def kill(self, proxy):
         pid = proxy.pid
         os.kill(pid, SIGKILL)
         assert eventually(lambda: "running" not in repr(proxy))
 
-    def test_half_a_transaction_is_never_committed(self, tmp_path, view):
+    def test_half_a_transaction_is_never_committed(self, tmp_path):
         with ChildProxy(lambda: sqlite3.connect(tmp_path / "db"), on_crash="restart") as proxy:
-            db = getattr(proxy, view)
+            db = proxy.live
             db.execute("create table moves (kind)")
             with pytest.raises(ClosedError, match="replaced inside this `with`"), db:
                 db.execute("insert into moves values ('debit')")
                 self.kill(proxy)
-                for execute in getattr(proxy, view).execute, partial(proxy.call, "execute"):
+                for execute in proxy.live.execute, partial(proxy.call, "execute"):
                     with pytest.raises(ClosedError):
                         execute("insert into moves values ('credit')")
                 with ThreadPoolExecutor() as others:
@@ -215,31 +215,21 @@ class TestAWorkerThatIsReplacedInsideABlock:
             with db:
                 assert db.execute("select * from moves").fetchall() == []
 
-    def test_the_crash_itself_is_what_leaves_the_block(self, view):
+    def test_the_crash_itself_is_what_leaves_the_block(self):
         with ChildProxy(io.StringIO, on_crash="restart") as proxy:
-            with pytest.raises(WorkerDied), getattr(proxy, view):
+            with pytest.raises(WorkerDied), proxy.live:
                 proxy.apply_sync(kill_self)
             assert not proxy.get_sync("closed")
 
-    def test_a_loop(self, view):
+    def test_a_loop(self):
         with ChildProxy(lambda: [1, 2], on_crash="restart") as proxy:
             with pytest.raises(ClosedError, match="`for`"):
-                for _ in getattr(proxy, view):
+                for _ in proxy.live:
                     self.kill(proxy)
-                    getattr(proxy, view).append(3)
-            assert list(getattr(proxy, view)) == [1, 2]
+                    proxy.live.append(3)
+            assert list(proxy.live) == [1, 2]
             proxy.restart()
-            assert len(getattr(proxy, view)) == 2
-
-
-def test_obj_compares_and_warns_of_a_callable_that_is_a_copy(caplog):
-    with ChildProxy(lambda: np.array([3, 1])) as array, ChildProxy(Model) as model:
-        assert (array.obj != [3, 0]).tolist() == (array.obj < 2).tolist() == [False, True]
-        assert list(reversed(array.obj)) == [1, 3] and array.obj != model.obj
-        assert model.obj.Error is KeyError and not caplog.messages
-        assert model.obj.Page().pid == model.obj.Page().pid == os.getpid() != model.live.Page().pid
-    (message,) = caplog.messages
-    assert "obj.Page" in message and "proxy.live" in message
+            assert len(proxy.live) == 2
 
 
 def test_views_of_dicts_files_in_subclasses_and_shadowed_methods():
@@ -264,3 +254,246 @@ def test_a_loop_over_a_part_is_a_block_only_until_it_ends():
         assert list(lines := file.live) == ["a"]
         file.restart()
         assert lines.read() == "a"
+
+
+class Shelf:
+    def __init__(self):
+        self.books, self.log = ["Emma", "Ulysses"], []
+        self.measure = partial(len, self.books)
+
+    @property
+    def first(self):
+        return self.books[0]
+
+    def add(self, title, *, twice=False):
+        self.books += [title] * (1 + twice)
+
+    def count(self):
+        return len(self.books)
+
+    def __len__(self):
+        return len(self.books)
+
+    def __getitem__(self, index):
+        return self.books[index]
+
+    def __setitem__(self, index, title):
+        self.books[index] = title
+
+    def __delitem__(self, index):
+        del self.books[index]
+
+    def __call__(self, *, word):
+        return word.upper()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, trace):
+        self.log.append(kind)
+        return kind is KeyError
+
+
+def test_ordinary_syntax_reaches_the_object(make_proxy):
+    proxy = make_proxy(Shelf)
+    shelf = proxy.live
+    shelf.add("Kim", twice=True)
+    del shelf[-1]
+    shelf[0] = "Ada"
+    shelf.label = "novels"
+    assert proxy.get_sync("books") == list(shelf) == ["Ada", "Ulysses", "Kim"]
+    assert (len(shelf), shelf.count(), shelf.measure(), shelf.first) == (3, 3, 3, "Ada")
+    assert "Kim" in shelf and "Emma" not in shelf and shelf[1:] == ["Ulysses", "Kim"]
+    assert shelf(word="a") == "A" and {"add", "label"} <= set(dir(shelf))
+    del shelf.label
+    assert not hasattr(shelf, "label")
+    with shelf as entered:
+        entered.add("Tess")
+        raise KeyError
+    with pytest.raises(ValueError), shelf:
+        raise ValueError
+    assert (len(shelf), shelf.log) == (4, [KeyError, ValueError])
+    shelf.add = 5
+    assert shelf.add == 5
+    assert repr(proxy) == f"<{type(proxy).__name__} of Shelf, pid {proxy.pid}: running>"
+    proxy.close()
+    assert repr(proxy).endswith(": closed>")
+
+
+def test_what_the_object_lacks_is_its_own_error():
+    with ChildProxy(object) as proxy:
+        for use in (
+            len,
+            iter,
+            lambda obj: obj(),
+            lambda obj: obj[0],
+            contextlib.ExitStack().enter_context,
+        ):
+            with pytest.raises(TypeError):
+                use(proxy.live)
+        assert proxy.live
+
+
+def test_sqlite(make_proxy):
+    db = make_proxy(lambda: sqlite3.connect(":memory:")).live
+    with db:
+        db.execute("create table t (n)")
+        db.executemany("insert into t values (?)", [(1,), (2,), (3,)])
+    with pytest.raises(ZeroDivisionError), db as same:
+        same.execute("delete from t")
+        raise ZeroDivisionError
+    assert [row for row in db.execute("select n from t")] == [(1,), (2,), (3,)]  # noqa: C416
+    cursor = db.execute("select n from t")
+    for _ in cursor:
+        break
+    assert (next(cursor), cursor.fetchall(), cursor.description[0][0]) == ((2,), [(3,)], "n")
+    with pytest.raises(sqlite3.OperationalError, match="no such table"):
+        db.execute("select * from absent")
+
+
+def test_what_pickles_but_gives_no_copy_stays_too(make_async, closing, tmp_path):
+    class Handle:
+        def __reduce__(self):
+            return int, ("no number",)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.empty((0, 3), "int16")
+
+    class Reader(Echo):
+        def open(self):
+            self.file, self.handle = open(tmp_path / "text"), Handle()  # noqa: SIM115
+
+        def close(self):
+            self.file.close()
+
+    (tmp_path / "text").write_text("a\nb\n")
+    for proxy in closing(ChildProxy(Reader)), make_async([Reader]).envs[0]:
+        reader = proxy.live
+        reader.open()
+        assert [reader.file.readline(), reader.file.readline()] == ["a\n", "b\n"]
+        assert reader.handle == reader.handle != reader.file and reader == proxy.live
+        assert (np.asarray(reader.handle).shape, np.asarray(reader.handle).dtype) == ((0, 3), "i2")
+
+
+def test_a_temporary_file_outlasts_attempts_to_copy_it():
+    with ChildProxy(lambda: [tempfile.NamedTemporaryFile("w+")]) as proxy:
+        file = proxy.live[0]
+        assert file.write("kept") == 4 and os.path.exists(file.name)
+        with pytest.raises(SerializationError, match="NamedTemporaryFile"):
+            proxy.call_sync("copy")
+        assert os.path.exists(file.name)
+    with tempfile.NamedTemporaryFile("w+") as ours:
+        with pytest.raises(SerializationError, match="NamedTemporaryFile"):
+            ChildProxy(lambda: ours.name)
+        assert os.path.exists(ours.name)
+
+
+@pytest.mark.parametrize("mode", ["w", "w+", "a+"])
+def test_what_holds_an_open_file_stays_in_the_worker(tmp_path, mode):
+    with ChildProxy(lambda: [{"log": open(tmp_path / "log", mode)}]) as proxy:
+        proxy.live[0]["log"].write("kept")
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_every_kind_of_loop_is_over_before_a_restart():
+    def exhaust(items):
+        assert list(items) == [1, 2]
+
+    def leave_early(items):
+        for _ in items:
+            break
+
+    with ChildProxy(lambda: [1, 2]) as proxy:
+        for loop, items in (exhaust, lambda: iter(proxy.live)), (leave_early, lambda: proxy.live):
+            kept = items()
+            loop(kept)
+            proxy.restart()
+            assert proxy.call_sync("copy") == [1, 2]
+
+
+def test_an_attribute_hides_a_method_however_it_was_set(make_proxy):
+    class Counter:
+        def hide(self, name):
+            setattr(self, name, 5)
+
+        def twin(self):
+            other = Counter()
+            other.fourth = 6
+            return other
+
+        first = second = third = fourth = lambda self: 1
+
+    proxy = make_proxy(Counter)
+    counter = proxy.live
+    plain_twin = counter.twin()
+    counter.first = 3
+    proxy.set_sync("second", 4)
+    counter.hide("third")
+    assert (counter.first, counter.second, counter.third, counter.fourth()) == (3, 4, 5, 1)
+    assert (plain_twin.first(), plain_twin.fourth) == (1, 6)
+    del counter.first
+    assert counter.first() == 1
+
+
+@pytest.mark.parametrize(
+    "crash", [lambda module: module.abort(), lambda module: module.__dict__["abort"]()]
+)
+def test_look_ups_do_not_clear_the_count_of_restarts(crash):
+    with ChildProxy(lambda: os, on_crash="restart", max_restarts=1) as proxy:
+        for _ in range(3):
+            with pytest.raises(WorkerDied):
+                crash(proxy.live)
+            assert proxy.live.getpid() == proxy.pid
+        for _ in range(2):
+            with pytest.raises(WorkerDied):
+                crash(proxy.live)
+        assert not proxy.alive
+
+
+def test_a_modules_close_function_is_not_called(make_proxy, caplog):
+    make_proxy(lambda: os).close()
+    assert not caplog.records
+
+
+class Account:
+    def __init__(self):
+        self.events = []
+
+    async def pay(self, seconds):
+        try:
+            self.events.append("begun")
+            await asyncio.sleep(seconds)
+            self.events.append("paid")
+            return self.events
+        except asyncio.CancelledError:
+            self.events.append("cancelled")
+            raise
+
+    def pay_through_wrapper(self, seconds):
+        return self.pay(seconds)
+
+
+@pytest.mark.not_on_ray("a command cannot be interrupted there")
+@pytest.mark.parametrize("method", ["pay", "pay_through_wrapper"])
+def test_cancelling_a_task_cancels_its_coroutine(make_proxy, method):
+    async def main():
+        assert await pay(0) is account.events
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(pay(1000), pay(1000)), 1)
+
+    account = make_proxy(Account).live
+    pay = getattr(account, method)
+    asyncio.run(main())
+    assert account.events[:4] == ["begun", "paid", "begun", "cancelled"]
+    assert account.events.count("paid") == 1
+
+
+def test_a_generator_keeps_its_return_value(make_proxy):
+    def count():
+        yield 1
+        return "done"
+
+    def delegate(items):
+        yield (yield from items)
+
+    assert list(delegate(make_proxy(count).live)) == [1, "done"]

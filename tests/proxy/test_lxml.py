@@ -10,7 +10,7 @@ PAGE = "<shelf><book year='1815'>Emma</book><book year='1901'>Kim</book></shelf>
 
 def test_a_tree_is_read_and_changed_where_it_is(make_proxy):
     proxy = make_proxy(lambda: etree.fromstring(PAGE))
-    shelf = proxy.obj
+    shelf = proxy.live
     assert [(book.text, book.get("year")) for book in shelf] == [("Emma", "1815"), ("Kim", "1901")]
     (old,) = shelf.xpath("book[@year < 1900]")
     old.text = "Persuasion"

@@ -30,7 +30,7 @@ def test_calls_maps_and_broadcasts(backend, tmp_path):
         busy = pool[0].call("wait_for", tmp_path / "go")
         assert [pool.call("add", index).result() for index in range(3)] == [1, 2, 3]
         (tmp_path / "go").touch()
-        assert busy.result() is None and pool[-1].obj.items == [0, 1, 2]
+        assert busy.result() is None and pool[-1].live.items == [0, 1, 2]
 
         taken = itertools.count(1)
         results = pool.map("predict", taken)
@@ -57,7 +57,7 @@ def test_a_restarted_replica_gets_the_last_good_broadcast(backend):
             pool.call("predict", None).result()
         assert pool.broadcast("predict", 1) == [36, 36]
         pool[0].restart()
-        assert pool[0].obj.scale == 3
+        assert pool[0].live.scale == 3
 
 
 def test_a_pool_goes_on_without_a_dead_replica(caplog):

@@ -62,7 +62,7 @@ def check_references(proxy):
     assert repr(part) == f"<Ref of Part, pid {proxy.pid}: running>"
 
     with part.ref_sync("part") as inner:
-        assert inner.obj.add(3) == 3
+        assert inner.live.add(3) == 3
     assert proxy.get_sync("freed") == 1 and not inner.alive
     with pytest.raises(ClosedError, match="reference is closed"):
         inner.call("add", 1)
@@ -70,7 +70,7 @@ def check_references(proxy):
         proxy.call_sync("is_own", [inner])
 
     proxy.ref_sync("part")
-    proxy.obj.part().part()
+    proxy.live.part().part()
     assert (proxy.get_sync("freed"), proxy.get_sync("events")) == (4, [])
     with pytest.raises(AttributeError, match="missing"):
         proxy.ref_sync("missing")
@@ -139,7 +139,7 @@ def test_a_reference_keeps_its_proxy_open_and_no_longer():
 
 def test_call_names_the_ways_to_leave_a_result_there(make_async, closing):
     for proxy in closing(ChildProxy(Machine)), make_async([Machine]).envs[0]:
-        with pytest.raises(SerializationError, match=r"use ref\(\), stream\(\) or obj"):
+        with pytest.raises(SerializationError, match=r"use live, ref\(\) or stream\(\)"):
             proxy.call_sync("part")
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from remoteobj import ChildProxy, ClosedError, LocalProxy, SerializationError
+from remoteobj import ChildProxy, ClosedError, LocalProxy
 from tests.support.envs import Echo
 
 
@@ -114,13 +114,14 @@ def test_a_wait_that_is_given_up_loses_no_item():
         assert asyncio.run(main(proxy.stream("slow"))) == [0, 1, 2]
 
 
-def test_an_item_that_cannot_be_pickled_fails_alone():
-    with ChildProxy(lambda: [1, threading.Lock(), 3]) as proxy:
-        stream = proxy.stream("copy")
-        assert next(stream) == 1
-        with pytest.raises(SerializationError, match=r"the next item of copy\(\)"):
-            next(stream)
-        assert list(stream) == [3]
+def test_an_item_that_cannot_be_pickled_is_a_live_value(tmp_path):
+    with ChildProxy(lambda: [[1], threading.Lock(), open(tmp_path / "log", "w")]) as proxy:
+        copied, lock, file = proxy.stream("copy")
+        assert type(copied) is list
+        assert lock.acquire() and proxy.live[1].locked()
+        file.write("kept")
+        file.close()
+    assert (tmp_path / "log").read_text() == "kept"
 
 
 def test_open_generators_are_closed_before_their_object(make_proxy, tmp_path):

@@ -66,7 +66,7 @@ async def use_objects(backend: Backend) -> None:
         assert_type(proxy.ref("words").result(), Ref)
         assert_type(proxy.stream("words"), Stream)
         assert without_arguments(proxy).result() == ["a"]
-    assert_type(LocalProxy(lambda: Model()).obj, Model)
+    assert_type(LocalProxy(lambda: Model()).live, Model)
     assert_type(lend(scaled)(Model(), 1), list[int])
     async with ProxyPool(Model, 2) as pool, pool.lease() as leased:
         assert_type(await leased.live.fetch(), bytes)

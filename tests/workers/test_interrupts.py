@@ -163,6 +163,19 @@ class TestAtEveryPoint:
             added = [number for items in pool.broadcast("items.copy") for number in items]
             assert len(added) == len(set(added))
 
+    @pytest.mark.posix
+    def test_a_live_call_that_changes_its_argument_and_returns_live_values(self):
+        def exchange(thing, mine):
+            mine.append(1)
+            return [thing.inner, thing.items]
+
+        with ChildProxy(lambda: partial(exchange, Thing()), timeout=30) as proxy:
+            call = proxy.live
+            inner = call([])[0]
+            for point in interrupted_everywhere(lambda: call([])):
+                again, items = call(mine := [point])
+                assert again is inner and items == [] and mine == [point, 1]
+
     @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
     def test_reset_works_after(self, name):
         with AsyncBatch(echoes(9, 9), on_crash="restart") as batch:

@@ -41,7 +41,7 @@ def test_a_clone_is_independent_and_the_last_one_closes(tmp_path, first):
     source.call("notes.write", "once ")
     items = source.ref_sync("items.copy")
     pair = [source, clone := source.clone()]
-    assert clone.call_sync("add", 2) == 2 and source.obj.items == [1] and clone.pid != source.pid
+    assert clone.call_sync("add", 2) == 2 and source.live.items == [1] and clone.pid != source.pid
     assert [each.call_sync("level.read", 2) for each in pair] == [b"cd", b"cd"]
     with pytest.raises(SerializationError, match="another worker"):
         clone.call_sync("echo", items)
@@ -51,7 +51,7 @@ def test_a_clone_is_independent_and_the_last_one_closes(tmp_path, first):
     (last,) = pair
     last.call("notes.write", "last")
     folder = last.get_sync("folder.name")
-    assert last.obj.has_folder() and not (tmp_path / "log").exists()
+    assert last.live.has_folder() and not (tmp_path / "log").exists()
     last.close()
     assert (tmp_path / "log").read_text() == "closed\n" and not os.path.exists(folder)
     assert (tmp_path / "log.notes").read_text() == "once first last"
@@ -90,7 +90,7 @@ def test_an_open_log_is_searched_for_once(tmp_path):
         for _ in range(3):
             source.call("notes.write", "a")
             source.clone().close()
-        assert source.obj.items == [1] and (tmp_path / "log.notes").read_text() == "aaa"
+        assert source.live.items == [1] and (tmp_path / "log.notes").read_text() == "aaa"
 
 
 def test_a_clone_keeps_the_write_ahead_log_of_its_database(tmp_path):
@@ -99,12 +99,12 @@ def test_a_clone_keeps_the_write_ahead_log_of_its_database(tmp_path):
             return visitor.execute("select count(*) from moves").fetchone()[0]
 
     with ChildProxy(lambda: sqlite3.connect(tmp_path / "db")) as source:
-        source.obj.executescript("pragma journal_mode=wal; create table moves (move)")
+        source.live.executescript("pragma journal_mode=wal; create table moves (move)")
         with source.clone() as first:
             clone = first.clone()
     with clone:
         assert count() == 0
-        clone.obj.executescript("insert into moves values (1)")
+        clone.live.executescript("insert into moves values (1)")
         assert count() == 1
 
 
@@ -113,12 +113,12 @@ def test_a_transaction_is_refused_and_a_half_read_cursor_keeps_writers_out(tmp_p
         ChildProxy(lambda: sqlite3.connect(tmp_path / "db")) as source,
         closing(sqlite3.connect(tmp_path / "db", timeout=0)) as visitor,
     ):
-        source.obj.execute("create table moves (move)")
-        source.obj.execute("insert into moves values (1), (2), (3)")
+        source.live.execute("create table moves (move)")
+        source.live.execute("insert into moves values (1), (2), (3)")
         with pytest.raises(RuntimeError, match="exclusive lock on .*db.*committing"):
             source.clone()
-        source.obj.commit()
-        cursor = source.obj.execute("select * from moves")
+        source.live.commit()
+        cursor = source.live.execute("select * from moves")
         with source.clone():
             cursor.close()
             with pytest.raises(sqlite3.OperationalError, match="locked"):
@@ -132,7 +132,7 @@ def test_a_clone_crashes_and_restarts_alone(tmp_path):
         with source.clone() as clone:
             with pytest.raises(WorkerDied, match="SIGSEGV"):
                 clone.apply_sync(segfault)
-            assert (clone.obj.items, source.obj.items) == ([], [1])
+            assert (clone.live.items, source.live.items) == ([], [1])
             future = clone.call("sleep", 100)
             assert future.cancel() and clone.clone().call_sync("echo", 1) == 1
     assert (tmp_path / "log").read_text() == "closed\n" * 2
@@ -193,7 +193,7 @@ def test_a_pipe_from_the_caller_counts_only_if_the_object_has_it(start):
 def test_only_local_workers_on_linux_are_copied(backend, request):
     with ChildProxy(lambda: [1], backend=backend()) as proxy:
         if request.node.callspec.params["backend"] in ("fresh", "fork"):
-            assert proxy.clone().obj[0] == 1
+            assert proxy.clone().live[0] == 1
         else:
             with pytest.raises(RuntimeError, match="on Ray or outside Linux.*replay"):
                 proxy.clone()

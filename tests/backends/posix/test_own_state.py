@@ -196,7 +196,7 @@ def test_a_lock_of_a_forked_callers_is_not_the_objects(tmp_path):
     with open(tmp_path / "lock", "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         with ChildProxy(lambda: [1], backend=ProcessBackend(start="fork")) as source:
-            assert source.clone().obj[0] == 1
+            assert source.clone().live[0] == 1
 
 
 def test_timers_go_on_in_running_copies_only(closing, tmp_path):

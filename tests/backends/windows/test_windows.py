@@ -215,7 +215,7 @@ def test_a_script_in_a_virtual_environment_needs_no_guard(tmp_path):
         import sys, remoteobj
         print("once")
         with remoteobj.ChildProxy(lambda: [sys.prefix]) as proxy:
-            print(proxy.obj[0] == sys.prefix != sys.base_prefix)
+            print(proxy.live[0] == sys.prefix != sys.base_prefix)
     """
     python = tmp_path / "é v" / "Scripts" / "python.exe"
     assert finish(start_script(tmp_path, source, python=python))[0] == "once\nTrue\n"

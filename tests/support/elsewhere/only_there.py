@@ -22,6 +22,10 @@ class Secret:
         self.value = value
 
 
+class Missing(KeyError, OSError):
+    pass
+
+
 class Mishap(Exception):
     pass
 

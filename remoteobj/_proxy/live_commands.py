@@ -1,0 +1,255 @@
+"""Sends a live value's commands, and turns their replies into values: see `_host/live.py`.
+
+Each object that stays in the worker gets a `Ref`, whose `live` is the object's stand-in.
+"""
+
+import asyncio
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from remoteobj._errors import CallTimeout
+from remoteobj._host.copy_rule import CONTAINERS, ENTER, replace_parts
+from remoteobj._host.live import Itself, Placeholder, Reply, Status
+from remoteobj._host.operations import itself
+from remoteobj._host.refs import Kept
+from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._proxy.future import Future, Uncollected
+from remoteobj._proxy.kept import Hold, new_number
+from remoteobj._proxy.live_arguments import LiveArguments
+from remoteobj._proxy.local_awaits import submit_in_thread
+from remoteobj._wire.exceptions import add_note
+from remoteobj._wire.serialize import ATOMS
+from remoteobj._workers import aio
+from remoteobj._workers.call import FAILED, Call
+from remoteobj._workers.connection import Connection
+from remoteobj._workers.options import Options
+from remoteobj._workers.wait import Operation, Wait, block, drive
+
+if TYPE_CHECKING:
+    from remoteobj._proxy.interface import Proxy
+
+_RECENT_CLASSES = 32
+
+
+class Command(NamedTuple):
+    """All that is needed in order to open a command's reply."""
+
+    proxy: "Proxy[Any]"
+    stand_in: Any  # The live value that it was sent through.
+    number: int
+    arguments: LiveArguments | None = None
+
+    def hold(self, call: Call, offset: int = 0) -> Hold:
+        return Hold(self.proxy._group, self.proxy._lease, call, self.number + offset)
+
+
+def run(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+    """Run a command on a live value, and wait for its result."""
+    proxy = stand_in._remoteobj_proxy
+    number = new_number()
+    arguments = None
+    if not _are_atoms(args, kwargs) and path != "__exit__":  # That only gets an exception.
+        arguments = LiveArguments(proxy._worker, args, kwargs, number)
+        args = arguments.args
+        kwargs = arguments.kwargs
+    call = proxy._submit(verb, path, args, kwargs, number)
+    try:
+        block((call,), 1, math.inf)
+    except BaseException:
+        Command(proxy, stand_in, number).hold(call).release()
+        raise
+    if call.error is None and type(call.value) is not Reply:
+        return call.value
+    value, status = drive(opening(Command(proxy, stand_in, number, arguments), call))
+    if status == "stopped":
+        raise StopIteration if value is None else StopIteration(value)
+    return value
+
+
+async def run_async(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
+    """`run`, for a command that the worker awaits."""
+    proxy = stand_in._remoteobj_proxy
+    command = Command(proxy, stand_in, new_number())
+    if not _are_atoms(args, kwargs) and path != "__aexit__":
+        arguments = LiveArguments(proxy._worker, args, kwargs, command.number)
+        command = command._replace(arguments=arguments)
+        args = arguments.args
+        kwargs = arguments.kwargs
+    submit = partial(proxy._submit, verb, path, args, kwargs, command.number)
+    return await _await_command(command, submit, may_cancel=path != "__aexit__")
+
+
+def _are_atoms(args: Args, kwargs: Kwargs) -> bool:
+    if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
+        return False
+    return ATOMS.issuperset(map(type, args))
+
+
+async def _await_command(command: Command, submit: Callable[[], Call], may_cancel: bool) -> Any:
+    """Cancelling the task cancels the coroutine in the worker, as it would a local one."""
+    proxy = command.proxy
+    if proxy._worker.is_remote:
+        call = submit()
+    else:
+        call = await submit_in_thread(proxy._worker, submit, may_cancel)
+    future: Future[Any] = Future(call, Uncollected(), proxy._lease)
+    try:
+        await aio.block([call], 1, math.inf)
+    except BaseException as error:
+        if not (may_cancel and isinstance(error, asyncio.CancelledError) and future.cancel()):
+            call.abandon()
+        command.hold(call).release()
+        raise
+    value, status = await aio.drive(opening(command, call))
+    if status == "stopped":
+        raise StopAsyncIteration
+    return value
+
+
+async def _await_pending(command: Command, outcome: Hold, path: str) -> Any:
+    """Await the coroutine that a plain function has returned in the worker."""
+    command = command._replace(number=new_number())
+    submit = partial(outcome.submit, "finish", path, (), {}, command.number)
+    return await _await_command(command, submit, may_cancel=True)
+
+
+def opening(command: Command, call: Call) -> Operation[tuple[Any, Status]]:
+    """For a call that is done: return its result, or raise its error."""
+    if call.error is not None:
+        yield from _raising(command, call)
+    # Each hold refers to the call, which must not keep the result's copied parts alive.
+    reply = call.value
+    call.value = None
+    if type(reply) is not Reply:
+        return reply, "returned"
+    _forget_methods(type(command.stand_in), reply.hidden_methods)
+    if reply.status == "pending":
+        return _await_pending(command, command.hold(call), call.path), "returned"
+    try:
+        holds = [command.hold(call, 1 + index) for index in range(len(reply.kept))]
+    except BaseException:
+        command.hold(call).release()
+        raise
+    registry = registry_of(call.connection)
+    if command.stand_in is not None and command.proxy._remoteobj_hold() is None:
+        registry.add(reply.target_identity, command.proxy)
+    stand_ins = []
+    for hold, kept in zip(holds, reply.kept, strict=True):
+        stand_ins.append((yield from _stand_in_for(command.proxy, registry, hold, kept)))
+
+    def fill_in(part: Any) -> Any:
+        if type(part) is Placeholder:
+            if part.source == "kept":
+                return stand_ins[part.position]
+            assert command.arguments is not None
+            return command.arguments.original(part.position)
+        if part is Itself:
+            return command.stand_in
+        return ENTER if type(part) in CONTAINERS else part
+
+    value, changes = replace_parts((reply.value, reply.changes), fill_in, {})
+    if command.arguments:
+        command.arguments.write_back(changes, str(call))
+    return value, reply.status
+
+
+def _raising(command: Command, call: Call) -> Operation[None]:
+    """Raise the call's error, once the caller has the changes that were made before that."""
+    error = call.error
+    assert error is not None
+    call.mark_read()
+    # Its traceback leads back here, and that cycle would keep live values from being freed.
+    call.error = None
+    try:
+        may_have_changes = command.arguments and command.arguments.has_inventory
+        outcome = command.hold(call)
+        # After a time limit the worker may still be busy.
+        if may_have_changes and call.state is FAILED and not isinstance(error, CallTimeout):
+            try:
+                yield from _fetching_changes(command, outcome, call.path)
+            except TypeError as refusal:
+                add_note(error, str(refusal))
+        raise error
+    finally:
+        outcome.release()
+        del error
+
+
+def _fetching_changes(command: Command, outcome: Hold, path: str) -> Operation[None]:
+    command = command._replace(number=new_number())
+    call = outcome.submit("finish", path, (), {}, command.number)
+    yield Wait([call])
+    call.mark_read()
+    if call.error is None:  # Otherwise the command had failed before it could change anything.
+        yield from opening(command, call)
+
+
+def _stand_in_for(
+    source: "Proxy[Any]", registry: "Registry", hold: Hold, kept: Kept
+) -> Operation[Any]:
+    with hold.worker.mutex.lock:  # Two threads may be opening replies that hold one object.
+        proxy = registry.find(kept.identity, hold.options)
+        if proxy is None:
+            proxy = source._new_ref(hold, kept)
+            registry.add(kept.identity, proxy)
+        else:
+            hold.release()
+    if proxy._live_class is None:
+        yield from proxy._learning_class()
+    stand_in = proxy.live
+    _forget_methods(type(stand_in), kept.hidden_methods)
+    description = stand_in._remoteobj_description
+    if description.is_enum and description.local_class():
+        # A worker in another Python cannot know that we have the class, and `is` needs our member.
+        call = proxy._submit("apply", "deepcopy", (itself,), {})
+        yield Wait([call])
+        return call.collect()
+    return stand_in
+
+
+def _forget_methods(live_class: Any, names: tuple[str, ...]) -> None:
+    """An attribute hides each of these methods, so from now on the worker is asked for it."""
+    for name in names:
+        live_class._remoteobj_forget_method(name)
+
+
+class Registry:
+    """The stand-ins and their classes, for the objects of one process."""
+
+    def __init__(self) -> None:
+        # Proxies with other time limits need stand-ins of their own, so the key has the options.
+        self._proxies: dict[tuple[int, Options], weakref.ref[Proxy[Any]]] = {}
+        self._classes: dict[object, weakref.ref[type]] = {}
+        # Learning a class takes a command, so some outlive their last instance.
+        self._recent_classes: deque[type] = deque(maxlen=_RECENT_CLASSES)
+
+    def find(self, identity: int, options: Options) -> "Proxy[Any] | None":
+        reference = self._proxies.get((identity, options))
+        return None if reference is None else reference()
+
+    def add(self, identity: int, proxy: "Proxy[Any]") -> None:
+        key = identity, proxy._options
+        self._proxies[key] = _removing_reference(self._proxies, key, proxy)
+
+    def find_class(self, key: object) -> type | None:
+        reference = self._classes.get(key)
+        return None if reference is None else reference()
+
+    def add_class(self, key: object, live_class: type) -> None:
+        self._classes[key] = _removing_reference(self._classes, key, live_class)
+        self._recent_classes.append(live_class)
+
+
+def _removing_reference(table: dict[Any, Any], key: object, value: Any) -> weakref.ref[Any]:
+    """Unlike a `WeakValueDictionary`'s, its callback runs no Python code to swallow a Ctrl-C."""
+    return weakref.ref(value, partial(table.pop, key))
+
+
+def registry_of(connection: Connection) -> Registry:
+    if connection.live_registry is None:
+        connection.live_registry = Registry()
+    return connection.live_registry  # type: ignore[no-any-return]
