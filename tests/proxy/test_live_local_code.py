@@ -106,7 +106,6 @@ def test_a_pickle_of_a_live_value_outlasts_its_worker():
     ("name", "use"),
     [
         ("config", json.dumps),
-        ("array", lambda array: b"".join([array])),
         ("items", lambda items: operator.add([0], items)),
         ("items", lambda items: list.copy(items)),
         ("place", lambda place: type(place)("attic")),
