@@ -1,11 +1,22 @@
-"""Fixtures that run one test over every implementation.
+"""Chooses the tests of a run, and has the fixtures that run one test over every implementation.
 
-There are three suites, which share no test. Plain `pytest` runs the quick one. `--extended` runs
-the tests that are marked so and the fixtures' slow variants, and `--ray` their Ray variants and
-`backends/ray`. On Windows, plain `pytest` runs `backends/windows` too, and leaves out `posix`.
+There are three suites, which share no test:
 
-A batch's logic is the same on every backend. So slow variants, Ray and Windows get the tests of
-proxies and backends, and of the tests of batches only those that are marked `contract`.
+- Plain `pytest` runs the quick suite. On Windows, that includes `backends/windows`.
+- `--extended` runs the tests that are marked `extended`, and the fixtures' slow variants.
+- `--ray` runs `backends/ray`, and the fixtures' Ray variants.
+
+Each suite leaves out repetition unless `--full` is given, as `make release-check` does:
+
+- A batch has a worker for each env, unless the test is marked `shared_workers`. The property test
+  in `batch/test_layouts_agree.py` checks that the other layouts give the same results.
+- A test that is marked `matrix` runs only its first case, and one marked `release` does not run.
+- Property tests try fewer examples.
+- Ray and Windows, where a worker takes seconds to start, get only the tests in their own folders
+  and those that are marked `smoke`.
+
+A batch's logic is the same on every backend. So even with `--full`, the slow variants, Ray and
+Windows get only those tests of batches that are marked `contract` or `not_forked`.
 """
 
 import contextlib
@@ -23,17 +34,21 @@ from tests.support.environments import environment
 from tests.support.processes import descendants, eventually
 from tests.support.scripts import run_with_modules
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+MARKERS = [
+    "contract: a test of batches that every backend must pass",
+    "extended: needs more libraries or time than `make test` has",
+    "matrix: has slow cases, of which only the first runs without --full",
+    "not_forked(reason): needs workers that start afresh",
+    "not_on_ray(reason): a guarantee that Ray cannot give",
+    "posix: does not apply on Windows, or is too slow in Wine",
+    "release: a slow test, which runs only with --full",
+    "shared_workers: it matters here whether envs share a worker, or run in the caller",
+    "smoke: one of the few tests of each feature that Ray and Windows run without --full",
+    "soak: a very large case, which only `make soak` runs",
+]
 
-# Batches fork their workers from the test where they can, which saves starting an interpreter.
-FORKED = "fork", "each", "two", "caller"
+# The variants of each fixture, in each suite. The layouts of a batch are "sync" (no worker), "each"
+# (a worker for each env), "two" (two workers) and "caller" (one worker, helped by the caller).
 VARIANTS = {
     "quick": {
         "backend": ["fresh", "fork"],
@@ -50,6 +65,10 @@ VARIANTS = {
     },
     "ray": {name: ["ray"] for name in ("backend", "make_proxy", "make_batch", "make_async")},
 }
+SHARED_LAYOUTS = "two", "caller"
+# Batches fork their workers from the test where they can, which saves starting an interpreter.
+FORKED = "fork", "each", "two", "caller"
+
 IS_WINDOWS = sys.platform == "win32"
 if IS_WINDOWS:
     FORKED = ("fork",)
@@ -57,19 +76,24 @@ if IS_WINDOWS:
 
 
 def pytest_addoption(parser):
-    for flag, suite in ("--extended", "extended"), ("--ray", "ray"):
-        parser.addoption(flag, action="store_const", dest="suite", const=suite, default="quick")
+    suite = {"action": "store_const", "dest": "suite", "default": "quick"}
+    parser.addoption("--extended", const="extended", help="run the extended suite", **suite)
+    parser.addoption("--ray", const="ray", help="run the Ray suite", **suite)
+    parser.addoption("--full", action="store_true", help="leave out no case of the suite")
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "extended: needs more libraries or time than `make test` has"
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    settings.register_profile(
+        "seeded",
+        max_examples=100 if config.option.full else 30,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
-    config.addinivalue_line("markers", "not_on_ray(reason): a guarantee that Ray cannot give")
-    config.addinivalue_line("markers", "not_forked(reason): needs workers that start afresh")
-    config.addinivalue_line("markers", "contract: a test of batches that every backend must pass")
-    config.addinivalue_line("markers", "soak: a very large case, which only `make soak` runs")
-    config.addinivalue_line("markers", "posix: does not apply on Windows, or is too slow in Wine")
+    settings.load_profile("seeded")
     if config.option.suite == "ray":
         require_hermetic()
 
@@ -85,50 +109,103 @@ def require_hermetic():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Other suites' modules may not even be importable here."""
-    if collection_path.is_dir():
-        wanted = {
-            "windows": IS_WINDOWS,
-            "posix": not IS_WINDOWS,
-            "ray": config.option.suite == "ray",
-        }
-        return not wanted.get(collection_path.name, True) or None
-    if collection_path.suffix == ".py" and config.option.suite != "extended":
-        text = collection_path.read_text("utf-8")
-        return bool(re.search(r"^pytestmark = [\[\s]*pytest.mark.extended", text, re.M)) or None
-    return None
+    """Skip other suites' modules, which may not even be importable here."""
+    if is_for_another_suite(collection_path, config.option.suite):
+        return True
+    return None  # False would overrule --ignore.
+
+
+def is_for_another_suite(path, suite):
+    if path.name == "windows":
+        return not IS_WINDOWS
+    if path.name == "posix":
+        return IS_WINDOWS
+    if path.name == "ray":
+        return suite != "ray"
+    if path.suffix == ".py" and suite != "extended":
+        source = path.read_text("utf-8")
+        return bool(re.search(r"^pytestmark = [\[\s]*pytest.mark.extended", source, re.M))
+    return False
 
 
 def pytest_generate_tests(metafunc):
-    for name, variants in VARIANTS[metafunc.config.option.suite].items():
-        if metafunc.definition.get_closest_marker("not_forked"):
-            variants = [each for each in variants if each not in FORKED]
-        if name in metafunc.fixturenames:
-            metafunc.parametrize(name, variants, indirect=True)
+    options = metafunc.config.option
+    left_out = set()
+    if is_marked(metafunc.definition, "not_forked"):
+        left_out.update(FORKED)
+    if not options.full and not is_marked(metafunc.definition, "shared_workers"):
+        left_out.update(SHARED_LAYOUTS)
+
+    for fixture, variants in VARIANTS[options.suite].items():
+        if fixture in metafunc.fixturenames:
+            wanted = [variant for variant in variants if variant not in left_out]
+            metafunc.parametrize(fixture, wanted, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    suite = config.option.suite
+    selected = []
+    deselected = []
+    sampled = set()  # The `matrix` tests of which one case is selected already.
+    for test in items:
+        function = test.nodeid.partition("[")[0]
+        if should_run(test, config.option) and function not in sampled:
+            selected.append(test)
+            if is_marked(test, "matrix") and not config.option.full:
+                sampled.add(function)
+        else:
+            deselected.append(test)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
 
-    def belongs(item):
-        if item.get_closest_marker("soak"):
-            return "REMOTEOBJ_SOAK" in os.environ
-        if item.get_closest_marker("extended"):
-            return suite == "extended"
-        if (suite == "quick" and not IS_WINDOWS) or item.path.parent.name in ("ray", "windows"):
-            return True
-        has_batch = not {"make_batch", "make_async"}.isdisjoint(item.fixturenames)
-        is_logic = has_batch or item.path.parent.name in ("batch", "envs", "step")
-        if is_logic and not any(map(item.get_closest_marker, ["contract", "not_forked"])):
-            return False
-        if IS_WINDOWS:
-            return not item.get_closest_marker("posix")
-        if suite == "ray" and item.get_closest_marker("not_on_ray"):
-            return False
-        return VARIANTS[suite].keys() & item.fixturenames
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+def should_run(test, options):
+    if is_marked(test, "soak"):
+        return "REMOTEOBJ_SOAK" in os.environ
+    if not is_in_suite(test, options.suite):
+        return False
+    if options.full:
+        return True
+    if is_marked(test, "release"):
+        return False
+    if IS_WINDOWS or options.suite == "ray":
+        return is_in_folder(test, "ray", "windows") or is_marked(test, "smoke")
+    return True
+
+
+def is_in_suite(test, suite):
+    if is_marked(test, "extended"):
+        return suite == "extended"
+    if is_in_folder(test, "ray", "windows"):
+        return True
+    if suite == "quick" and not IS_WINDOWS:
+        return True
+
+    # What remains is a test of the quick suite, which might be repeated on another backend.
+    if is_about_batches(test) and not is_marked(test, "contract", "not_forked"):
+        return False
+    if IS_WINDOWS:
+        return not is_marked(test, "posix")
+    if suite == "ray" and is_marked(test, "not_on_ray"):
+        return False
+    return uses_fixture(test, *VARIANTS[suite])
+
+
+def is_about_batches(test):
+    if uses_fixture(test, "make_batch", "make_async"):
+        return True
+    return is_in_folder(test, "batch", "envs", "step")
+
+
+def is_marked(test, *markers):
+    return any(test.get_closest_marker(marker) for marker in markers)
+
+
+def is_in_folder(test, *folders):
+    return test.path.parent.name in folders
+
+
+def uses_fixture(test, *fixtures):
+    return any(fixture in test.fixturenames for fixture in fixtures)
 
 
 @pytest.fixture(autouse=True)

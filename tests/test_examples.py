@@ -25,6 +25,7 @@ def is_png(path):
     return path.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("own_games", [False, True])
 def test_the_text_agent_learns(tmp_path, games, own_games):
     result = run(tmp_path, "train_text_agent", *(games[2:] if own_games else []))
@@ -42,16 +43,19 @@ def test_the_async_rollout(tmp_path):
     assert numbers(run(tmp_path, "async_rollout"), r"of (\d+) episodes with the stand-in") == [12]
 
 
+@pytest.mark.release
 def test_the_curriculum_rises(tmp_path):
     level, success = numbers(run(tmp_path, "minigrid_curriculum"), r"level (\d) with (\d+)%")
     assert level == 4 and success >= 80 and is_png(tmp_path / "curriculum.png")
 
 
+@pytest.mark.release
 def test_ppo_improves(tmp_path):
     before, after = numbers(run(tmp_path, "sb3_ppo"), r"(\d+) before, (\d+) after")
     assert after > 3 * before
 
 
+@pytest.mark.release
 def test_ppo_improves_on_old_gym(tmp_path):
     result = run(tmp_path, "old_gym_ppo", environment("old-gym"))
     before, after = numbers(result, r"(\d+) before, (\d+) after")
@@ -69,6 +73,7 @@ def test_the_model_serves_predictions(tmp_path):
     assert re.match(r"streamed: The( \S+){15}\n.*too long: True\n.*loaded: True", result.stdout)
 
 
+@pytest.mark.release
 def test_the_search_solves_what_the_random_agent_does_not(tmp_path):
     pattern = r"(?s)won (\d+) of.*solved in (\d+) moves.*s by snapshots.*s by replay"
     assert numbers(run(tmp_path, "tree_search"), pattern) == [0, 20]

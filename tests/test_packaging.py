@@ -37,6 +37,7 @@ def make_sdist(source):
     return source / "dist" / f"remoteobj_toolkit-{remoteobj.__version__}.tar.gz"
 
 
+@pytest.mark.release
 def test_the_source_distribution_is_whole_and_runs_its_tests(source, tmp_path):
     folders = "benchmarks", "docs", "examples", "remoteobj", "tests", "tools"
     wanted = {path for path in files_in(source) if path.parts[0] in (*folders, "Makefile")}
@@ -47,6 +48,7 @@ def test_the_source_distribution_is_whole_and_runs_its_tests(source, tmp_path):
     assert " passed" in run(sys.executable, "-m", "pytest", "-q", "-k", chosen, cwd=unpacked)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("origin", ["sdist", "git"])
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_the_readmes_examples_run_once_installed(source, tmp_path, origin, has_compiler):

@@ -3,6 +3,7 @@ import pytest
 from tests.support.processes import finish, start_script
 
 
+@pytest.mark.release
 @pytest.mark.timeout(150)
 @pytest.mark.posix
 def test_a_short_soak(tmp_path):

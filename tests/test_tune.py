@@ -12,6 +12,7 @@ def tune(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     "env",
     [

@@ -78,6 +78,7 @@ def little_grace(monkeypatch):
         monkeypatch.setattr(f"remoteobj._workers.remote.{name}", 0.5)
 
 
+@pytest.mark.matrix
 @pytest.mark.not_on_ray("Ray cannot interrupt a command")
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_a_slow_close_gets_its_time(backend, tmp_path, little_grace, is_busy):

@@ -72,6 +72,7 @@ LEFT_BY_IMPORT = {
 }
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", LEFT_BY_IMPORT)
 def test_each_worker_is_as_if_it_had_imported_for_itself(run, name):
     setup, check = LEFT_BY_IMPORT[name]
@@ -90,6 +91,7 @@ def test_each_worker_is_as_if_it_had_imported_for_itself(run, name):
     assert result.said == [True, True] and line.startswith("INFO") and "importing left " in line
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("folder", ["lib/site-packages", "target"])
 @pytest.mark.parametrize("way", ["PYTHONPATH", ".pth"])
 def test_packages_are_shared_wherever_they_are_installed(run, tmp_path, monkeypatch, folder, way):
@@ -111,6 +113,7 @@ def test_packages_are_shared_wherever_they_are_installed(run, tmp_path, monkeypa
     assert run(script).errors == "" and (tmp_path / "imports").read_text() == "xx"
 
 
+@pytest.mark.release
 def test_many_modules_that_are_not_shared_are_a_warning(run, tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "busy.py").write_text("import gymnasium, signal; signal.signal(15, print)")
@@ -119,6 +122,7 @@ def test_many_modules_that_are_not_shared_are_a_warning(run, tmp_path, monkeypat
     assert errors.count("because importing busy leaves a signal handler") == 1
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("stand_in", [None, MagicMock(), ModuleType("stub")], ids=type)
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_libraries_that_are_blocked_or_mocked(monkeypatch, stand_in, start):
@@ -194,6 +198,7 @@ def test_a_copy_of_shared_memory_is_never_silent(backend, tmp_path, caplog):
         assert caplog.text.count('start="fork"') == warnings
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 @pytest.mark.parametrize("made_first", [True, False])
 def test_the_callers_shared_memory_outlives_the_workers(run, start, made_first):
@@ -212,6 +217,7 @@ def test_the_callers_shared_memory_outlives_the_workers(run, start, made_first):
     assert (result.said, result.errors) == ("", "")
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", ["ChildProxy(make)", "AsyncBatch([make] * 2, workers=1).envs[1]"])
 def test_a_changed_spec_survives_the_import_of_its_package(run, kind):
     module = """
@@ -243,6 +249,7 @@ def test_old_gyms_registry(run):
     assert run(script, **modules).said == {"Old-v0": "spec"}
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_a_seeded_caller_gives_the_same_draws_again(run, start):
     script = f"""

@@ -73,6 +73,7 @@ class Env(Base):
 }
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_both_say_the_same(run, name):
     script, settings = DEFAULTS + SCRIPTS[name] + LOOP, "import sys; BONUS = float(sys.argv[2])"

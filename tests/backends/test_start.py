@@ -221,6 +221,7 @@ def test_descriptors_above_1024(make_async):
             os.close(fd)
 
 
+@pytest.mark.release
 @pytest.mark.timeout(180)
 @pytest.mark.posix
 def test_running_out_of_descriptors_at_any_point(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from tests.support.processes import ROOT, descendants, eventually, finish, is_gone, start_script
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 @pytest.mark.parametrize("redirect", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
 def test_closed_standard_streams(run, tmp_path, redirect, start):
@@ -92,6 +93,7 @@ def test_a_handler_may_close_at_any_point(run, tmp_path):
     assert run(script).errors == "" and (tmp_path / "closed").read_text() == "x" * 30
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("whole_job", [False, True])
 def test_a_signal_to_the_supervisor_leaves_nothing(tmp_path, number, whole_job):
@@ -119,6 +121,7 @@ def test_a_signal_to_the_supervisor_leaves_nothing(tmp_path, number, whole_job):
             script.kill()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("is_waiting", [True, False])
 @pytest.mark.parametrize("resumed_first", ["caller", "workers"])
 def test_a_suspension_does_not_count_against_the_timeout(tmp_path, is_waiting, resumed_first):

@@ -50,6 +50,7 @@ def test_misuse_is_refused_and_changes_nothing(make_batch):
     assert batch.step([0] * 3).rewards.tolist() == [1] * 3
 
 
+@pytest.mark.shared_workers
 def test_one_unpicklable_action_stops_the_whole_step(make_async):
     batch = make_async(echoes())
     batch.reset()

@@ -10,6 +10,7 @@ from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, hang, kill_self, wait_for
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_each_env_can_have_its_own_coroutine(make_batch):
     async def play(env):
@@ -89,6 +90,7 @@ def test_deadlines_and_restarts_work_while_awaiting(make_async):
     assert step.crashed[0] and step.crashed[3] and isinstance(error, CallTimeout)
 
 
+@pytest.mark.shared_workers
 def test_a_waiting_step_keeps_its_rows_while_another_task_moves_an_env_on(make_async, tmp_path):
     batch = make_async(echoes())
 
@@ -105,6 +107,7 @@ def test_a_waiting_step_keeps_its_rows_while_another_task_moves_an_env_on(make_a
     assert asyncio.run(main()).obs[0, [TIME, ACTION]].tolist() == [1, 1]
 
 
+@pytest.mark.shared_workers
 def test_commands_from_several_tasks_run_in_the_order_sent(make_async):
     batch = make_async(echoes())
     batch.reset()

@@ -81,6 +81,7 @@ def test_send_does_not_wait_for_a_method_that_is_only_named_like_the_envs(
     assert batch.recv().obs[0, ACTION] == 5
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("path", ["load", "unwrapped.load"])
 def test_every_task_that_steps_after_a_load_is_refused(make_async, path):
     batch = make_async(echoes(9, 9))
@@ -120,6 +121,7 @@ class Unreadable(Scripted):
         return obs, 1.0, False, False, {"odd": odd if action == "info" else 0}
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("part", ["info", "obs"])
 def test_a_result_that_cannot_be_unpickled_fails_only_its_env(make_async, part):
     batch = make_async([Unreadable] * 3, on_crash="restart")
@@ -286,6 +288,7 @@ class Forgetful(Echo):
         return super().reset()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.posix
 def test_a_value_for_many_envs_is_held_once(name):
@@ -300,6 +303,7 @@ def test_a_value_for_many_envs_is_held_once(name):
             assert peak_bytes(work) < 10**7
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", LARGE)
 def test_a_value_in_many_factories_is_held_once(name, closing):
     large = LARGE[name]()
@@ -307,6 +311,7 @@ def test_a_value_in_many_factories_is_held_once(name, closing):
     assert peak_bytes(lambda: closing(AsyncBatch(env_fns))) < 8 * 10**6
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("make", [lambda: np.ones(3), lambda: np.ones(10**5), list, Thing])
 def test_aliases_stay_aliases(make_batch, make):
     batch, value = make_batch([Scripted] * 2), make()
@@ -351,6 +356,7 @@ def test_a_seed_given_by_a_call_survives_a_restart(make_async):
     assert batch.get("calls") == [[("seed", 42), "reset"]]
 
 
+@pytest.mark.shared_workers
 def test_an_ending_whose_info_cannot_be_unpickled_is_kept(make_async):
     class Ends(Scripted):
         def step(self, action):
@@ -382,6 +388,7 @@ def test_objects_that_are_keys_stay_themselves_in_one_process():
         assert list(infos) == [unit] and None not in infos[unit]
 
 
+@pytest.mark.shared_workers
 def test_a_view_raises_the_error_of_its_first_env(make_batch):
     batch = make_batch(echoes(9, 9, 9))
     batch.reset()

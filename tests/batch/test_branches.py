@@ -1,12 +1,14 @@
 import random
 
 import gymnasium
+import pytest
 
 from examples.games import make_env
 from remoteobj import AsyncBatch
 from tests.support.branches import assert_branches_are_exact
 
 
+@pytest.mark.release
 def test_textworld_branches_exactly(games):
     dice = random.Random(0)
 

@@ -9,6 +9,7 @@ from remoteobj import AsyncBatch, ClosedError, SyncBatch
 from tests.support.envs import ACTION, ID, Echo, echoes
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_commands_give_a_row_per_env(make_batch):
     batch = make_batch(echoes(9, 9, 9))
@@ -20,6 +21,7 @@ def test_commands_give_a_row_per_env(make_batch):
     assert batch.apply(lambda env, factor: env.id * factor, factor=2) == [0, 2, 4]
 
 
+@pytest.mark.shared_workers
 def test_each_env_gets_its_own_copy(make_batch):
     batch, value = make_batch(echoes(9, 9, 9)), {"tasks": [1]}
     batch.set("value", value)
@@ -49,6 +51,7 @@ def test_views(make_batch):
         assert view.last.ids.tolist() == [env.get_sync("id") for env in view.envs] == ids
 
 
+@pytest.mark.shared_workers
 def test_ids_in_a_view_are_those_of_the_whole_batch(make_batch):
     view = make_batch(echoes())[2:]
     assert (
@@ -77,6 +80,7 @@ def test_one_env_has_the_proxy_interface(make_batch):
     assert batch.envs[0].alive and batch.envs[0].pid > 0
 
 
+@pytest.mark.shared_workers
 def test_parts_cannot_close_workers(make_batch):
     batch = make_batch(echoes())
     for refused in batch[0].close, batch.envs[0].close, batch.envs[0].restart:

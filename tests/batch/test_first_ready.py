@@ -17,6 +17,7 @@ def stalled(make_async, tmp_path):
     return batch
 
 
+@pytest.mark.shared_workers
 def test_recv_returns_exactly_count_rows_in_the_order_sent(make_batch):
     batch = make_batch(echoes())
     batch.reset()
@@ -76,6 +77,7 @@ def test_with_steps_in_flight_call_queues_step_refuses_and_reset_discards(make_b
     assert batch.recv().ids.tolist() == [2, 3]
 
 
+@pytest.mark.shared_workers
 def test_a_view_receives_only_its_own_envs(make_batch):
     batch = make_batch(echoes())
     batch.reset()
@@ -84,6 +86,7 @@ def test_a_view_receives_only_its_own_envs(make_batch):
     assert batch.recv().ids.tolist() == [0, 2]
 
 
+@pytest.mark.shared_workers
 def test_an_error_consumes_only_the_env_that_raised(make_batch):
     batch = make_batch(echoes())
     batch.reset()

@@ -44,6 +44,7 @@ def play(batch, name, ids, number):
     return tuple(result) if isinstance(result, Reset) else result
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 @pytest.mark.parametrize("quiet", [False, True])
 @pytest.mark.parametrize("options", [{}, {"use_caller": True}, {"soft_timeout": 50}], ids=str)
@@ -52,6 +53,7 @@ def test_layouts_agree(make_async, mode, quiet, options):
     check_agreement(SyncBatch(envs, mode), make_async(envs, mode, **options))
 
 
+@pytest.mark.matrix
 @pytest.mark.posix
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_another_python_with_working_folders_agrees(closing, python, mode):
@@ -61,7 +63,7 @@ def test_another_python_with_working_folders_agrees(closing, python, mode):
 
 
 def check_agreement(serial, parallel):
-    @settings(max_examples=40)
+    @settings(max_examples=settings.default.max_examples // 2)
     @given(st.lists(moves, min_size=5, max_size=30))
     def check(script):
         for batch in serial, parallel:
@@ -103,6 +105,7 @@ class Memoryless(Echo):
         return super()._observe(action)
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_recycling_does_not_show(make_async, mode):
     envs = [partial(Memoryless, env, length) for env, length in enumerate([1, 1, 2, 1, 3])]

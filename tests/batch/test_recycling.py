@@ -25,6 +25,7 @@ def pids(batch):
     return [env.pid for env in batch.envs]
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_recycling_keeps_games_settings_and_counts(make_batch, tmp_path):
     batch = make_batch(echoes(2, 2, 2, 2, log=tmp_path / "log"), True)
@@ -68,6 +69,7 @@ def test_runs_that_seed_every_reset_are_unchanged(make_async):
     assert len(seen) >= 2 and recycled.get("game") == [2] * 4
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.parametrize("lengths", [(2, 2, 2, 2), (2, 3, 1, 2)])
 @pytest.mark.posix
@@ -136,6 +138,7 @@ def test_a_game_that_is_replaced_need_not_exist_any_more(closing, tmp_path):
     assert batch.get("game") == ["b"]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.posix
 def test_branches_stay_exact_and_keep_their_factory(closing, mode):

@@ -48,6 +48,7 @@ def test_awkward_arrays_keep_their_values_and_dtypes(make_batch):
     assert all(array.flags.writeable for array in arrays_in(obs))
 
 
+@pytest.mark.shared_workers
 def test_what_cannot_be_stacked_stays_a_tuple(make_batch):
     batch = make_batch([Scripted] * 2)
     observe(batch, [np.zeros(2, np.float32)] * 2)
@@ -65,6 +66,7 @@ def test_what_cannot_be_stacked_stays_a_tuple(make_batch):
         assert_same(observe(batch, pair), pair)
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_shapes_and_dtypes_may_change_between_steps(make_batch):
     batch = make_batch([Scripted] * 2)
@@ -119,6 +121,7 @@ def test_infos_arrive_unchanged(make_batch):
     assert_same(step.rewards, np.array([1, 0.5, 2]))
 
 
+@pytest.mark.shared_workers
 def test_envs_of_one_worker_may_share_an_array(make_batch):
     shared = np.zeros(1)
 

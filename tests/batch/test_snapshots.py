@@ -28,6 +28,7 @@ class Waiting(Echo):
         return super().step(action)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.parametrize(
     ("env", "options"), [(Gambler, {}), (Gambler, {"isolate_rng": True}), (Waiting, {})]
@@ -172,6 +173,7 @@ def test_nothing_outlives_a_killed_caller(tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
+@pytest.mark.release
 def test_a_chain_of_snapshots_leaks_nothing():
     check_a_chain_leaks_nothing(50)
 

@@ -12,6 +12,7 @@ from tests.support.envs import PlainText, echoes
 from tests.support.objects import kill_self
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_counts_agree_with_the_rows(make_batch, mode):

@@ -66,6 +66,7 @@ SPACES = [
 ]
 
 
+@pytest.mark.matrix
 @pytest.mark.posix
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_every_standard_space(closing, space):

@@ -13,6 +13,7 @@ from tests.support.text_games import make_text_env, play_both
 pytestmark = pytest.mark.timeout(180)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("auto_reset", [False, True])
 @pytest.mark.parametrize("name", ["AsyncBatchEnv", "SyncBatchEnv"])
 def test_step_for_step(games, name, auto_reset):
@@ -47,6 +48,7 @@ def test_the_gym_env(games, backend, may_fork):
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.release
 def test_close_keeps_the_workers_and_garbage_collection_ends_them(games):
     batch = compat.AsyncBatchEnv([make_text_env])
     batch.load(games[:1])

@@ -62,6 +62,7 @@ def test_same_step_reset(make_batch):
     assert batch.step([5, 5]).final_obs[0][ACTION] == 5
 
 
+@pytest.mark.shared_workers
 def test_a_partial_reset_touches_no_other_env_and_cancels_the_automatic_one(make_batch):
     batch = make_batch(echoes(1, 1, 5, 5), True)
     batch.reset()

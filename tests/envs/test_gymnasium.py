@@ -47,6 +47,7 @@ def test_minigrid_through_a_middle_wrapper(make_batch):
     assert steps[1].obs["mission"] == obs["mission"]
 
 
+@pytest.mark.release
 def test_importing_minigrid_in_the_script_is_enough(tmp_path):
     source = """
         import gymnasium, minigrid, remoteobj

@@ -38,6 +38,7 @@ class AsyncMines(Mines):
         return super().step(action)
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("env", [Mines, partial(Mines, False), AsyncMines])
 def test_equal_seeds_give_equal_episodes_in_every_layout(make_batch, env, caplog):
     def play(batch, seeds):
@@ -57,6 +58,7 @@ def test_equal_seeds_give_equal_episodes_in_every_layout(make_batch, env, caplog
     assert not caplog.records
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("only_in_step", [False, True])
 def test_sharing_the_global_streams_is_reported_once(make_batch, caplog, only_in_step):
     batch = make_batch(echoes() if only_in_step else [Mines] * 4, True)
@@ -67,6 +69,7 @@ def test_sharing_the_global_streams_is_reported_once(make_batch, caplog, only_in
         assert caplog.text.count("Pass isolate_rng=True") == warnings
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("mode", [False, "next_step", "same_step"])
 def test_an_exception_truncates_one_episode(make_batch, mode, caplog):
     batch = make_batch(echoes(), mode, on_error="truncate")
@@ -104,6 +107,7 @@ def test_other_errors_are_still_raised():
         SyncBatch([Fragile], on_error="ignore")
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("code", ["raise SystemExit(3)", "sys.exit()", "raise KeyboardInterrupt"])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_code_that_exits_ends_only_its_episode(make_batch, code, is_async):

@@ -68,6 +68,7 @@ class Session:
             append_line(self.log, f"{len(self.tasks)} {self.read()}")
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_each_env_has_one_task_and_context(make_batch, mode, tmp_path):
@@ -218,6 +219,7 @@ def test_ctrl_c_ends_the_step_of_async_envs_in_the_caller(in_a_loop):
         signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.shared_workers
 @pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
 def test_an_exit_in_a_subtask_ends_only_its_episode(make_batch, error):
     async def tool():

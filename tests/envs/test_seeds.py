@@ -21,6 +21,7 @@ def test_derived_seeds_never_change():
     assert SyncBatch(echoes()).seed(0) == SEEDS_OF_ZERO
 
 
+@pytest.mark.shared_workers
 def test_a_seed_depends_only_on_root_and_id(make_batch):
     batch = make_batch(echoes(9, 9, 9))
     assert batch.seed(np.int32(0)) == SEEDS_OF_ZERO[:3]
@@ -91,6 +92,7 @@ def test_workers_global_streams_differ_and_follow_the_seed(backend, closing):
     assert again[0] == first[0] and again[1] != first[1]
 
 
+@pytest.mark.shared_workers
 def test_the_callers_streams_are_untouched(make_batch):
     batch = make_batch(echoes())
     before = random.getstate(), np.random.get_state()[1].tolist()

@@ -54,6 +54,7 @@ def test_agents_return_with_a_reset(make_batch, mode):
         assert step.rewards["tank"][0] == 0 and not step.terminated["tank"][0]
 
 
+@pytest.mark.shared_workers
 def test_a_crash_truncates_the_agents_that_were_there(make_async):
     batch = make_async(TEAMS, on_crash="restart")
     batch.reset()

@@ -70,6 +70,7 @@ def test_registered_games_carry_over(make_async, games, monkeypatch):
     assert name in registry and all("coin" in text for text in obs)
 
 
+@pytest.mark.release
 def test_workers_share_the_import_of_textworld(tmp_path):
     (tmp_path / "own.py").write_text(
         "import textworld\nprint('imported', flush=True)\nclass Env: reset = step = int"

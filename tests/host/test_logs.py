@@ -51,6 +51,7 @@ def test_a_logged_exception_keeps_its_traceback(backend, caplog):
     assert "in fail_quietly" in caplog.text and "KeyError: 'key'" in caplog.text
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_records_and_warnings_say_which_env(make_async, caplog):
     def build():

@@ -138,7 +138,7 @@ def play(name, mode, first, script):
         )
 
 
-@settings(max_examples=400)
+@settings(max_examples=4 * settings.default.max_examples)
 @given(st.sampled_from([False, True, "same_step"]), st.lists(results, max_size=4), st.data())
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_two_loops_agree(mode, script, data):

@@ -62,6 +62,7 @@ def test_a_clean_step_sends_no_message(closing, name, layout):
     assert eventually(some_steps_need_none)
 
 
+@pytest.mark.shared_workers
 def test_actions_of_every_kind_and_size_arrive_as_copies(make_batch):
     batch, sent = make_batch([partial(Recorder, None)] * 3), []
     batch.reset()
@@ -76,6 +77,7 @@ def test_actions_of_every_kind_and_size_arrive_as_copies(make_batch):
     assert_same(batch.get("actions"), [[each[env] for each in sent] for env in range(3)])
 
 
+@pytest.mark.shared_workers
 def test_results_that_outgrow_the_table_arrive(make_batch):
     info = {"text": "x" * 300_000}
     batch = make_batch([partial(Constant, (*PLAIN[:4], info))] * 3)

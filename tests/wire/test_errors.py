@@ -54,6 +54,7 @@ def test_an_exception_keeps_type_message_and_traceback(make_proxy):
     assert proxy.call_sync("echo", 1) == 1
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_an_env_error_names_the_env_and_keeps_the_other_results(make_batch):
     batch = make_batch(echoes())
@@ -111,6 +112,7 @@ def test_an_exception_that_cannot_be_rebuilt_is_described(backend):
             proxy.apply_sync(lambda _: raise_(KeyboardInterrupt()))
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_system_exit_ends_neither_side(make_batch):
     batch = make_batch(echoes(9, 9))
@@ -154,6 +156,7 @@ def test_pickling_failures_in_a_batch(make_async):
     assert batch.get("items") == [[]] * 4
 
 
+@pytest.mark.shared_workers
 def test_an_unpicklable_info_fails_only_its_env(make_async):
     class Leaky(Scripted):
         def step(self, action):
@@ -166,6 +169,7 @@ def test_an_unpicklable_info_fails_only_its_env(make_async):
     assert batch.last.obs.tolist() == [0, -1, 2, 3]
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_an_action_that_cannot_be_unpickled_fails_as_such(make_async):
     batch = make_async(echoes())
@@ -175,6 +179,7 @@ def test_an_action_that_cannot_be_unpickled_fails_as_such(make_async):
     assert batch.step([1] * 4).obs[:, ACTION].tolist() == [1] * 4
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_a_factory_error_is_raised_and_siblings_are_closed(make_batch, tmp_path):
     def late_failure():
@@ -225,6 +230,7 @@ def test_a_failed_step_that_was_discarded_is_logged(make_batch, caplog):
     assert "KeyError: 'discarded'" in caplog.text
 
 
+@pytest.mark.shared_workers
 def test_an_env_that_fails_to_close_stops_no_other(make_batch, tmp_path, caplog):
     class Stubborn(Echo):
         def close(self):

@@ -184,6 +184,7 @@ def test_finding_a_class_by_name_rolls_no_global_back(run):
     assert run(script).said == [2, 2]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_a_caller_that_multiprocessing_has_started(run, tmp_path, method, start):

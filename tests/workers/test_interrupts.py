@@ -81,6 +81,7 @@ class TestAtEveryPoint:
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
                 assert step.obs[:, TIME].tolist() == batch.get("time")
 
+    @pytest.mark.matrix
     @pytest.mark.posix
     @pytest.mark.parametrize("kind", [SyncBatch, partial(AsyncBatch, use_caller=True)])
     @pytest.mark.parametrize("options", [{}, {"on_error": "truncate"}, {"isolate_rng": True}])
@@ -105,6 +106,7 @@ class TestAtEveryPoint:
             assert list(interrupted_everywhere(work, handler=handler))
         assert refusals and all("signal" in refusal for refusal in refusals)
 
+    @pytest.mark.matrix
     @pytest.mark.posix
     @pytest.mark.timeout(180)
     @pytest.mark.parametrize(

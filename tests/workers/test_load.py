@@ -51,6 +51,7 @@ def test_threads_and_coroutines_share_a_proxy(make_proxy):
         assert [each.result() for each in running] == [None] * 10
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_threads_step_separate_envs(make_batch):
     batch = make_batch(echoes(*[1000] * 8))

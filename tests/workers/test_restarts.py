@@ -26,6 +26,7 @@ def mates(batch, env):
     return [other.pid == batch.envs[env].pid for other in batch.envs]
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 @pytest.mark.parametrize("fault", [segfault, hang])
 def test_a_lost_env_returns_with_its_game_and_curriculum(make, fault, caplog):
@@ -85,6 +86,7 @@ def test_envs_outside_the_view_learn_of_the_crash_at_their_next_step(make):
     assert step.crashed.tolist() == [False, False, True, False] and step.was_reset[3]
 
 
+@pytest.mark.shared_workers
 def test_a_worker_lost_in_another_command_is_rebuilt_and_the_command_raises(make):
     batch = make(True)
     batch.reset()
@@ -104,6 +106,7 @@ def test_a_worker_killed_while_idle(make):
     assert batch.step([0] * 4).crashed[0]
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_a_crash_during_first_ready_stepping(make):
     batch = make(True)

@@ -60,6 +60,7 @@ def test_a_nested_proxy_closes_its_object(tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("start", ["fresh", "fork", "portable"])
 @pytest.mark.posix
 def test_everything_ends_when_the_caller_is_killed(tmp_path, start):
@@ -93,6 +94,7 @@ def test_everything_ends_when_the_caller_is_killed(tmp_path, start):
     assert (tmp_path / "log").read_text().count("closed") >= 3
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("ending", ["", "del batch, future", "batch.close(); batch.close()"])
 def test_each_env_is_closed_once_and_quietly(tmp_path, ending):
     source = f"""
@@ -116,6 +118,7 @@ def test_dropping_the_last_reference_closes(backend, tmp_path):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
+@pytest.mark.shared_workers
 @pytest.mark.contract
 def test_close_after_a_crash_closes_the_living(make_async, tmp_path, caplog):
     batch = make_async(echoes(log=tmp_path / "log"))
@@ -126,6 +129,7 @@ def test_close_after_a_crash_closes_the_living(make_async, tmp_path, caplog):
     assert not caplog.records
 
 
+@pytest.mark.matrix
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize(
     ("start", "count"),

@@ -118,6 +118,7 @@ def test_the_order_is_that_of_register_at_fork(backend, request):
             assert source.call_sync("copy") == []
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("failing", "events"),
     [("b2", "b3 s3"), ("s1", "b3 b2 b1 s2 s3"), ("c2", "b3 b2 b1 s1 s2 s3")],
@@ -140,6 +141,7 @@ def test_the_source_carries_on_after_a_refusal():
         assert source.call_sync("parent_of_shell") == source.pid
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("fault", "error"),
     [(partial(raise_, KeyError("no")), KeyError), (hang, CallTimeout), (kill_self, WorkerDied)],
@@ -334,6 +336,7 @@ OBSTACLES = {
 }
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("finding", OBSTACLES)
 def test_it_is_the_remedy_that_refusals_name(tmp_path, finding):
     def begin(stack):

@@ -91,6 +91,7 @@ class InTemporaryTable:
         return number
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", [InFile, InMap, InUnlinkedMemory, InSemaphore, InTemporaryTable])
 def test_each_copy_has_its_own_nameless_state(closing, kind):
     def build():
@@ -175,6 +176,7 @@ def lock_description(file):
     fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("mode", ["w", "w+"])
 @pytest.mark.parametrize(
     "lock",
