@@ -34,7 +34,8 @@ def template(tmp_path):
 
 
 def files_under(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    # Unlike `rglob`, `os.walk` goes on when a worker removes a folder in the meantime.
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
 @pytest.mark.not_on_ray("it has no workdir")
