@@ -8,17 +8,20 @@ import operator
 import sys
 from collections.abc import Callable
 from types import CodeType, CoroutineType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from remoteobj._host.caller import CallerLine
+from remoteobj._host.changes import Originals, changeable_objects
+from remoteobj._host.copy_rule import CONTAINERS, ENTER, replace_parts
 from remoteobj._host.host import Cancelled
-from remoteobj._host.live import Itself
+from remoteobj._host.live import Itself, Placeholder
 from remoteobj._host.operations import leave
 from remoteobj._host.running import running
 from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.serialize import are_atoms
 
 CONSOLE = 0  # The number of a loan that every command has.
-# What an answer holds.
+# An answer is one of these kinds, a value, and the changes to the arguments of a `WatchedCall`.
 VALUE, AWAITED_VALUE, LOAN, ERROR, INTERRUPT = range(5)
 
 
@@ -39,7 +42,11 @@ def borrow(number: int, kind: str) -> Any:
 
 def ask(caller: CallerLine, term: object, *question: Any) -> Any:
     """A question is a loan's number, a function of its value (`None` calls it), and arguments."""
-    kind, value = caller.ask(question, term)
+    kind, value, _ = caller.ask(question, term)
+    return _open_answer(caller, term, kind, value)
+
+
+def _open_answer(caller: CallerLine, term: object, kind: int, value: Any) -> Any:
     if kind == VALUE:
         return value
     if kind == LOAN:
@@ -57,7 +64,45 @@ async def _ready(value: Any) -> Any:
     return value
 
 
-def _forward(function: Callable[..., Any] | None) -> Callable[..., Any]:
+class WatchedCall(NamedTuple):
+    """A question that calls a lent function with arguments that it may change."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    objects: list[Any]  # See `changes.py`.
+    kinds: list[str]
+
+    def with_placeholders(self, value: Any) -> Any:
+        """In the caller: `value`, in which each copied argument refers to the worker's original."""
+        index_of = {id(each): index for index, each in enumerate(self.objects)}
+
+        def refer_to_original(part: Any) -> Any:
+            if id(part) in index_of:
+                return Placeholder("argument", index_of[id(part)])
+            return ENTER if type(part) in CONTAINERS else part
+
+        return replace_parts(value, refer_to_original, {})
+
+
+def _write_back(value: Any, changes: list[tuple[int, Any]], originals: Originals) -> Any:
+    """Repeat what a `WatchedCall` has changed, and return the `value` of its answer."""
+
+    def fill_in(part: Any) -> Any:
+        if type(part) is Placeholder:
+            return originals.objects[part.position]
+        return ENTER if type(part) in CONTAINERS else part
+
+    result, changes = replace_parts((value, changes), fill_in, {})
+    refusals = originals.write_back(changes)
+    if refusals:
+        raise TypeError(
+            f"a lent callback ran, and changed {refusals[0]}. Pass the callback without lend(), so "
+            "that it runs in the worker"
+        )
+    return result
+
+
+def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Borrowed, /, *args: Any, **kwargs: Any) -> Any:
         result = ask(*self._remoteobj_loan, function, args, kwargs)
         return self if result is Itself else result
@@ -130,7 +175,17 @@ def _describe_routine(value: Any) -> Any:
 class _Callable(_Unique):
     """Libraries choose how to call a function by its signature, so this has the lent one's."""
 
-    __call__ = _forward(None)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = [] if are_atoms((args, kwargs)) else changeable_objects([*args, *kwargs.values()])
+        if not found:
+            result = ask(*self._remoteobj_loan, None, args, kwargs)
+            return self if result is Itself else result
+        originals = Originals([each for each, _ in found], [kind for _, kind in found])
+        watched = WatchedCall(args, kwargs, originals.objects, originals.kinds)
+        caller, term, number = self._remoteobj_loan
+        kind, value, changes = caller.ask((number, watched, (), {}), term)
+        result = _open_answer(caller, term, kind, _write_back(value, changes, originals))
+        return self if result is Itself else result
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":  # `__signature__` has looked through it already.

@@ -45,8 +45,9 @@ PART_UNIT = 2**40  # The id of a part is that of its command, plus a multiple of
 
 CLOSING_PACKET = dumps((CLOSING,))
 LOAN_IS_OVER = (
-    "this value was lent only for one command, and that has ended. To keep it in the worker, send "
-    "a copy: for a file, its bytes or its path"
+    "this value was lent only for one command, and that has ended. `live` lends files and "
+    "iterators without being asked. For the worker to keep a value, build it there, or send a "
+    "copy: for a file, its bytes or its path"
 )
 
 

@@ -63,6 +63,10 @@ class Kind:
     def write(self, value: Any, change: Any) -> None:
         raise CannotWriteBack
 
+    def would_overwrite(self, value: Any, change: Any, before: Any) -> bool:
+        """Whether `change` would undo another, which was made to `value` since `before`."""
+        return self.read_change(value, before) is not None
+
 
 class _Holder(Kind):
     """Cannot change itself, but leads to objects that can: a tuple, a bound method, a partial."""
@@ -135,6 +139,10 @@ class _Variables(Kind):
             if name not in before or before[name] is not item
         }
         return (assigned, deleted) if assigned or deleted else None
+
+    def would_overwrite(self, value: Any, change: Any, before: Any) -> bool:
+        other = self.read_change(value, before) or ((), ())
+        return not {*change[0], *change[1]}.isdisjoint([*other[0], *other[1]])
 
 
 class _Instance(_Variables):
@@ -327,6 +335,9 @@ class _Opaque(Kind):
         except PICKLING_ERRORS:
             return b"no longer picklable"
 
+    def would_overwrite(self, value: Any, change: Any, before: Any) -> bool:
+        return False  # Nothing is ever written.
+
 
 # The caller tells the worker each object's kind, by one of these names.
 KINDS: dict[str, Kind] = {
@@ -427,3 +438,52 @@ def changeable_objects(
             if not ATOMS.issuperset(map(type, parts)):
                 to_visit += parts
     return list(found.values())
+
+
+class Originals:
+    """The sender's side of some arguments: the objects that changes are written back to."""
+
+    def __init__(self, objects: list[Any], kinds: list[str]) -> None:
+        self.objects = objects
+        self.kinds = kinds
+        self._states = [self._read(index) for index in range(len(objects))]
+
+    def _read(self, index: int) -> Any:
+        kind = self.kinds[index]
+        return None if kind == "opaque" else KINDS[kind].read(self.objects[index])
+
+    def write_back(self, changes: list[tuple[int, Any]]) -> list[str]:
+        """Repeat each change that can be repeated. For each other, return the reason why not."""
+        refusals = []
+        for index, change in changes:
+            original = self.objects[index]
+            kind = KINDS[self.kinds[index]]
+            name = type(original).__name__
+            if kind.would_overwrite(original, change, self._states[index]):
+                refusals.append(f"a copy of your {name}, which other code has changed meanwhile")
+                continue
+            try:
+                kind.write(original, change)
+            except (CannotWriteBack, TypeError, ValueError):  # The last two: it is read-only.
+                refusals.append(f"a copy of your {name} in a way that cannot be repeated on yours")
+            self._states[index] = self._read(index)
+        return refusals
+
+
+class Copies:
+    """The receiver's side of some arguments: it remembers the state in which they arrived."""
+
+    def __init__(self, objects: list[Any], kinds: list[str]) -> None:
+        self._objects = objects
+        self._kinds = [KINDS[kind] for kind in kinds]
+        self.remember()
+
+    def remember(self) -> None:
+        self._states = [kind.read(each) for kind, each in zip(self._kinds, self._objects)]
+
+    def take_changes(self) -> list[tuple[int, Any]]:
+        """It forgets the former states, for their references would make their parts look shared."""
+        entries = zip(self._kinds, self._objects, self._states)
+        changes = [kind.read_change(each, before) for kind, each, before in entries]
+        self._states = []
+        return [(index, change) for index, change in enumerate(changes) if change is not None]

@@ -25,6 +25,7 @@ from remoteobj._wire.serialize import (
 )
 
 _EMPTY = inspect.Parameter.empty
+_HASH_OWNERS = {id(tuple.__hash__): tuple, id(str.__hash__): str}
 _ABSTRACT_CLASSES = (
     *(collections.abc.Mapping, collections.abc.MutableMapping),
     *(collections.abc.Sequence, collections.abc.MutableSequence),
@@ -108,7 +109,8 @@ class Description(NamedTuple):
     is_async: bool  # Whether a call of the object itself is.
     lineage: list[ClassName]  # Its class and that class's bases, nearest first.
     abstract_classes: list[type]  # Such as `Mapping`.
-    hashes_as_tuple: bool
+    hashes_as: type | None  # `tuple` or `str`, if it has that class's hash.
+    hashes_by_value: bool
     is_enum: bool
 
     def local_class(self) -> Any:
@@ -143,9 +145,17 @@ def describe(obj: Any) -> Description:
         is_async=is_async(obj) or is_async(members.get("__call__")),
         lineage=list(map(_name_of, cls.__mro__[:-1])),
         abstract_classes=[each for each in _ABSTRACT_CLASSES if issubclass(cls, each)],
-        hashes_as_tuple=members["__hash__"] is tuple.__hash__,
+        hashes_as=_HASH_OWNERS.get(id(members["__hash__"])),
+        hashes_by_value=_hashes_by_value(obj),
         is_enum=issubclass(cls, Enum),
     )
+
+
+def _hashes_by_value(obj: Any) -> bool:
+    try:
+        return hash(obj) not in (id(obj), object.__hash__(obj))
+    except Exception:
+        return False
 
 
 def _is_buffer(obj: Any) -> bool:

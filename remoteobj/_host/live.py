@@ -9,11 +9,13 @@ counts its references.
 
 from __future__ import annotations
 
+import weakref
 from contextlib import suppress
-from types import CoroutineType
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Literal, NamedTuple
 
-from remoteobj._host.changes import KINDS, changeable_objects
+from remoteobj._host.changes import KINDS, Copies, changeable_objects
 from remoteobj._host.copy_rule import (
     CONTAINERS,
     ENTER,
@@ -51,7 +53,7 @@ class Inventory(NamedTuple):
     kinds: list[str]  # For each object, its name in `KINDS`.
     script_globals: dict[str, int]  # For those that are globals of the script, the index.
     are_originals: bool  # The object is in the caller's process, so nothing was pickled.
-    number: int  # The command's own, under which its `Outcome` is kept if it raises.
+    number: int  # Under this, the command's `Outcome` is kept if it raises.
 
 
 class Placeholder(NamedTuple):
@@ -62,8 +64,9 @@ class Placeholder(NamedTuple):
 
 
 # With "pending", the result is a coroutine, for "finish" to await. With "stopped", an iterator has
-# ended, and the result is the value of its StopIteration.
-Status = Literal["returned", "pending", "stopped"]
+# ended, and the result is the value of its StopIteration. With "suspended", it is a generator or a
+# context manager, which may change the call's arguments whenever it is used.
+Status = Literal["returned", "pending", "stopped", "suspended"]
 
 
 class Reply(NamedTuple):
@@ -81,7 +84,10 @@ def run(obj: Any, verb: str, path: str, args: tuple[Any, ...], kwargs: dict[str,
     """Return an `Outcome`, a coroutine that gives one, or a reply that needs no more work."""
     if verb == "finish":
         return obj.finish()
-    watch = _Watch(kwargs.pop(INVENTORY), args, kwargs) if INVENTORY in kwargs else None
+    if INVENTORY in kwargs:
+        watch: _Watch | None = _Watch(kwargs.pop(INVENTORY), args, kwargs)
+    else:
+        watch = _suspended_watches.get(id(obj))
     try:
         if verb == "operate":
             box = [OPERATIONS[path](obj, *args, **kwargs)]
@@ -93,7 +99,7 @@ def run(obj: Any, verb: str, path: str, args: tuple[Any, ...], kwargs: dict[str,
             del function
     except BaseException as error:
         if path == "__next__" and type(error) is StopIteration:
-            return Outcome(obj, [error.value], None, "stopped")
+            return Outcome(obj, [error.value], watch, "stopped")
         if watch:
             watch.keep_after_failure(obj)
         raise
@@ -141,14 +147,35 @@ class Outcome:
         if self.status == "pending":
             refs.keep(number, self)
             return Reply(None, [], [], "pending", id(self._target), hidden)
-        changes = self._watch.take_changes() if self._watch else []
+        changes = self._watch.copies.take_changes() if self._watch else []
         export = _Export(self.box, changes, self._watch, self._target)
         if self._watch:
-            self._watch.guard_gradients(has_live_result=bool(export.staying))
+            self._end_watch(self._watch, has_live_result=bool(export.staying))
         kept = [refs.keep(number + 1 + index, each) for index, each in enumerate(export.staying)]
         if export.is_plain_copy and self.status == "returned" and not (hidden or changes):
             return export.value
         return Reply(export.value, kept, export.changes, self.status, id(self._target), hidden)
+
+    def _end_watch(self, watch: _Watch, has_live_result: bool) -> None:
+        """Unless the call goes on in a generator."""
+        if _suspended_watches.get(id(self._target)) is watch:
+            watch.copies.remember()
+            return
+        watch.guard_gradients(has_live_result)
+        result = self.box[0]
+        if _is_suspended_call(result) and result is not self._target and watch.has_copies():
+            watch.continue_with(result)
+            self.status = "suspended"
+
+
+def _is_suspended_call(value: Any) -> bool:
+    kind = type(value)
+    if kind is GeneratorType or kind is AsyncGeneratorType:
+        return True
+    return kind.__module__ == "contextlib" and hasattr(value, "gen")
+
+
+_suspended_watches: dict[int, _Watch] = {}  # By the id of the generator or context manager.
 
 
 def keep_whole(refs: RefTable, number: int, value: Any) -> Reply:
@@ -157,7 +184,7 @@ def keep_whole(refs: RefTable, number: int, value: Any) -> Reply:
 
 
 class _Watch:
-    """Remembers the state in which a call's copied arguments arrived."""
+    """Finds out what a call does to its copied arguments."""
 
     def __init__(self, inventory: Inventory, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         assert running.host is not None
@@ -165,9 +192,17 @@ class _Watch:
         self.inventory = inventory
         self.arguments = [args, kwargs, inventory.objects]
         self._watch_own_globals()
-        self._before = [
-            KINDS[kind].read(each) for each, kind in zip(inventory.objects, inventory.kinds)
-        ]
+        self.copies = Copies(inventory.objects, inventory.kinds)
+
+    def has_copies(self) -> bool:
+        return any(kind != "fixed" for kind in self.inventory.kinds)
+
+    def continue_with(self, generator: Any) -> None:
+        """Go on watching in each command on `generator`, for as long as that lives."""
+        self.copies.remember()
+        forget = partial(_suspended_watches.pop, id(generator))
+        self._generator = weakref.ref(generator, forget)
+        _suspended_watches[id(generator)] = self
 
     def _watch_own_globals(self) -> None:
         """The worker keeps a global of the script that it has already, and drops the copy."""
@@ -179,13 +214,6 @@ class _Watch:
                 own_parts = changeable_objects([own])
                 own_by_id = {id(sent): ours for (sent, _), (ours, _) in zip(sent_parts, own_parts)}
                 objects[:] = [own_by_id.get(id(each), each) for each in objects]
-
-    def take_changes(self) -> list[tuple[int, Any]]:
-        """It forgets the former states, for their references would make their parts look shared."""
-        states = zip(self.inventory.objects, self.inventory.kinds, self._before)
-        changes = [KINDS[kind].read_change(each, before) for each, kind, before in states]
-        self._before = []
-        return [(index, change) for index, change in enumerate(changes) if change is not None]
 
     def keep_after_failure(self, target: Any) -> None:
         """A call that raises may have changed its arguments first, so the caller will ask."""

@@ -15,6 +15,7 @@ from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import Convert, Future, T, Uncollected
 from remoteobj._proxy.kept import Hold, Reference, new_number
 from remoteobj._proxy.live import make_class, make_stand_in
+from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.live_commands import Command, opening, registry_of
 from remoteobj._proxy.stream import Stream
 from remoteobj._workers.call import Call
@@ -44,6 +45,7 @@ class Proxy(Reference, ABC, Generic[T]):
 
     _live_class: type | None = None
     _stand_in: "weakref.ref[Any] | None" = None  # Its `live`, while somebody has that.
+    _suspended_arguments: LiveArguments | None = None  # For a generator, those of its call.
 
     def __init__(
         self, group: WorkerGroup, lease: Lease, worker: Worker, options: Options = USUAL

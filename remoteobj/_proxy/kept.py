@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import sys
 import weakref
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, cast
 
 from remoteobj._errors import ClosedError
@@ -115,6 +115,10 @@ class Reference(Unique):
         return super().__reduce_ex__(None)
 
 
+def is_live(value: Any) -> bool:
+    return issubclass(type(value), Reference) and value._remoteobj_owner() is not None
+
+
 def send(call: Call, options: Options) -> Call:
     """Submit a call whose arguments are the user's own objects, and let go of those."""
     worker = call.worker
@@ -163,6 +167,9 @@ class _Finder:
             owner = value._remoteobj_owner()
             is_ours = owner is not None and owner._worker is self._worker
             return owner._object_in(self._host) if is_ours else value
+        if kind is MethodType and is_live(value.__self__):
+            owner = self.resolved(value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
         if kind is Loan:
             return value.value
         seen = self._seen

@@ -143,7 +143,7 @@ def make_class(description: Description) -> type:
     members["__slots__"] = ()
     members["__qualname__"] = description.name
     members["_remoteobj_description"] = description
-    live_class = _LiveClass(f"live {description.name}: try copy.deepcopy", (Live,), members)
+    live_class = _LiveClass(f"live {description.name} (try copy.deepcopy)", (Live,), members)
     for abstract_class in description.abstract_classes:
         abstract_class.register(live_class)  # type: ignore[attr-defined]
     return live_class

@@ -4,13 +4,15 @@ Files and iterators are lent, because using a copy would not move the original o
 is copied, and what the call changes in a copy is written back: see `_host/changes.py`.
 """
 
+from types import MethodType
 from typing import Any
 
-from remoteobj._host.changes import KINDS, CannotWriteBack, changeable_objects
+from remoteobj._host.changes import Originals, changeable_objects
 from remoteobj._host.copy_rule import ENTER, replace_parts
 from remoteobj._host.live import INVENTORY, Inventory
+from remoteobj._host.refs import BLOCK_SIZE
 from remoteobj._host.verbs import Args, Kwargs
-from remoteobj._proxy.kept import Reference, resolve_locally
+from remoteobj._proxy.kept import Reference, is_live, resolve_locally
 from remoteobj._wire import script
 from remoteobj._workers.loans import Loan, is_file
 from remoteobj._workers.worker import Worker
@@ -37,13 +39,15 @@ class LiveArguments:
             if any(map(_is_reference, sent)):
                 args, kwargs, sent = resolve_locally(worker, (args, kwargs, sent))
             self._watch_only_copies(sent)
+        self._targets = Originals(self._originals, self._kinds)
+        self.failure_number = number + BLOCK_SIZE - 1
         self.args = args
         self.kwargs = dict(kwargs)
         self.has_inventory = not all(issubclass(type(each), Reference) for each in self._originals)
         if self.has_inventory:
             script_globals = self._script_globals()
             self.kwargs[INVENTORY] = Inventory(
-                sent, self._kinds, script_globals, not worker.is_remote, number
+                sent, self._kinds, script_globals, not worker.is_remote, self.failure_number
             )
 
     def _watch_only_copies(self, sent: list[Any]) -> None:
@@ -69,18 +73,11 @@ class LiveArguments:
 
     def write_back(self, changes: list[tuple[int, Any]], command: str) -> None:
         """Raise `TypeError` for a change that cannot be repeated, after repeating the others."""
-        refused = []
-        for index, change in changes:
-            original = self._originals[index]
-            try:
-                KINDS[self._kinds[index]].write(original, change)
-            except (CannotWriteBack, TypeError, ValueError):  # The last two: it is read-only.
-                refused.append(type(original).__name__)
-        if refused:
+        refusals = self._targets.write_back(changes)
+        if refusals:
             raise TypeError(
-                f"{command} ran, and changed its copy of your {refused[0]}, but that change cannot "
-                "be repeated on your own. Pass lend(value), so that the worker uses your own "
-                "object, or build the object in the worker"
+                f"{command} ran, and changed {refusals[0]}. Pass lend(value), so that the worker "
+                "uses your own object, or build the object in the worker"
             )
 
 
@@ -103,6 +100,8 @@ def _is_iterator(value: Any) -> bool:
 
 
 def _is_reference(value: Any) -> bool:
+    if type(value) is MethodType:
+        return is_live(value.__self__)
     return issubclass(type(value), (Reference, Loan))
 
 

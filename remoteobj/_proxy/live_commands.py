@@ -46,21 +46,30 @@ class Command(NamedTuple):
     def hold(self, call: Call, offset: int = 0) -> Hold:
         return Hold(self.proxy._group, self.proxy._lease, call, self.number + offset)
 
+    def hold_on_failure(self, call: Call) -> Hold:
+        """The hold on what the worker keeps of the arguments if the command raises."""
+        assert self.arguments is not None
+        return self.hold(call, self.arguments.failure_number - self.number)
+
+    def release_all(self, call: Call) -> None:
+        """For a command whose reply will not be opened."""
+        self.hold(call).release()
+        if self.arguments:
+            self.hold_on_failure(call).release()
+
 
 def run(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
     """Run a command on a live value, and wait for its result."""
     proxy = stand_in._remoteobj_proxy
     number = new_number()
-    arguments = None
+    arguments = proxy._suspended_arguments
     if not _are_atoms(args, kwargs) and path != "__exit__":  # That only gets an exception.
-        arguments = LiveArguments(proxy._worker, args, kwargs, number)
-        args = arguments.args
-        kwargs = arguments.kwargs
+        args, kwargs, arguments = _prepare(proxy, args, kwargs, number)
     call = proxy._submit(verb, path, args, kwargs, number)
     try:
         block((call,), 1, math.inf)
     except BaseException:
-        Command(proxy, stand_in, number).hold(call).release()
+        Command(proxy, stand_in, number, arguments).release_all(call)
         raise
     if call.error is None and type(call.value) is not Reply:
         return call.value
@@ -73,14 +82,21 @@ def run(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any
 async def run_async(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
     """`run`, for a command that the worker awaits."""
     proxy = stand_in._remoteobj_proxy
-    command = Command(proxy, stand_in, new_number())
+    number = new_number()
+    arguments = proxy._suspended_arguments
     if not _are_atoms(args, kwargs) and path != "__aexit__":
-        arguments = LiveArguments(proxy._worker, args, kwargs, command.number)
-        command = command._replace(arguments=arguments)
-        args = arguments.args
-        kwargs = arguments.kwargs
-    submit = partial(proxy._submit, verb, path, args, kwargs, command.number)
+        args, kwargs, arguments = _prepare(proxy, args, kwargs, number)
+    command = Command(proxy, stand_in, number, arguments)
+    submit = partial(proxy._submit, verb, path, args, kwargs, number)
     return await _await_command(command, submit, may_cancel=path != "__aexit__")
+
+
+def _prepare(
+    proxy: "Proxy[Any]", args: Args, kwargs: Kwargs, number: int
+) -> tuple[Args, Kwargs, LiveArguments | None]:
+    """What to send, and the arguments whose changes the worker will report."""
+    own = LiveArguments(proxy._worker, args, kwargs, number)
+    return own.args, own.kwargs, own if own.has_inventory else proxy._suspended_arguments
 
 
 def _are_atoms(args: Args, kwargs: Kwargs) -> bool:
@@ -102,7 +118,7 @@ async def _await_command(command: Command, submit: Callable[[], Call], may_cance
     except BaseException as error:
         if not (may_cancel and isinstance(error, asyncio.CancelledError) and future.cancel()):
             call.abandon()
-        command.hold(call).release()
+        command.release_all(call)
         raise
     value, status = await aio.drive(opening(command, call))
     if status == "stopped":
@@ -152,6 +168,8 @@ def opening(command: Command, call: Call) -> Operation[tuple[Any, Status]]:
         return ENTER if type(part) in CONTAINERS else part
 
     value, changes = replace_parts((reply.value, reply.changes), fill_in, {})
+    if reply.status == "suspended" and stand_ins and value is stand_ins[0]:
+        value._remoteobj_proxy._suspended_arguments = command.arguments
     if command.arguments:
         command.arguments.write_back(changes, str(call))
     return value, reply.status
@@ -165,17 +183,16 @@ def _raising(command: Command, call: Call) -> Operation[None]:
     # Its traceback leads back here, and that cycle would keep live values from being freed.
     call.error = None
     try:
-        may_have_changes = command.arguments and command.arguments.has_inventory
-        outcome = command.hold(call)
         # After a time limit the worker may still be busy.
-        if may_have_changes and call.state is FAILED and not isinstance(error, CallTimeout):
+        if command.arguments and call.state is FAILED and not isinstance(error, CallTimeout):
             try:
-                yield from _fetching_changes(command, outcome, call.path)
+                yield from _fetching_changes(command, command.hold_on_failure(call), call.path)
             except TypeError as refusal:
                 add_note(error, str(refusal))
         raise error
     finally:
-        outcome.release()
+        if call.state is not FAILED or isinstance(error, CallTimeout):
+            command.release_all(call)
         del error
 
 

@@ -9,16 +9,19 @@ import copy
 import dataclasses
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from remoteobj._errors import SerializationError
 from remoteobj._host.changes import changeable_objects
 from remoteobj._host.copy_rule import CONTAINERS, ENTER, replace_parts
 from remoteobj._host.describing import Description
 from remoteobj._host.operations import as_array
 from remoteobj._host.verbs import Args, Kwargs
 from remoteobj._proxy.asking_code import current_use
+from remoteobj._proxy.kept import is_live
 from remoteobj._proxy.live_commands import run
 
 _ABOVE_ANY_PANDAS_PRIORITY = 10**6
@@ -60,15 +63,36 @@ def members_for(description: Description) -> dict[str, Any]:
     members = {name: _PROTOCOLS[name] for name in names & _PROTOCOLS.keys()}
     if "__array_interface__" in names:
         members["__array__"] = _array
-    # Text hashes differently in each process, and an equal local value must have an equal hash.
     local_class = description.local_class()
     if dataclasses.is_dataclass(local_class):
         members["__dataclass_fields__"] = local_class.__dataclass_fields__
-        if local_class.__hash__ not in (None, object.__hash__):
-            members["__hash__"] = local_class.__hash__
-    elif description.hashes_as_tuple:
+    # Text hashes differently in each process, and an equal local value must have an equal hash.
+    if description.hashes_as is tuple:
         members["__hash__"] = lambda self: hash(tuple(self))
+    elif description.hashes_as is str:
+        members["__hash__"] = lambda self: hash(_hand_over(self, str.__str__, (self,), {}))
+    elif description.hashes_by_value and local_class:
+        members["__hash__"] = _hash_of_copy
+    is_container = not {Mapping, Sequence}.isdisjoint(description.abstract_classes)
+    if is_container and description.hashes_as is not str:
+        members["__str__"] = _text_of_container
     return members
+
+
+def _hash_of_copy(self: Any) -> int:
+    with suppress(SerializationError, TypeError):
+        first = copy.deepcopy(self)
+        second = copy.deepcopy(first)
+        if hash(first) == hash(second):  # Otherwise no local value is equal to it either.
+            return hash(first)
+    return run(self, "operate", "__hash__", (), {})  # type: ignore[no-any-return]
+
+
+def _text_of_container(self: Any) -> str:
+    """With `default=str`, JSON would hold the text of a list in place of the list."""
+    if sys._getframe(1).f_globals is vars(json.encoder):
+        raise needs_copy(self._remoteobj_description, "encode it as JSON")
+    return run(self, "operate", "__str__", (), {})  # type: ignore[no-any-return]
 
 
 def _array(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -96,19 +120,15 @@ def _array_function(self: Any, function: Any, types: Any, args: Args, kwargs: Kw
 
 
 def _copied(value: Any) -> Any:
-    if _is_live(value):
+    if is_live(value):
         return copy.deepcopy(value)
     return ENTER if type(value) in CONTAINERS else value
-
-
-def _is_live(value: Any) -> bool:
-    return hasattr(type(value), "_remoteobj_description")
 
 
 def _torch_function(
     cls: type, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
-    found = changeable_objects([args, kwargs], _is_live)
+    found = changeable_objects([args, kwargs], is_live)
     stand_in = next(value for value, _ in found if type(value) is cls)
     return _hand_over(stand_in, function, args, kwargs or {})
 

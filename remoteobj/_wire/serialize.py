@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar, Union
 
 from remoteobj._errors import ClosedError, SerializationError
@@ -254,6 +254,8 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_tensor(value)
         if kind in foreign.reducers:
             return foreign.reducers[kind](value)
+        if kind is MethodType and hasattr(type(value.__self__), "_remoteobj_description"):
+            return value.__reduce__()  # A live value's method, which the worker finds by its name.
         if is_connection(value):
             return reduce_connection(value)
         if is_alias(value):

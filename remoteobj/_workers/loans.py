@@ -22,8 +22,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host import borrowed
-from remoteobj._host.borrowed import AWAITED_VALUE, CONSOLE, ERROR, INTERRUPT, LOAN, VALUE
+from remoteobj._host.borrowed import (
+    AWAITED_VALUE,
+    CONSOLE,
+    ERROR,
+    INTERRUPT,
+    LOAN,
+    VALUE,
+    WatchedCall,
+)
 from remoteobj._host.caller import LOAN_IS_OVER
+from remoteobj._host.changes import Copies
 from remoteobj._host.copy_rule import cannot_change
 from remoteobj._host.live import Itself
 from remoteobj._host.refs import is_async
@@ -205,38 +214,56 @@ class Question:
                 if self._answer is None and not call.done:
                     error = CallCancelled(f"{call} was interrupted in the middle of a callback")
                     worker.exclusively(quiet(call).fail, error, CANCELLED)
-                answer = self._answer or seal(dumps((INTERRUPT, None)))
+                answer = self._answer or seal(dumps((INTERRUPT, None, [])))
                 worker.exclusively(self.connection.send_answer, self, answer)
 
     async def _run(self, call: Call, is_blocking: bool) -> Sealed:
+        loans = call.loans or {}
+        for dropped in self._dropped:
+            loans.pop(dropped, None)
+        changes: list[tuple[int, Any]] = []
+        kind = VALUE
         try:
             try:
                 number, function, args, kwargs = unseal(self._sealed)
             except PICKLING_ERRORS as error:
                 raise serialization_error("unpickle the arguments of a callback", error) from error
-            loans = call.loans or {}
-            for dropped in self._dropped:
-                loans.pop(dropped, None)
             if number != CONSOLE and number not in loans:
                 raise ClosedError(LOAN_IS_OVER)
-            value, kind = _converse if number == CONSOLE else loans[number].value, VALUE
-            result = (
-                value(*args, **kwargs) if function is None else function(value, *args, **kwargs)
-            )
+            value = _converse if number == CONSOLE else loans[number].value
+            watched = function if type(function) is WatchedCall else None
+            if watched:
+                copies = Copies(watched.objects, watched.kinds)
+                result = value(*watched.args, **watched.kwargs)
+            elif function is None:
+                result = value(*args, **kwargs)
+            else:
+                result = function(value, *args, **kwargs)
             if type(result) is CoroutineType:
-                result, kind = _run_here(result) if is_blocking else await result, AWAITED_VALUE
+                result = _run_here(result) if is_blocking else await result
+                kind = AWAITED_VALUE
+            if watched:
+                result, changes = watched.with_placeholders((result, copies.take_changes()))
+            is_part = not watched and function in _READS and not cannot_change(result)
+            if result is value:
+                return seal(dumps((VALUE, Itself, changes)))
+            return _sealed_answer(kind, result, changes, loans, is_part)
         except Exception as error:
-            return seal(dumps((ERROR, _CallersFailure(error))))
-        if type(result) in ATOMS:
-            return seal(dumps_atoms((kind, result)))
-        if result is value:
-            return seal(dumps((VALUE, Itself)))
-        if function not in _READS or cannot_change(result):
-            with suppress(*PICKLING_ERRORS):
-                return seal(dumps((kind, result)))
-        loan = Loan(result)
-        loans[loan.number] = loan
-        return seal(dumps((LOAN, (loan.number, loan.kind()))))
+            return seal(dumps((ERROR, _CallersFailure(error), [])))
+
+
+def _sealed_answer(
+    kind: int, result: Any, changes: list[tuple[int, Any]], loans: dict[int, Loan], is_part: bool
+) -> Sealed:
+    """A changeable part of a lent value is lent in turn, and so is what cannot be pickled."""
+    if type(result) in ATOMS and not changes:
+        return seal(dumps_atoms((kind, result, changes)))
+    if not is_part:
+        with suppress(*PICKLING_ERRORS):
+            return seal(dumps((kind, result, changes)))
+    loan = Loan(result)
+    loans[loan.number] = loan
+    return seal(dumps((LOAN, (loan.number, loan.kind()), changes)))
 
 
 def answer_blocking(worker: "Worker", calls: Sequence[Call]) -> bool:

@@ -3,6 +3,7 @@
 import array
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -188,3 +189,64 @@ def test_explicit_commands_only_copy():
     with ChildProxy(Runner) as proxy:
         proxy.call_sync("run", "value.append(1)", items := [])
         assert items == []
+
+
+def test_a_change_never_overwrites_another_that_was_made_meanwhile():
+    async def both(runner, scores):
+        calls = [runner.run_later(f"value[{key!r}] = 1", scores) for key in "ab"]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with ChildProxy(Runner) as proxy:
+        first, second = asyncio.run(both(proxy.live, scores := {}))
+        assert first is None and "other code has changed meanwhile" in str(second)
+        assert scores == {"a": 1}
+        assert asyncio.run(both(proxy.live, lend(scores))) == [None, None]
+        assert scores == {"a": 1, "b": 1}
+
+
+def test_a_generator_changes_its_arguments_as_it_runs(make_proxy):
+    class Worker:
+        def count(self, log):
+            for number in range(2):
+                log.append(number)
+                yield number
+            log.append("failing")
+            raise KeyError
+
+        @contextlib.contextmanager
+        def session(self, log):
+            log.append("entered")
+            yield
+            log.append("left")
+
+    worker, log = make_proxy(Worker).live, []
+    numbers = worker.count(log)
+    assert (next(numbers), log) == (0, [0])
+    with pytest.raises(KeyError):
+        list(numbers)
+    with worker.session(log):
+        assert log == [0, 1, "failing", "entered"]
+    assert log[-1] == "left"
+
+
+@pytest.mark.not_on_ray("nothing can be lent there")
+def test_what_a_lent_callback_changes_reaches_the_worker(make_proxy):
+    def raise_rate(config):
+        config.rate = 2
+        config.tags.append("seen")
+        return config
+
+    def visit(runner, callback):
+        runner.own.append(config := Config([]))
+        return callback(config) is config
+
+    proxy = make_proxy(Runner)
+    assert proxy.apply_sync(visit, lend(raise_rate))
+    assert proxy.get_sync("own") == [Config(["seen"], 2)]
+
+
+def test_a_live_method_arrives_as_the_workers_own(make_proxy):
+    runner = make_proxy(Runner).live
+    runner.run("self.hooks = value", [runner.own.append, lambda: None])
+    runner.run("self.hooks[0](self)")
+    assert runner.own[0] is runner

@@ -21,6 +21,10 @@ class Place:
     tags: tuple = ()
 
 
+class Label(str):
+    pass
+
+
 class Values:
     def __init__(self):
         self.config = {"rate": 1, "layers": [2, 3]}
@@ -28,6 +32,7 @@ class Values:
         self.letters = {"a"}
         self.array = np.arange(3.0)
         self.place = Place("hall")
+        self.label = Label("red")
         self.owner = self
 
 
@@ -82,7 +87,7 @@ USES = {
     "ufuncs": lambda v: (np.sqrt(v.array), np.ones(3) @ v.array, np.add.reduce(v.array)),
     "array functions": lambda v: (np.stack([v.array, np.ones(3)]), filled(v.array)),
     "bytes": lambda v: bytes(v.array),
-    "hash": lambda v: {Place("hall"): "found"}.get(v.place),
+    "hash": lambda v: ({Place("hall"): "found"}.get(v.place), v.label in {"red"}),
     "dataclasses": lambda v: dataclasses.asdict(v.place),
     "pickle": lambda v: pickle.loads(pickle.dumps({"saved": v.config})),
     "copies": lambda v: (copy.copy(v.items).append(3), copy.deepcopy(v.config), v.items),
@@ -106,6 +111,7 @@ def test_a_pickle_of_a_live_value_outlasts_its_worker():
     ("name", "use"),
     [
         ("config", json.dumps),
+        ("items", lambda items: json.dumps(items, default=str)),
         ("items", lambda items: operator.add([0], items)),
         ("items", lambda items: list.copy(items)),
         ("place", lambda place: type(place)("attic")),
