@@ -5,19 +5,26 @@ OTHERS := .venv-others
 LOOP := remoteobj/_step/loop_c.c
 PIP := $(BIN)/python -m pip install --quiet
 HERMETIC := $(BIN)/python tools/hermetic.py
+# With FULL=1, a test target leaves out no case. tests/conftest.py says what is left out otherwise.
+PYTEST_OPTIONS := -q $(if $(FULL),--full)
 # More jobs than cores, because most tests wait for a process or a time limit.
-PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS) -n 4 --dist worksteal
 INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMPILE = $(CC) -shared -fPIC -I$(INCLUDE)
 # All that need no library but Gymnasium.
 CORE_TESTS := $(addprefix tests/,backends batch envs host proxy step wire workers) \
 	$(addprefix --ignore=tests/,batch/test_branches.py proxy/test_lxml.py \
 		envs/test_gymnasium.py envs/test_pettingzoo.py envs/test_textworld.py)
-LOOP_TESTS := $(addprefix tests/,batch envs step workers/test_interrupts.py \
+# What runs again on the Python twin of the compiled loop.
+ifdef FULL
+TWIN_TESTS := $(addprefix tests/,batch envs step workers/test_interrupts.py \
 	workers/test_restarts.py compat/test_gymnasium.py)
+else
+TWIN_TESTS := tests/step tests/batch/test_layouts_agree.py
+endif
 
-.PHONY: demo docs test test-all test-rest test-core test-bounds test-windows \
-	test-sanitized lint soak stress bench bench-ray
+.PHONY: demo docs test test-all test-rest test-core test-newest test-bounds test-free-threaded \
+	test-windows test-sanitized release-check other-pythons lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
@@ -30,16 +37,21 @@ test: $(VENV)/.test $(OTHERS)/numpy1/.made
 	$(BIN)/python -m compileall -q remoteobj tests # Or each new worker may compile them again.
 	$(PYTEST)
 
-test-all: test test-rest test-sanitized test-windows
+test-all: test test-rest test-sanitized test-newest test-windows
+
+# It goes on after a failure, so that one long run reports them all.
+release-check:
+	$(MAKE) --keep-going FULL=1 test lint test-rest test-sanitized test-windows test-bounds \
+		test-free-threaded
 
 test-rest: $(VENV)/.test-all $(OTHERS)/old-gym/.made $(OTHERS)/newest/.made
-	REMOTEOBJ_PURE_PYTHON=1 $(PYTEST) $(LOOP_TESTS)
+	REMOTEOBJ_PURE_PYTHON=1 $(PYTEST) $(TWIN_TESTS)
 	$(PYTEST) --extended
-	$(HERMETIC) $(BIN)/pytest -q --ray
+	$(HERMETIC) $(BIN)/pytest $(PYTEST_OPTIONS) --ray
 
 # Environments for `ProcessBackend(python=...)`. All but the first need micromamba.
 CONDA_CREATE = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) \
-	--channel conda-forge pip
+	--override-channels --channel conda-forge pip
 INSTALL_THERE = $(@D)/bin/python -m pip install --quiet
 $(OTHERS)/numpy1/.made:
 	$(PYTHON) -m venv --clear $(@D)
@@ -64,7 +76,7 @@ test-sanitized: $(VENV)/.test
 	$(COMPILE) -g -fsanitize=address,undefined -fno-sanitize-recover=all $(LOOP) \
 		-o $(SANITIZED)/$(LOOP:.c=.so)
 	cd $(SANITIZED) && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q tests/step/test_loop.py
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q --full tests/step/test_loop.py
 
 # Windows CPython under Wine. Needs wine and micromamba.
 WINDOWS := .venv-windows
@@ -72,13 +84,13 @@ WINDOWS_TESTS := $(filter-out tests/backends tests/wire,$(CORE_TESTS)) \
 	$(addprefix tests/,backends/windows backends/test_start.py wire/test_errors.py \
 		compat/test_gymnasium.py) --ignore=tests/host/test_logs.py --ignore=tests/batch/test_snapshots.py
 test-windows: $(WINDOWS)/.installed
-	$(HERMETIC) tools/wine.sh $(WINDOWS) -m pytest -q -n 3 --dist worksteal --timeout 400 \
-		-p no:cacheprovider $(WINDOWS_TESTS)
+	$(HERMETIC) tools/wine.sh $(WINDOWS) -m pytest $(PYTEST_OPTIONS) -n 3 --dist worksteal \
+		--timeout 400 -p no:cacheprovider $(WINDOWS_TESTS)
 
 $(WINDOWS)/.installed: setup.cfg | $(BIN)/python
 	rm -rf $(WINDOWS)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(WINDOWS)/python --platform win-64 \
-		--channel conda-forge python=3.11
+		--override-channels --channel conda-forge python=3.11
 	$(PIP) --target $(WINDOWS)/python/Lib/site-packages --platform win_amd64 --python-version 3.11 \
 		--only-binary :all: anyio cloudpickle colorama gymnasium hypothesis minigrid numpy psutil \
 		pytest pytest-timeout pytest-xdist tqdm
@@ -88,11 +100,32 @@ $(WINDOWS)/.installed: setup.cfg | $(BIN)/python
 test-core: $(VENV)/.test-core
 	$(PYTEST) $(CORE_TESTS)
 
-# The newest Python, and the oldest of all that setup.cfg allows. Needs both interpreters.
-NEWEST_PYTHON ?= python3.14
+# The caller on the newest Python, with and without the GIL. Both need micromamba.
+NEWEST := .venv-3.14
+NEWEST_TESTS := tests/proxy tests/step --ignore=tests/proxy/test_lxml.py
+test-newest: $(NEWEST)/.made
+	$(MAKE) test-core VENV=$(NEWEST) CORE_TESTS='$(NEWEST_TESTS)'
+
+$(NEWEST)/.made:
+	$(CONDA_CREATE) python=3.14 python-gil
+	touch $@
+
+# On the twin, because importing the compiled loop would turn the GIL back on.
+FREE_THREADED := .venv-3.14t
+test-free-threaded: $(FREE_THREADED)/.made
+	REMOTEOBJ_PURE_PYTHON=1 $(MAKE) test-core VENV=$(FREE_THREADED)
+
+$(FREE_THREADED)/.made:
+	$(CONDA_CREATE) python=3.14 python-freethreading
+	touch $@
+
+# All that `make test-all` takes from conda-forge.
+other-pythons: $(OTHERS)/old-gym/.made $(OTHERS)/newest/.made $(NEWEST)/.made $(WINDOWS)/.installed
+
+# The core on the newest Python, and on the oldest of all that setup.cfg allows.
 OLDEST_PYTHON ?= python3.11
-test-bounds: .venv-oldest/.pinned
-	$(MAKE) test-core PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest
+test-bounds: $(NEWEST)/.made .venv-oldest/.pinned
+	$(MAKE) test-core VENV=$(NEWEST)
 	$(MAKE) test-core VENV=.venv-oldest CORE_TESTS='$(CORE_TESTS) tests/compat/test_gymnasium.py'
 
 .venv-oldest/.pinned: setup.cfg
@@ -111,11 +144,11 @@ lint: $(VENV)/.test-all
 
 soak: $(VENV)/.test-all
 	$(BIN)/python -m tests.soak
-	REMOTEOBJ_SOAK=1 $(PYTEST) tests/test_soak.py tests/workers -k 'soak or test_replacing'
-	REMOTEOBJ_SOAK=1 $(PYTEST) --extended -m soak
+	REMOTEOBJ_SOAK=1 $(PYTEST) --full tests/test_soak.py tests/workers -k 'soak or test_replacing'
+	REMOTEOBJ_SOAK=1 $(PYTEST) --full --extended -m soak
 
 stress: $(VENV)/.test-core
-	$(BIN)/python tools/stress.py $(ARGS)
+	$(BIN)/python tools/stress.py --full $(ARGS)
 
 bench: $(VENV)/.bench $(VENV)/.pufferlib
 	$(COMPILE) -O2 benchmarks/floor_loop.c -o benchmarks/floor_loop.so

@@ -316,6 +316,7 @@ def test_a_script_in_place_of_python_sets_variables(tmp_path):
         assert environ.live["ACTIVATED"] == "yes"
 
 
+@pytest.mark.release
 def test_the_scripts_folder_under_other_launches(tmp_path):
     (package := tmp_path / "project").mkdir()
     (package / "own.py").write_text("def make(): return 'found'")

@@ -113,6 +113,7 @@ def test_registered_envs_carry_over(backend, closing, monkeypatch):
     assert batch.get("unwrapped.__class__") == [Echo, Local, Echo]
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_a_factory_runs_once_and_never_in_the_caller(make_async, tmp_path):
     def factory():

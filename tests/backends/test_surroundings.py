@@ -41,6 +41,7 @@ def test_a_working_folder_that_is_gone(run):
     assert run(script).said == [1, 1]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("use", ["step", "proxy"])
 def test_a_signal_handler_gets_its_own_answer_or_a_clear_error(run, use):
     script = f"""
@@ -72,6 +73,7 @@ def test_a_signal_handler_gets_its_own_answer_or_a_clear_error(run, use):
     assert run(script).said == "finished"
 
 
+@pytest.mark.release
 def test_a_handler_may_close_at_any_point(run, tmp_path):
     script = """
         import itertools
@@ -145,6 +147,7 @@ def test_a_suspension_does_not_count_against_the_timeout(tmp_path, is_waiting, r
     assert finish(script)[0] == "done CallTimeout\n"
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_the_manuals_recipe_for_coverage(tmp_path, start):
     (recipe,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/debugging.md").read_text())

@@ -10,6 +10,7 @@ from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, hang, kill_self, wait_for
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 def test_each_env_can_have_its_own_coroutine(make_batch):

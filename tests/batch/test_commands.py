@@ -9,6 +9,7 @@ from remoteobj import AsyncBatch, ClosedError, SyncBatch
 from tests.support.envs import ACTION, ID, Echo, echoes
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 def test_commands_give_a_row_per_env(make_batch):

@@ -29,6 +29,7 @@ def test_recv_returns_exactly_count_rows_in_the_order_sent(make_batch):
     assert rest.obs[:, ACTION].tolist() == [10, 12, 11]
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_a_slow_env_holds_nobody_up_and_is_not_starved(stalled, tmp_path):
     for time in range(1, 20):

@@ -25,6 +25,7 @@ def pids(batch):
     return [env.pid for env in batch.envs]
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 def test_recycling_keeps_games_settings_and_counts(make_batch, tmp_path):

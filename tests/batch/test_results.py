@@ -23,6 +23,7 @@ def observe(batch, observations):
     return first
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_arrays_and_numbers_are_stacked_inside_dicts_and_tuples(make_batch):
     def obs(n):

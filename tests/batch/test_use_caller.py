@@ -41,6 +41,7 @@ def test_a_single_env_needs_no_process():
         assert batch.step([4]).obs[0, ACTION] == 4 and descendants() == before
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_the_caller_steps_while_the_worker_does(make, tmp_path):
     batch = make(echoes(9, 9))

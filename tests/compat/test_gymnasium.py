@@ -198,6 +198,7 @@ def test_a_crash_is_a_truncation(closing, mode):
     assert truncated.tolist() == infos["crashed"].tolist() == [False, True]
 
 
+@pytest.mark.smoke
 @pytest.mark.filterwarnings("ignore:.*(infinity|not having a spec)")
 def test_child_env(closing, backend):
     make = partial(gymnasium.make, "CartPole-v1", render_mode="rgb_array")
@@ -218,6 +219,7 @@ def test_a_child_envs_methods_run_in_the_child(closing):
     assert env.proxy.get_sync("level") == 3
 
 
+@pytest.mark.matrix
 @pytest.mark.posix
 @pytest.mark.parametrize(("space", "observations"), LOOSE_OBSERVATIONS)
 def test_observations_that_only_roughly_fit_their_space(closing, space, observations):

@@ -27,6 +27,7 @@ def test_step_for_step(games, name, auto_reset):
     ours.shutdown()
 
 
+@pytest.mark.matrix
 def test_the_gym_env(games, backend, may_fork):
     infos = textworld.EnvInfos(policy_commands=True, won=True)
     settings = {"batch_size": 2, "max_episode_steps": 4}

@@ -7,6 +7,7 @@ from tests.support.compare import assert_same, fields
 from tests.support.envs import ACTION, EPISODE, ID, TIME, OldGym, echoes
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_a_step(make_batch):
     batch = make_batch(echoes(1, 5, 5))

@@ -78,6 +78,7 @@ def test_it_ends_one_episode(make_async, env, stuck):
     assert batch.step([quick] * 4).obs.tolist() == [2] * 4 and batch.envs[1].pid == pid
 
 
+@pytest.mark.smoke
 def test_each_env_has_its_own_time_in_every_command(make_async):
     batch = make_async([Tool] * 6, soft_timeout=LIMIT, timeout=30, workers=1)
     batch.reset()

@@ -12,6 +12,7 @@ from tests.support.text_games import make_text_env, play_both
 pytestmark = pytest.mark.timeout(180)  # The first test may have to generate the games.
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("auto_reset", [False, True])
 def test_results_equal_textworlds_own(make_batch, games, auto_reset):
     ours, theirs = (kind([make_text_env] * 3, auto_reset) for kind in (make_batch, SyncBatchEnv))

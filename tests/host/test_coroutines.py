@@ -45,6 +45,7 @@ class Service:
             (self.folder / "closed").write_text(str(asyncio.get_running_loop() is self.loop))
 
 
+@pytest.mark.smoke
 def test_coroutines_run_in_order_on_one_loop(backend, tmp_path):
     with ChildProxy(lambda: Service.connect(tmp_path), backend=backend()) as proxy:
         futures = [proxy.call("work", "slow", 0.05), proxy.call("work", "fast")]

@@ -51,6 +51,7 @@ def test_a_logged_exception_keeps_its_traceback(backend, caplog):
     assert "in fail_quietly" in caplog.text and "KeyError: 'key'" in caplog.text
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 def test_records_and_warnings_say_which_env(make_async, caplog):
@@ -93,6 +94,7 @@ def test_warnings_go_through_the_callers_filters(make_async):
     assert batch.last.obs[0, ACTION] == 0 and batch.step([4]).obs[0, ACTION] == 4
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 @pytest.mark.parametrize("configured_in", ["caller", "env", "both"])
 def test_a_record_is_shown_once(run, tmp_path, start, configured_in):

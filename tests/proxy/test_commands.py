@@ -51,6 +51,7 @@ def test_set_needs_create_for_a_new_name(proxy):
     assert proxy.get_sync("inner.fresh") == 1
 
 
+@pytest.mark.smoke
 def test_both_styles_mix(proxy):
     futures = [proxy.call("add", item) for item in "abcd"]
     assert futures[1].result() == 2
@@ -202,6 +203,7 @@ def test_the_initializer_runs_before_the_factory(backend):
     assert "PREPARED" not in os.environ
 
 
+@pytest.mark.smoke
 def test_awkward_arrays_round_trip(child):
     result = child.call_sync("echo", AWKWARD_ARRAYS)
     assert_same(result, AWKWARD_ARRAYS)

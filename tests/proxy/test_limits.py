@@ -74,6 +74,7 @@ def test_a_command_that_does_not_stop_is_killed_by_timeout_or_else_left_behind()
         os.kill(proxy.pid, getattr(signal, "SIGKILL", 9))
 
 
+@pytest.mark.smoke
 def test_a_view_has_its_own_limits_and_passes_them_on(backend):
     with ChildProxy(lambda: [Thing()], timeout=1, backend=backend()) as proxy:
         patient = proxy.with_options(timeout=None)
@@ -128,6 +129,7 @@ def test_the_reply_of_a_cancelled_wait_goes_with_its_future(tmp_path, caplog):
             proxy.result()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("is_waiting", [False, True])
 def test_an_abandoned_async_loop_closes_its_generator_at_once(tmp_path, is_waiting):
     class Tokens:

@@ -8,6 +8,7 @@ from remoteobj import ChildProxy
 PAGE = "<shelf><book year='1815'>Emma</book><book year='1901'>Kim</book></shelf>"
 
 
+@pytest.mark.smoke
 def test_a_tree_is_read_and_changed_where_it_is(make_proxy):
     proxy = make_proxy(lambda: etree.fromstring(PAGE))
     shelf = proxy.live

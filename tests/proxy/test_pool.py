@@ -22,6 +22,7 @@ class Model(Thing):
         return kill_self() if number is None else self.scale * 12 // number
 
 
+@pytest.mark.smoke
 def test_calls_maps_and_broadcasts(backend, tmp_path):
     with ProxyPool(lambda: Model(tmp_path / "log"), 2, backend=backend()) as pool:
         assert pool.broadcast("set_scale", [2]) == [replica.pid for replica in pool]

@@ -106,6 +106,7 @@ def test_a_call_that_is_moved_does_not_see_a_later_broadcast(make_pool):
     assert [future.result() for future in earlier] == [0] * 6 and pool.call("read").result() == 1
 
 
+@pytest.mark.smoke
 def test_a_lease_keeps_other_calls_off(make_pool, backend):
     pool = make_pool(backend=backend())
     with pool.lease() as first:

@@ -161,6 +161,7 @@ def test_a_dict_that_changes_while_it_is_read_does_no_harm(name):
     assert_same(outcomes[-1], outcomes[0])
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     "result",
     [

@@ -45,6 +45,7 @@ def printed(error):
     return "".join(traceback.format_exception(error))
 
 
+@pytest.mark.smoke
 def test_an_exception_keeps_type_message_and_traceback(make_proxy):
     proxy = make_proxy(Thing)
     with pytest.raises(FileNotFoundError) as caught:
@@ -285,6 +286,7 @@ def raise_with_fields(_, kind):
     raise error
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [

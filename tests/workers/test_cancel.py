@@ -52,6 +52,7 @@ def started(future, path):
     return future
 
 
+@pytest.mark.smoke
 @local_only
 def test_a_running_command_is_interrupted_and_the_object_lives(backend, tmp_path, caplog):
     with ChildProxy(Busy, backend=backend()) as proxy:
@@ -117,6 +118,7 @@ def test_native_code_that_never_returns_is_left_to_the_timeout(tmp_path):
             proxy.call_sync("echo")
 
 
+@pytest.mark.smoke
 def test_a_cancelled_reference_is_not_kept(tmp_path):
     class Swallows(Busy):
         def make(self, path):

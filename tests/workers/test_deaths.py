@@ -78,6 +78,7 @@ def test_a_death_is_seen_while_a_grandchild_holds_the_pipes(backend):
             grandchild.kill()
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 def test_other_workers_stay_usable(make_async):

@@ -239,6 +239,7 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.smoke
 @pytest.mark.contract
 def test_real_interrupts_never_leave_a_stale_reply(make_async, ctrl_c_raises):
     batch = make_async(echoes(*[10**9] * 4))

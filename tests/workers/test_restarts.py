@@ -26,6 +26,7 @@ def mates(batch, env):
     return [other.pid == batch.envs[env].pid for other in batch.envs]
 
 
+@pytest.mark.smoke
 @pytest.mark.shared_workers
 @pytest.mark.contract
 @pytest.mark.parametrize("fault", [segfault, hang])
