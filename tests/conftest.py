@@ -12,8 +12,7 @@ Each suite leaves out repetition unless `--full` is given, as `make release-chec
   in `batch/test_layouts_agree.py` checks that the other layouts give the same results.
 - A test that is marked `matrix` runs only its first case, and one marked `release` does not run.
 - Property tests try fewer examples.
-- Ray and Windows, where a worker takes seconds to start, get only the tests in their own folders
-  and those that are marked `smoke`.
+- Of the quick suite's tests, the slow variants, Ray and Windows repeat only those marked `smoke`.
 
 A batch's logic is the same on every backend. So even with `--full`, the slow variants, Ray and
 Windows get only those tests of batches that are marked `contract` or `not_forked`.
@@ -43,7 +42,7 @@ MARKERS = [
     "posix: does not apply on Windows, or is too slow in Wine",
     "release: a slow test, which runs only with --full",
     "shared_workers: it matters here whether envs share a worker, or run in the caller",
-    "smoke: one of the few tests of each feature that Ray and Windows run without --full",
+    "smoke: one of a feature's few tests that every backend and system runs without --full",
     "soak: a very large case, which only `make soak` runs",
 ]
 
@@ -167,20 +166,23 @@ def should_run(test, options):
         return True
     if is_marked(test, "release"):
         return False
-    if IS_WINDOWS or options.suite == "ray":
-        return is_in_folder(test, "ray", "windows") or is_marked(test, "smoke")
+    if is_repeat(test, options.suite):
+        return is_marked(test, "smoke")
     return True
+
+
+def is_repeat(test, suite):
+    """Whether this is a test of the quick suite, on another backend, Python or system."""
+    if is_marked(test, "extended") or is_in_folder(test, "ray", "windows"):
+        return False
+    return suite != "quick" or IS_WINDOWS
 
 
 def is_in_suite(test, suite):
     if is_marked(test, "extended"):
         return suite == "extended"
-    if is_in_folder(test, "ray", "windows"):
+    if not is_repeat(test, suite):
         return True
-    if suite == "quick" and not IS_WINDOWS:
-        return True
-
-    # What remains is a test of the quick suite, which might be repeated on another backend.
     if is_about_batches(test) and not is_marked(test, "contract", "not_forked"):
         return False
     if IS_WINDOWS:

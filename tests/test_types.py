@@ -31,7 +31,12 @@ follow_imports = skip
 
 
 @pytest.mark.parametrize(
-    "checker", [["mypy"], ["pyright", "--pythonpath", sys.executable]], ids=str
+    "checker",
+    [
+        pytest.param(["mypy"], marks=pytest.mark.release),
+        ["pyright", "--pythonpath", sys.executable],
+    ],
+    ids=str,
 )
 def test_a_checker_finds_the_mistakes_and_nothing_else(tmp_path, checker, monkeypatch):
     (tmp_path / "script.py").write_text(PROGRAM + "\n".join(MISTAKES))

@@ -75,6 +75,7 @@ def test_torchs_idle_threads_are_released_if_cores_are_short(tmp_path, cores, ar
     assert run_script(tmp_path, source) == f"{are_released}\n"
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("first_import", ["import torch", ""])
 def test_with_isolate_rng_torchs_stream_is_each_envs_own(tmp_path, first_import):
     source = f"""
@@ -103,6 +104,7 @@ def test_with_isolate_rng_torchs_stream_is_each_envs_own(tmp_path, first_import)
     assert run_script(tmp_path, source) == "True True\nTrue\n"
 
 
+@pytest.mark.release
 def test_a_rank_of_torchs_spawn(tmp_path):
     source = """
         import torch.multiprocessing, remoteobj

@@ -93,6 +93,7 @@ VALUES = [
 ]
 
 
+@pytest.mark.smoke
 def test_values_go_there_and_back(thing):
     with warnings.catch_warnings(action="error"):
         for value in VALUES:
@@ -153,6 +154,7 @@ def test_a_result_that_was_dropped_is_not_kept(thing):
     assert thing.live.evaluate(count) == before
 
 
+@pytest.mark.smoke
 def test_live_lend_errors_and_logs(thing, caplog):
     thing.live.items.append(1)
     assert str(inspect.signature(thing.live.add)) == "(item: int = 0) -> int"
@@ -167,6 +169,7 @@ def test_live_lend_errors_and_logs(thing, caplog):
     assert caplog.messages == ["a record"]
 
 
+@pytest.mark.smoke
 def test_coroutines(thing):
     async def main():
         assert await thing.live.rename("a") is None
@@ -179,6 +182,7 @@ def test_coroutines(thing):
     asyncio.run(main())
 
 
+@pytest.mark.smoke
 def test_limits_crashes_and_clones(thing):
     thing.live.add(1)
     with pytest.raises(CallTimeout):
@@ -208,6 +212,7 @@ def test_a_pool_shares_multiprocessing_objects(python, tmp_path):
 
 
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.smoke
 def test_a_batch(there, monkeypatch, portable):
     if portable:
         monkeypatch.setenv("_REMOTEOBJ_PORTABLE", "1")
@@ -227,6 +232,7 @@ def test_a_batch(there, monkeypatch, portable):
         assert batch.get("stride") == [2, 2]
 
 
+@pytest.mark.smoke
 def test_snapshots(there):
     with AsyncBatch([WALK] * 2, backend=there) as batch:
         batch.reset(seed=[1, 2])
@@ -238,11 +244,15 @@ def test_snapshots(there):
         assert step.infos["even"] == [True, False]
 
 
+@pytest.mark.smoke
 def test_the_extension_is_used_where_it_fits(thing):
     from remoteobj._step.loop import IN_USE
 
     found = thing.live.evaluate("__import__('remoteobj._step.loop')._step.loop.IN_USE")
-    assert found == (IN_USE if is_same_version(thing) else "pure Python")
+    # A checkout has a build for each version of Python that it has been installed in.
+    suffix = thing.live.evaluate("__import__('sysconfig').get_config_var('EXT_SUFFIX')")
+    is_built = (ROOT / "remoteobj" / "_step" / f"loop_c{suffix}").exists()
+    assert found == (IN_USE if is_built else "pure Python")
 
 
 def test_a_space_that_the_caller_lacks_does_not_stop_a_batch(there, caplog):
@@ -251,6 +261,7 @@ def test_a_space_that_the_caller_lacks_does_not_stop_a_batch(there, caplog):
         assert batch.reset().obs["at"].shape == (1, 3)
 
 
+@pytest.mark.smoke
 def test_code_by_value_needs_the_same_version(there, thing, tmp_path):
     def factory():
         return (tmp_path / "ran").touch()

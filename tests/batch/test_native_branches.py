@@ -25,6 +25,7 @@ def test_a_chain_of_1000_snapshots_leaks_nothing():
     check_a_chain_leaks_nothing(1000)
 
 
+@pytest.mark.release
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("loads", [150, pytest.param(1000, marks=pytest.mark.soak)])
 def test_recycling_bounds_memory(games, loads):

@@ -34,6 +34,7 @@ def policy_for(envs):
     return Policy(model=model, action_space=envs.action_space[0])
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", [SubprocVectorEnv, ShmemVectorEnv])
 @pytest.mark.parametrize("options", [{}, {"workers": 1, "use_caller": True}])
 def test_the_collector_gathers_the_same_buffer(kind, options):
@@ -80,6 +81,7 @@ class Nested(gymnasium.ObservationWrapper):
         return {"box": obs.astype(np.float64), "n": 1}
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", [SubprocVectorEnv, ShmemVectorEnv])
 @pytest.mark.parametrize("wrapper", [Wide, Nested])
 def test_each_method_gives_what_the_original_does(closing, kind, wrapper):

@@ -78,6 +78,7 @@ def use_pygame(state, threads):
     pygame.event.post(pygame.event.Event(pygame.USEREVENT + 1))
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("use", "threads"),
     [
