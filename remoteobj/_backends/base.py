@@ -13,6 +13,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
+from remoteobj._backends.cancels import CancelWriter
 from remoteobj._backends.interpreter import Interpreter
 from remoteobj._backends.templates import fill_and_build
 from remoteobj._wire.bell import Bell
@@ -106,16 +107,16 @@ class Transport(ABC):
         call unless its own was among them, and returns whether it is the one that is running.
         """
 
-    def withdraw(
-        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
-    ) -> None:
-        """If possible, keep the worker from beginning a command while `take_back` runs.
+    def posts(self) -> CancelWriter | None:
+        """The way to withdraw commands and to halt the worker, if there is one now."""
+        return None
 
-        The worker then drops that command if it `is_ours` again, and otherwise runs it.
-        """
+    def last_begun(self) -> int:
+        """No command with a higher id has begun."""
+        return self.last_sent
 
     def interrupt_processes(self, spared: Collection[int]) -> None:
-        """If possible, do as Ctrl-C would to what the worker has started."""
+        """If possible, interrupt what the worker has started, and kill what ignores that."""
 
     def abort(self) -> None:
         """End the worker, so that its stack is known if possible. `kill` follows if this fails."""

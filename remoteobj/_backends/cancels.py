@@ -1,63 +1,123 @@
-"""How a caller tells its worker which calls are cancelled.
+"""How a caller stops commands that it has sent, and how it knows which of them have begun.
 
-The caller posts the call's id, reads the replies that have come, signals the worker if that call
-is the one it must be running, and settles the post. The worker looks for posts before each command.
+The two sides share one row of numbers: how many posts the caller has made, how many of those it has
+settled, the id of the last command that the worker has begun, and a ring of posts.
 
-So a queued command is dropped without any signal. And if the worker finishes a command just as it
-is cancelled, it sees the post and waits until that is settled: the signal has come and gone before
-the next command begins, and cannot even cut one of its system calls short.
+Before each command, the worker records the command's id, and then reads the new posts. The caller
+posts, and then reads the record. So if the record is below the id, the worker will see the post.
+Replies cannot tell the caller that, because it may not have read them yet.
 
-Both sides see one row of numbers: how many are posted, how many are settled, and a ring of ids.
+There are three kinds of post:
+
+- A *cancel* drops a command, or interrupts it. The caller posts the id, reads the replies that have
+  come, signals the worker if that command must be running, and settles the post. A worker that has
+  just finished the command waits until then, so the signal cannot hit the next command.
+- A *withdrawal* has the worker skip a command unless it has begun, so that a pool can move it.
+- A *halt* keeps a worker that is about to be killed from beginning another command.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from time import monotonic, sleep
 
 from remoteobj._host.caller import PART_UNIT
 
-_POSTED, _SETTLED, FIRST_ID = range(3)
+_POSTED, _SETTLED, _BEGUN, FIRST_ID = range(4)
+# A post is an id plus one of these. A cancel is the bare id.
+_WITHDRAWAL = 2**63
+_HALT = _WITHDRAWAL + PART_UNIT
+# Both waits are bounded, because Ctrl-C can keep the caller from finishing what it has begun.
 _SETTLE_SECONDS = 1.0
+_HALT_SECONDS = 10.0
 
 
 class CancelWriter:
-    def __init__(self, write: Callable[[int, int], object], ring: int) -> None:
-        self._write, self._ring, self._count = write, ring, 0
+    def __init__(
+        self, write: Callable[[int, int], object], read: Callable[[int], int], ring: int
+    ) -> None:
+        self._write = write
+        self._read = read
+        self._ring = ring
+        self._count = 0
+        self._fence = threading.Lock()  # See `CancelReader.begin`.
+
+    def last_begun(self) -> int:
+        """The id of the last command that the worker has begun, or may be beginning."""
+        with self._fence:
+            return self._read(_BEGUN)
 
     @contextmanager
-    def posting(self, call_id: int, stands: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    def posting(self, post: int, stands: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """A post that no longer `stands` when it is settled has no effect."""
-        self._write(place := FIRST_ID + self._count % self._ring, call_id)
+        place = FIRST_ID + self._count % self._ring
+        self._write(place, post)
         try:
             self._count += 1
-            self._write(_POSTED, self._count)
+            with self._fence:
+                self._write(_POSTED, self._count)
             yield
         finally:
             if not stands():
                 self._write(place, 0)
             self._write(_SETTLED, self._count)
 
+    def withdraw(self, call_id: int) -> bool:
+        """Return whether the worker will surely skip the command. Otherwise its reply will tell."""
+        if self.last_begun() >= call_id:
+            return False
+        with self.posting(call_id + _WITHDRAWAL):
+            return self.last_begun() < call_id
+
+    def halting(self, call_id: int, stands: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Meanwhile, and afterwards if the halt `stands`, the worker stays ahead of `call_id`."""
+        return self.posting(call_id + _HALT, stands)
+
 
 class CancelReader:
-    """`counters` are the first two numbers, which must cost next to nothing to read."""
+    """`counters` are the numbers ahead of the ring, which must cost next to nothing to use."""
 
-    def __init__(self, counters: Sequence[int], read: Callable[[int], int], ring: int) -> None:
-        self._counters, self._read, self._ring = counters, read, ring
-        self._seen = self._highest = 0
-        self._ids: set[int] = set()
+    def __init__(self, counters: memoryview, read: Callable[[int], int], ring: int) -> None:
+        self._counters = counters
+        self._read = read
+        self._ring = ring
+        self._seen = 0
+        self._posts: set[int] = set()
+        self._fence = threading.Lock()
 
-    def includes(self, call_id: int) -> bool:
+    def begin(self, call_id: int) -> bool:
+        """Record that a command begins. Return False if it has been withdrawn."""
+        counters = self._counters
+        # The lock excludes nobody. It keeps the processor from reading ahead of the write.
+        with self._fence:
+            counters[_BEGUN] = call_id
+        with self._fence:
+            has_new_posts = counters[_POSTED] != self._seen
+        if has_new_posts:
+            self._read_posts(call_id)
+        if not self._posts:
+            return True
+        if call_id + _HALT in self._posts:
+            self._posts.remove(call_id + _HALT)
+            counters[_BEGUN] = call_id - 1
+            sleep(_HALT_SECONDS)
+            return self.begin(call_id)
+        return call_id + _WITHDRAWAL not in self._posts
+
+    def is_cancelled(self, call_id: int) -> bool:
         """Ids must be asked for in order. A signal handler may ask in the middle of this."""
         if self._counters[_POSTED] != self._seen:
             self._read_posts(call_id)
-        return call_id <= self._highest and call_id in self._ids
+        return call_id in self._posts
 
     def _read_posts(self, call_id: int) -> None:
-        posted, give_up = self._counters[_POSTED], monotonic() + _SETTLE_SECONDS
+        posted = self._counters[_POSTED]
+        give_up = monotonic() + _SETTLE_SECONDS
         while self._counters[_SETTLED] < posted and monotonic() < give_up:
             sleep(0.0001)
-        ids = {self._read(FIRST_ID + post % self._ring) for post in range(self._seen, posted)}
-        self._ids = {each for each in self._ids | ids if each % PART_UNIT >= call_id % PART_UNIT}
-        self._highest, self._seen = max(self._ids, default=0), posted
+        new = {self._read(FIRST_ID + post % self._ring) for post in range(self._seen, posted)}
+        current = call_id % PART_UNIT
+        self._posts = {post for post in self._posts | new if post % PART_UNIT >= current}
+        self._seen = posted

@@ -15,6 +15,7 @@ from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
+from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import CloseLimits, Label
 from remoteobj._workers.group import Lease, OnCrash, WorkerGroup
 from remoteobj._workers.wait import Started, deadline_after, drive
@@ -96,14 +97,14 @@ class DropInBatch(AsyncBatch):
 
     def close_after(self, seconds: float | None) -> None:
         """`close`, but commands that are still running are interrupted after `seconds`."""
-        drive(self._group.closing(CloseLimits(commands=seconds)))
+        OrderlyClose(self._group, CloseLimits(commands=seconds)).run()
 
     def terminate(self) -> None:
         """`close`, but the workers are killed, and their envs are not closed."""
         for worker in self._group.workers:
             if worker.is_remote and not self._group.closed:
                 worker.abandon()
-        self.close()
+        self._group.close()
 
     def in_flight(self) -> list[int]:
         """The envs whose steps were sent and not received, in that order."""

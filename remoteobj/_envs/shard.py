@@ -253,8 +253,11 @@ class EnvShard:
             outcomes = await_all(self._host, waiting, self._enter) if waiting else {}
         finally:
             self._leave()
-        for first in *errors, *(each.error for each in outcomes.values() if type(each) is Failure):
-            raise first
+        errors += [each.error for each in outcomes.values() if type(each) is Failure]
+        for other in errors[1:]:
+            add_note(errors[0], f"Another env's close() raised {other!r:.200}.")
+        if errors:
+            raise errors[0]
 
     def _run_all(
         self, out: RowWriter, loop: Callable[[RowWriter, Pairs], None], pairs: Pairs

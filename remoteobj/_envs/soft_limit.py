@@ -7,6 +7,7 @@ limit of its own (see `_host/caller.py`). While a coroutine waits, a timer here 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from time import monotonic
@@ -15,6 +16,7 @@ from typing import Any
 
 from remoteobj._errors import CallTimeout
 from remoteobj._host.host import Host, Overdue
+from remoteobj._wire.processes import GRACE_SECONDS, Stragglers, existing_processes, started_by
 from remoteobj._wire.system import children, descendants, interrupt
 
 # An interrupt could break asyncio's own code, so a coroutine must really be blocking to get one.
@@ -29,6 +31,7 @@ class SoftLimit:
         self._host, self._is_shared = host, is_shared
         self._owners: dict[int, int | None] = {}  # By child process, the env that started it.
         self._busy_seconds = 0.0  # For so long coroutines have kept each other from running.
+        self._stragglers = Stragglers()
 
     def run(
         self, env: int, name: str, seconds: float, function: Callable[..., Any], *args: Any
@@ -36,7 +39,7 @@ class SoftLimit:
         """`function(*args)`. It or its coroutine raises `CallTimeout` after `seconds`."""
         if seconds == math.inf:
             return function(*args)
-        call = _Call(env, name, seconds, descendants())
+        call = _Call(env, name, seconds, existing_processes())
         try:
             value = self._run_part(call, seconds, function, *args)
         except Overdue as overdue:
@@ -89,6 +92,8 @@ class SoftLimit:
                     return stop.value
                 finally:
                     self._busy_seconds += (took := monotonic() - start)
+                    if took > _SHORTEST_SLICE:
+                        took -= self._host.paused_seconds(start)
                     call.spent += took - (self._seconds_in_caller() - waited)
                 try:
                     resume, value = inner.send, (yield call.waits_for)
@@ -110,16 +115,21 @@ class SoftLimit:
         """Count the time that it waits. A late tick means that the whole loop was held up."""
         import asyncio
 
+        loop = asyncio.get_running_loop()
         call.spent += min((now := self._clock()) - since, 2 * _TICK_SECONDS)
         if (left := call.seconds - call.spent) > 0 or not call.timer:
-            loop = asyncio.get_running_loop()
             call.timer = loop.call_later(min(left, _TICK_SECONDS), self._watch, call, now)
             return
         call.is_overdue = True
         if not (call.waits_for and call.waits_for.cancel()):
             call.cancel = asyncio.CancelledError()
         self.note_processes(None)
-        interrupt({*descendants()}.difference(self._spared(call)))
+        # In a shared worker, a background job that has lost its parent may be any env's.
+        adopted = children(os.getppid()) if self._is_shared else []
+        started = started_by(os.getpid(), os.getppid(), [*self._spared(call), *adopted])
+        interrupt(started)
+        self._stragglers.add(started)
+        loop.call_later(GRACE_SECONDS + _TICK_SECONDS, self._stragglers.kill_overdue)
 
 
 @dataclass

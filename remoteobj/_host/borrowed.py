@@ -17,7 +17,7 @@ from remoteobj._host.host import Cancelled
 from remoteobj._host.live import Itself, Placeholder
 from remoteobj._host.operations import leave
 from remoteobj._host.running import running
-from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.exceptions import RaisingFailure
 from remoteobj._wire.serialize import are_atoms
 
 CONSOLE = 0  # The number of a loan that every command has.
@@ -146,7 +146,7 @@ class Borrowed:
         return "<a value that the caller has lent>"
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
-        return _forward(leave)(self, error and Failure(error))
+        return _forward(leave)(self, error and RaisingFailure(error))
 
     __copy__, __hash__ = _forward(copy.copy), _forward(hash)
     __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)

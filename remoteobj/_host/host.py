@@ -20,8 +20,8 @@ from remoteobj._host.refs import RefTable
 from remoteobj._host.running import running
 from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
 from remoteobj._wire.exceptions import Failure, came_by_signal
+from remoteobj._wire.processes import existing_processes
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
-from remoteobj._wire.system import descendants
 
 if TYPE_CHECKING:
     from remoteobj._host.event_loop import EventLoop
@@ -49,6 +49,18 @@ class Built(NamedTuple):
 
     pid: int
     class_name: str
+
+
+class Skipped:
+    """This class is the reply to a command that was withdrawn, and has not run."""
+
+
+class Posts(Protocol):
+    """What the caller has said of its commands since sending them: see `_backends/cancels.py`."""
+
+    def begin(self, call_id: int) -> bool: ...
+
+    def is_cancelled(self, call_id: int) -> bool: ...
 
 
 class Listener(Protocol):
@@ -105,6 +117,9 @@ class Host:
         self.refs = RefTable()
         self.loop: EventLoop | None = None
         self.is_cancelled: Callable[[int], bool] | None = None  # By call id, if a backend can tell.
+        self._begin: Callable[[int], bool] | None = None
+        # For how long the whole job has been suspended since a moment, if a backend can tell.
+        self.paused_seconds: Callable[[float], float] = lambda since: 0.0
         self.copy: Callable[..., int] | None = None  # Forks the worker, if a backend can.
         self.is_last_copy: Callable[[], bool] = lambda: True  # Asked only when closing.
         self.after_reply: list[Callable[[], None]] = []  # Work that the caller need not wait for.
@@ -123,14 +138,20 @@ class Host:
             logs.install()
             running.host = self
 
+    def follow(self, posts: Posts) -> None:
+        self.is_cancelled = posts.is_cancelled
+        self._begin = posts.begin
+
     def answer(self, request: Packet, call_id: int = 0) -> Packet:
         """`execute`, from packet to packet."""
         logs, attempt = self.logs, "unpickle the arguments"
         notices: list[bytes] | None = None  # Empty if they have all gone ahead.
         assert logs is not None
         try:
+            if self._begin and not self._begin(call_id):
+                return dumps(Skipped)
             verb, path, (args, kwargs), settings, target, keep, is_soft = loads(request)
-            if is_soft and self.caller and (spared := descendants()):
+            if is_soft and self.caller and (spared := existing_processes()):
                 self.caller.tell_of_part(call_id, spared)
             if settings:
                 logs.configure(LogSettings(*settings))

@@ -3,11 +3,11 @@
 import asyncio
 import math
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
+from remoteobj._proxy.uncollected import Convert, Uncollected
 from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease, Unique
@@ -24,18 +24,26 @@ else:
 
     T = TypeVar("T")
 
-# Each call, with what turns its reply into the future's value, if anything does.
-Convert = Callable[[Any], Any] | None
-Uncollected = OrderedDict[Call, Convert]
-
 
 class Future(Unique, Generic[T]):
     """The reply to one command. It can be collected any number of times, or awaited."""
 
-    def __init__(self, call: Call, uncollected: Uncollected, lease: Lease) -> None:
-        self._call, self._convert = call, uncollected.get(call)
+    def __init__(
+        self,
+        call: Call,
+        lease: Lease,
+        uncollected: Uncollected | None = None,
+        convert: Convert = None,
+    ) -> None:
+        self._call = call
+        self._lease = lease
         self._uncollected = uncollected
-        self._lease, call.has_future, call.line = lease, True, users_line()
+        self._convert = convert
+        call.line = users_line()
+        if call.future is None:
+            call.future = weakref.ref(self)
+        if uncollected is None:  # There is no other way to collect it.
+            call.log_when_unwanted()
 
     def result(self, timeout: float | None = None) -> T:
         """Return the command's value or raise its error.
@@ -52,8 +60,10 @@ class Future(Unique, Generic[T]):
         block((call,), 1, deadline_after(timeout))
         if not call.done:
             raise TimeoutError(f"{call} has not finished after {timeout} s; it is still running")
-        self._uncollected.pop(call, None)
         call.mark_read()
+        if self._uncollected:
+            self._uncollected.remove(call)
+            self._uncollected.pass_over(call.sent_at)
         return call.error
 
     def done(self) -> bool:
@@ -87,8 +97,9 @@ class Future(Unique, Generic[T]):
         return f"<Future of {self._call}: {'done' if self._call.done else 'pending'}>"
 
 
-def _abandon(call: Call, uncollected: Uncollected) -> None:
-    uncollected.pop(call, None)
+def _abandon(call: Call, uncollected: Uncollected | None) -> None:
+    if uncollected:
+        uncollected.remove(call)
     call.abandon()
 
 

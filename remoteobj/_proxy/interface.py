@@ -1,23 +1,22 @@
 """The proxy interface, and `Ref`, which is the proxy that its commands make."""
 
 import math
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
-from weakref import WeakKeyDictionary
 
 from remoteobj._host.describing import describe
 from remoteobj._host.paths import check_path
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.future import Convert, Future, T, Uncollected
+from remoteobj._proxy.future import Future, T
 from remoteobj._proxy.kept import Hold, Reference, new_number
 from remoteobj._proxy.live import make_class, make_stand_in
 from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.live_commands import Command, opening, registry_of
 from remoteobj._proxy.stream import Stream
+from remoteobj._proxy.uncollected import Convert, UncollectedByThread
 from remoteobj._workers.call import Call
 from remoteobj._workers.connection import Connection, State
 from remoteobj._workers.group import Lease, WorkerGroup
@@ -51,8 +50,7 @@ class Proxy(Reference, ABC, Generic[T]):
         self, group: WorkerGroup, lease: Lease, worker: Worker, options: Options = USUAL
     ) -> None:
         self._group, self._lease, self._worker, self._options = group, lease, worker, options
-        # By thread object, not by id: a new thread may get the id of one that has ended.
-        self._uncollected: WeakKeyDictionary[threading.Thread, Uncollected] = WeakKeyDictionary()
+        self._uncollected = UncollectedByThread()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in dir(type(self)):
@@ -160,14 +158,19 @@ class Proxy(Reference, ABC, Generic[T]):
         """Collect the oldest reply to this thread's commands that nobody has collected.
 
         After `timeout` seconds raise `TimeoutError`; the reply can still be collected later.
+
+        If a thread keeps collecting later replies and passing over earlier ones, only the last
+        thousand of those are kept, and this raises `RuntimeError`.
         """
-        uncollected = self._uncollected.get(threading.current_thread())
-        if not uncollected:
+        uncollected = self._uncollected.of_this_thread()
+        oldest = uncollected.oldest()
+        if oldest is None:
             self._group.check_open()
             raise RuntimeError(
                 "result() has nothing to collect: this thread has no command pending"
             )
-        return Future(next(iter(uncollected)), uncollected, self._lease).result(timeout)
+        call, convert = oldest
+        return Future(call, self._lease, uncollected, convert).result(timeout)
 
     def with_options(
         self,
@@ -244,7 +247,10 @@ class Proxy(Reference, ABC, Generic[T]):
     def alive(self) -> bool:
         """Whether the object can take commands."""
         self._look_ahead()
-        return self._connection().exit is None and not self._group.closed
+        connection = self._connection()
+        if connection.exit:
+            connection.is_loss_known = True
+        return connection.exit is None and not self._group.closed
 
     def __repr__(self) -> str:
         connection = self._connection()
@@ -262,14 +268,17 @@ class Proxy(Reference, ABC, Generic[T]):
         return self._future(self._submit(verb, path, args, kwargs))
 
     def _future(self, call: Call, convert: Convert = None) -> Future:
-        uncollected = self._uncollected.setdefault(threading.current_thread(), Uncollected())
-        uncollected[call] = convert
-        return Future(call, uncollected, self._lease)
+        uncollected = self._uncollected.of_this_thread()
+        future: Future = Future(call, self._lease, uncollected, convert)
+        uncollected.add(call, convert)
+        return future
 
     def _now(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
         call = self._submit(verb, path, args, kwargs)
         block((call,), 1, math.inf)
-        return call.value if call.error is None else call.collect()
+        if self._uncollected.is_used:
+            self._uncollected.pass_over_all()
+        return call.value if call.error is None else call.raise_once()
 
     def _keeping(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> tuple[Call, Hold]:
         call = self._submit(verb, path, args, kwargs, number := new_number())

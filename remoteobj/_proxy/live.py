@@ -22,7 +22,7 @@ from remoteobj._proxy.blocks import Block, begin_block, broken_block_error, open
 from remoteobj._proxy.kept import Reference
 from remoteobj._proxy.live_arguments import lending_files
 from remoteobj._proxy.live_commands import run, run_async
-from remoteobj._wire.exceptions import Failure
+from remoteobj._wire.exceptions import RaisingFailure
 from remoteobj._wire.serialize import is_pickling_for_worker
 
 if TYPE_CHECKING:
@@ -257,14 +257,14 @@ async def _async_enter(self: Live) -> Any:
 def _exit(self: Live, kind: object, error: BaseException | None, trace: object) -> bool:
     if not _end_with_block(self, error):
         return False
-    was_handled = _operate(self, "__exit__", None if error is None else Failure(error))
+    was_handled = _operate(self, "__exit__", None if error is None else RaisingFailure(error))
     return bool(was_handled) and isinstance(error, Exception)  # Never a Ctrl-C.
 
 
 async def _async_exit(self: Live, kind: object, error: BaseException | None, trace: object) -> bool:
     if not _end_with_block(self, error):
         return False
-    failure = None if error is None else Failure(error)
+    failure = None if error is None else RaisingFailure(error)
     was_handled = await run_async(self, "operate", "__aexit__", (failure,), {})
     return bool(was_handled) and isinstance(error, Exception)
 

@@ -17,7 +17,7 @@ from remoteobj._host.live import Itself, Placeholder, Reply, Status
 from remoteobj._host.operations import itself
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.future import Future, Uncollected
+from remoteobj._proxy.future import Future
 from remoteobj._proxy.kept import Hold, new_number
 from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.local_awaits import submit_in_thread
@@ -71,6 +71,8 @@ def run(stand_in: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any
     except BaseException:
         Command(proxy, stand_in, number, arguments).release_all(call)
         raise
+    if proxy._uncollected.is_used:
+        proxy._uncollected.pass_over_all()
     if call.error is None and type(call.value) is not Reply:
         return call.value
     value, status = drive(opening(Command(proxy, stand_in, number, arguments), call))
@@ -112,7 +114,7 @@ async def _await_command(command: Command, submit: Callable[[], Call], may_cance
         call = submit()
     else:
         call = await submit_in_thread(proxy._worker, submit, may_cancel)
-    future: Future[Any] = Future(call, Uncollected(), proxy._lease)
+    future: Future[Any] = Future(call, proxy._lease)
     try:
         await aio.block([call], 1, math.inf)
     except BaseException as error:

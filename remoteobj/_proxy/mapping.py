@@ -24,6 +24,11 @@ class Window:
         self._has_more = True
         self._failure: Exception | None = None  # Raised in its turn, after the earlier results.
 
+    def __del__(self) -> None:
+        """The loop was left early, and nobody will collect the rest."""
+        for call in self._calls:
+            call.abandon()
+
     def results(self, items: Iterator[Any]) -> Iterator[Any]:
         while self._calls or self._has_more:
             if (waiting := self._to_wait_for()) is not None:

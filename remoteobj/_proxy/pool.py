@@ -8,7 +8,7 @@ from remoteobj._backends.base import Backend, Factory
 from remoteobj._host.host import repeat_broadcast
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.future import Future, T, Uncollected
+from remoteobj._proxy.future import Future, T
 from remoteobj._proxy.interface import function_name
 from remoteobj._proxy.kept import note_success, send
 from remoteobj._proxy.mapping import Window
@@ -118,12 +118,12 @@ class ProxyPool(Unique, Closing, Generic[T]):
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call the method at `path` in the first free replica, with `args` and `kwargs`."""
         check_path(path)
-        return Future(self._submit("call", path, args, kwargs), Uncollected(), self._lease)
+        return Future(self._submit("call", path, args, kwargs), self._lease)
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `fn` beside the first free replica, with that and then `args` and `kwargs`."""
         call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
-        return Future(call, Uncollected(), self._lease)
+        return Future(call, self._lease)
 
     def map(self, path: str, items: Iterable[Any]) -> Iterator[Any]:
         """Call the method at `path` with each of `items`, and give the results in order.
@@ -138,12 +138,15 @@ class ProxyPool(Unique, Closing, Generic[T]):
         return self._window(path).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Like `call`, in every replica. The last for each path is repeated after a restart."""
-        return drive(self._broadcast(path, args, kwargs))
+        """Like `call`, in every replica. The last for each path is repeated after a restart.
+
+        A replica that somebody else has leased gets it when that lease ends.
+        """
+        return drive(self._broadcast(path, args, kwargs, is_blocking=True))
 
     async def abroadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """`broadcast`, without blocking the event loop."""
-        return await aio.drive(self._broadcast(path, args, kwargs))
+        return await aio.drive(self._broadcast(path, args, kwargs, is_blocking=False))
 
     def lease(self) -> "ReplicaLease[T]":
         """For `with` or `async with`: wait for an idle replica, and keep other calls off it."""
@@ -219,7 +222,9 @@ class ProxyPool(Unique, Closing, Generic[T]):
         self._group.check_open()
         return Window(lambda item: self._submit("call", path, (item,), {}), len(self))
 
-    def _broadcast(self, path: str, args: Args, kwargs: Kwargs) -> Operation[list[Any]]:
+    def _broadcast(
+        self, path: str, args: Args, kwargs: Kwargs, is_blocking: bool
+    ) -> Operation[list[Any]]:
         check_path(path)
         try:
             with collecting_loans() as loans:
@@ -239,10 +244,16 @@ class ProxyPool(Unique, Closing, Generic[T]):
         calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
         with group.mutex.lock:  # So that all replicas get broadcasts in one order.
             group.check_open()
+            leased = self._balancer.leased_by_others(is_blocking)
             for replica, call in zip(self._replicas, calls, strict=True):
                 replica._look_ahead()
                 call.on_reply = remember
-                send(call, self._options)
+                if call.worker not in leased:
+                    self._balancer.send_held_back(call.worker)
+                    send(call, self._options)
+                elif pickle_now(call):
+                    call.use(self._options)
+                    self._balancer.hold_back(call)
         yield from until_done(calls)
         # Another command may have restarted a replica meanwhile, without the setting.
         for call in calls:

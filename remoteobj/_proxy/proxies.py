@@ -12,9 +12,9 @@ from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
 from remoteobj._proxy.kept import note_success, send
-from remoteobj._workers import aio
 from remoteobj._workers.call import Call
-from remoteobj._workers.connection import Label
+from remoteobj._workers.closing import OrderlyClose
+from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Label
 from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
 from remoteobj._workers.group import Lease, OnCrash, WorkerGroup, restart_limit, started
 from remoteobj._workers.options import SAME, USUAL
@@ -55,24 +55,30 @@ class Closing:
     _group: WorkerGroup
 
     def close(self, timeout: float | None = None) -> None:
-        """Call the `close` of each object, then end the workers and what they started.
+        """Finish the commands that have futures, close each object, and end the workers.
 
-        A worker gets `timeout` seconds, by default 60, for that `close` and its own exit.
+        Everything is ended even if something goes wrong, and the error is raised afterwards: that
+        of an object's `close`, a `WorkerDied` that nobody has heard of, or a `ClosedError` if
+        commands were dropped. While another exception is being handled, it is only logged.
+
+        Args:
+            timeout: Seconds for all the commands together, and as many for each object's `close`
+                and its worker's exit. By default each command gets 60, and so does the `close`.
         """
-        self._group.close(timeout)
+        OrderlyClose(self._group, CloseLimits(close=timeout)).run()
 
     def __enter__(self) -> Self:
         self._group.check_open()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        OrderlyClose(self._group, USUAL_LIMITS, error).run()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, *exception: object) -> None:
-        await aio.drive(self._group.closing())
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await OrderlyClose(self._group, USUAL_LIMITS, error).run_async()
 
 
 class WorkerProxy(Proxy[T]):

@@ -23,9 +23,15 @@ class RemoteTraceback(Exception):
 
 
 class Failure:
-    """Holds `error`. `attempt` says which pickling step raised it, if one did."""
+    """Holds `error`. `attempt` says which pickling step raised it, if one did.
+
+    Once it is pickled, the error loses its traceback. The frames there lead back to this object,
+    and that cycle would keep the locals of a failed call alive until the next garbage collection.
+    """
 
     place = "worker"
+    owns_error = True
+    _recipe: tuple[Any, ...] | None = None
 
     def __init__(self, error: BaseException, attempt: str | None = None) -> None:
         if not isinstance(error, Exception):
@@ -36,12 +42,39 @@ class Failure:
         self.attempt = attempt
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            self._recipe = self._make_recipe()
+            if self.owns_error:
+                _drop_tracebacks(self.error)
+        return self._recipe
+
+    def _make_recipe(self) -> tuple[Any, ...]:
         error = self.error
         lines = traceback.format_exception(type(error), error, error.__traceback__)
         trace = f"in the {self.place}:\n" + "".join(lines)
         summary = f"{type(error).__name__}: {_message(error)}"
         builtin_bases = [cls.__name__ for cls in type(error).__mro__ if _is_builtin(cls)]
         return _arrive, (_faithful_packet(error), summary, trace, self.attempt, builtin_bases)
+
+
+class RaisingFailure(Failure):
+    """For an error that its sender goes on raising, as when it leaves a `with` block."""
+
+    owns_error = False
+
+
+def _drop_tracebacks(error: BaseException) -> None:
+    """Also of the errors that it was raised from, or that it groups."""
+    seen = set()
+    to_visit: list[BaseException | None] = [error]
+    while to_visit:
+        current = to_visit.pop()
+        if current is not None and id(current) not in seen:
+            seen.add(id(current))
+            BaseException.with_traceback(current, None)
+            to_visit += [current.__cause__, current.__context__]
+            if isinstance(current, _GROUP):
+                to_visit += current.exceptions
 
 
 def _is_builtin(cls: type) -> bool:
@@ -172,7 +205,7 @@ class _Member(Failure):
     """Unpickles as the exception itself."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (Failure(self.error), "error")
+        return getattr, (RaisingFailure(self.error), "error")
 
 
 class _Parts:

@@ -14,8 +14,8 @@ from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.wait import (
     Operation,
     Wait,
+    abandon_wait,
     check_can_wait,
-    end_loans,
     is_over,
     next_poll,
     waking,
@@ -59,7 +59,7 @@ async def block(calls: Sequence[Call], count: int, deadline: float) -> None:
         call.line = call.line or line
     with ExitStack() as stack:
         stack.enter_context(waking(calls, wake))
-        stack.push(lambda error, *_: end_loans(calls) if error else None)
+        stack.push(lambda error, *_: abandon_wait(calls) if error else None)
         watches: dict[Worker, _Watch] = {}
         if deadline < math.inf:
             stack.callback(loop.call_later(deadline - monotonic(), expire).cancel)

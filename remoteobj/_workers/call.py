@@ -7,10 +7,12 @@ NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
 import logging
 import math
 import traceback
+import weakref
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from remoteobj._errors import ClosedError
 from remoteobj._host.verbs import Arguments, Verb, describe
 from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._workers.log_replay import Line
@@ -53,9 +55,14 @@ class Call:
     # whether or not anybody still waits, and again if it is interrupted.
     on_reply: Callable[[Any, Any], Any] | None = None
     can_cancel = True
-    has_future = False  # So it is still owed its turn after `close`, even behind a start-up.
+    future: Callable[[], Any] | None = None  # A weak reference to its future, if it has had one.
+    is_given_up = False  # A wait for it was interrupted, so `close` does not wait for it either.
+    sent_at = 0.0  # For these three, see `_proxy/uncollected.py`.
+    reply_bytes = 0
+    is_let_go = False
     logs_if_unread = True
-    is_abandoned = False  # Nobody can collect it any more.
+    _logs_when_unwanted = False
+    _is_abandoned = False  # Nobody will collect it any more.
     options = USUAL
     loans: dict[int, Any] | None = None  # By number, until it is done: see `loans.py`.
     thread = 0  # That which is to run its callbacks.
@@ -85,8 +92,10 @@ class Call:
             key = self._unread_key = self._unread_key or object()
             self.worker.unread_errors[key] = f"{self} failed and nobody collected it:\n{report}"
         self.error, self.state, self.done, self.loans = error, state, True, None
-        if self.is_abandoned:
+        if self._is_abandoned:
             self.abandon()
+        elif self._logs_when_unwanted:
+            self._abandon_with_future()
         self.wake()
 
     def wake(self) -> None:
@@ -99,11 +108,43 @@ class Call:
         self.mark_read()
         raise self.error
 
+    def raise_once(self) -> NoReturn:
+        """Raise its error, and forget it. The traceback leads here, which would make a cycle."""
+        assert self.error is not None
+        self.mark_read()
+        try:
+            raise self.error
+        finally:
+            self.error = None
+
     def abandon(self) -> None:
         """Log its failure as soon as that is known, or a service would hoard them."""
-        self.is_abandoned = True
-        if report := self.worker.unread_errors.pop(self._unread_key, None):
-            log.error("%s", report)
+        self._is_abandoned = True
+        _log_unread(self.worker.unread_errors, self._unread_key)
+
+    def log_when_unwanted(self) -> None:
+        """From now on only its future counts: once that is dropped, its failure is logged."""
+        if not self._logs_when_unwanted:
+            self._logs_when_unwanted = True
+            if self.error is not None:
+                self._abandon_with_future()
+
+    def _abandon_with_future(self) -> None:
+        future = self.future and self.future()
+        if future is None:
+            self.abandon()
+        else:
+            # Only text is held: the error's traceback may come to lead to the future.
+            unread = self.worker.unread_errors, self._unread_key
+            weakref.finalize(future, _log_unread, *unread).atexit = False
+
+    def is_owed(self) -> bool:
+        """Whether `close` must let it finish."""
+        return self.future is not None and not (self.done or self.is_given_up)
+
+    def is_dropped(self) -> bool:
+        """Whether closing has kept it from finishing."""
+        return self.state is LOST and isinstance(self.error, ClosedError)
 
     def use(self, options: Options) -> None:
         self.options = options
@@ -111,6 +152,13 @@ class Call:
 
     def mark_read(self) -> None:
         self.worker.unread_errors.pop(self._unread_key, None)
+        if self.state is LOST and self.connection and not self.is_dropped():
+            self.connection.is_loss_known = True
+
+
+def _log_unread(unread_errors: dict[object, str], key: object) -> None:
+    if report := unread_errors.pop(key, None):
+        log.error("%s", report)
 
 
 def quiet(call: Call) -> Call:

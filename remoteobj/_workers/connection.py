@@ -52,6 +52,7 @@ class CloseLimits(NamedTuple):
 
 
 USUAL_LIMITS = CloseLimits()
+FINISH_SECONDS = 2.0  # How long a command that nobody waits for may hold up a closing.
 
 
 class Connection(ABC):
@@ -63,6 +64,9 @@ class Connection(ABC):
         self.ending: Call | None = None  # Once told to close: done when it is GONE.
         self.exit: ExitInfo | None = None  # Once it is GONE.
         self.first_loss: Exception | None = None  # As for the first call that was lost with it.
+        self.is_loss_known = False  # The user has been told that the process is gone.
+        self.has_failed_to_start = False
+        self._close_call: Call | None = None  # Until its outcome has been reported.
         self.question: Question | None = None  # Which it is waiting to have answered.
         self.live_registry: Any = None  # The stand-ins for its objects: see `live_commands.py`.
 
@@ -78,7 +82,7 @@ class Connection(ABC):
         """Make a pending call CANCELLED, if it is not too late."""
 
     def withdraw(self, call: Call) -> None:
-        """Put a pending call back in its `backlog`, if it surely has not begun."""
+        """Put a pending call back in its `backlog`, if the worker has not begun it."""
 
     def close(self, worker: Any, limits: CloseLimits = USUAL_LIMITS) -> Call:
         """Have the object closed and the process ended, and return `ending`."""
@@ -90,8 +94,22 @@ class Connection(ABC):
             # A closed host answers nothing more, so the second is done when the process is gone.
             self.send(close)
             self.send(ending)
+            self._close_call = close
             self.ending = ending
         return self.ending
+
+    def take_close_problem(self) -> Exception | None:
+        """Once it is GONE: what kept its object from being closed, if nobody has been told."""
+        close = self._close_call
+        self._close_call = None
+        if close is None or close.error is None:
+            return None
+        problem = close.error if close.state is FAILED else self._explain_lost_close()
+        close.mark_read()
+        return problem
+
+    def _explain_lost_close(self) -> Exception | None:
+        return None
 
     def kill(self) -> None:
         """See `Transport.kill`."""
@@ -112,11 +130,14 @@ class Connection(ABC):
         self.first_loss, error = self.first_loss or self._error_for(call), self._error_for(call)
         call.logs_if_unread &= self.ending is None
         call.connection = self
+        if call.verb in ("build", "setup"):
+            self.has_failed_to_start = True
         call.fail(error, LOST)
 
     def explain_loss(self) -> Exception:
-        """Once it is GONE: why, even if no call was lost with it."""
+        """Once it is GONE: why, even if no call was lost with it. The user is to be told."""
         assert self.exit is not None
+        self.is_loss_known = True
         if self.first_loss is None:
             message = f"{self.label.name} {self.exit.event} while idle"
             self.first_loss = WorkerDied(message, self.exit.exitcode, self.label.ids)
@@ -125,8 +146,11 @@ class Connection(ABC):
     def _finish(self, call: Call, result: Any) -> None:
         if type(result) is not Failure:
             call.succeed(result)
+        elif call.verb in ("build", "setup"):
+            self.has_failed_to_start = True
+            call.fail(result.error, LOST)
         else:
-            call.fail(result.error, LOST if call.verb in ("build", "setup") else FAILED)
+            call.fail(result.error)
 
     def _error_for(self, call: Call) -> Exception:
         reason = self.exit.reason if self.exit and self.exit.is_intended else ""

@@ -4,6 +4,7 @@ import atexit
 import logging
 import math
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -33,7 +34,7 @@ from remoteobj._workers.connection import (
     LocalConnection,
 )
 from remoteobj._workers.remote import RemoteConnection
-from remoteobj._workers.wait import Operation, Started, Wait, deadline_after, drive, until_done
+from remoteobj._workers.wait import Operation, Started, Wait, drive, until_done
 from remoteobj._workers.worker import Mutex, Reason, Replacement, Worker
 
 log = logging.getLogger("remoteobj")
@@ -207,21 +208,30 @@ class WorkerGroup:
             if worker.connection.exit:
                 self.spares.discard(worker)
 
-    def close(self, timeout: float | None = None) -> None:
-        deadline_after(timeout)  # Which checks it.
-        drive(self.closing(CloseLimits(close=timeout)))
+    def unanswered(self) -> list[Call]:
+        remote = [worker for worker in self.workers if worker.is_remote]
+        calls = [call for worker in remote for call in worker.unanswered()]
+        balancer = self.workers[0].balancer
+        return calls + balancer.waiting() if balancer else calls
 
-    def closing(self, limits: CloseLimits = USUAL_LIMITS) -> Operation[None]:
+    def close(self) -> None:
+        """Close promptly, and only log what goes wrong. For a user's `close`, see `closing.py`."""
+        log_problems(drive(self.closing()))
+
+    def closing(self, limits: CloseLimits = USUAL_LIMITS) -> Operation[list[Exception]]:
+        """Return what has kept objects from being closed."""
         if self.is_inherited:
-            return
+            return []
         with self.mutex.lock:
             self.closed = "this proxy or batch is closed; make a new one"
             if self.mutex.is_busy:  # In a signal handler. Leaving a `with`, or exit, does the rest.
-                return
+                return []
         try:
             # First, so that an object is closed in its present state and not in a snapshot's.
             yield from retire(list(self.spares), limits)
             yield from retire(self.workers, limits)
+            problems = [worker.connection.take_close_problem() for worker in self.workers]
+            return [problem for problem in problems if problem is not None]
         finally:
             for worker in self.workers:
                 worker.end()
@@ -252,6 +262,12 @@ class WorkerGroup:
             self.launcher.release()
 
 
+def log_problems(problems: Sequence[Exception]) -> None:
+    for problem in problems:
+        # As text: a handler may keep the record, and a traceback would keep the objects alive.
+        log.error("closing failed:\n%s", "".join(traceback.format_exception(problem)).rstrip())
+
+
 def started(replacements: Sequence[Replacement]) -> Operation[None]:
     """Wait for new objects, raising the first error as soon as it is known."""
     for calls in (
@@ -279,6 +295,7 @@ def retire(workers: Sequence[Worker], limits: CloseLimits = USUAL_LIMITS) -> Ope
 def close_all() -> None:
     for closing in [Started(group.closing()) for group in list(_open_groups) if _is_free(group)]:
         closing.finish()
+        log_problems(closing.value)
 
 
 def _is_free(group: WorkerGroup) -> bool:

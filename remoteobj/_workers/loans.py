@@ -158,17 +158,23 @@ def grant(call: Call, loans: dict[int, Loan]) -> None:
         call.loans, call.thread = loans.copy(), threading.get_ident()
 
 
+def is_in_callback(workers: "Sequence[Worker]") -> bool:
+    """Whether the running code was called back by one of `workers`."""
+    connections = [worker.connection for worker in workers]
+    return any(each.is_running and each.connection in connections for each in _answering.get())
+
+
 def check_not_in_callback(workers: "Sequence[Worker]") -> None:
-    for question in _answering.get():
-        if question.is_running and any(question.connection is each.connection for each in workers):
-            raise RuntimeError(
-                "a callback cannot use the proxy, pool or batch that called it, for that is "
-                "waiting for the callback. Pass it what it needs, or act after the command"
-            )
+    if _answering.get() and is_in_callback(workers):
+        raise RuntimeError(
+            "a callback cannot use the proxy, pool or batch that called it, for that is "
+            "waiting for the callback. Pass it what it needs, or act after the command"
+        )
 
 
 class _CallersFailure(Failure):
     place = "caller"
+    owns_error = False  # It may have been raised from one that the caller is still handling.
 
 
 class Question:
@@ -286,6 +292,9 @@ def _converse(text: str) -> str:
     """For a debugger: show what it has said, which ends with its prompt, and read a line."""
     said, newline, prompt = text.rpartition("\n")
     sys.stdout.write(said + newline)
+    is_notebook = type(input) is not BuiltinMethodType  # It has put its own function there.
+    if not (is_notebook or (sys.stdin and sys.stdin.isatty())):
+        return ""  # Nobody would ever answer, and time limits wait for a debugger.
     try:
         return input(prompt) + "\n"
     except (EOFError, OSError):

@@ -14,11 +14,13 @@ from typing import Any, cast
 from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
 from remoteobj._host.caller import ASIDE, CLOSING, PART
+from remoteobj._host.host import Skipped
 from remoteobj._host.live import LIVE_VERBS
 from remoteobj._host.log_capture import NO_SETTINGS, Noticed
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
+    Bundle,
     Packet,
     Sealed,
     dumps_atoms,
@@ -26,15 +28,24 @@ from remoteobj._wire.serialize import (
     serialization_error,
 )
 from remoteobj._workers.call import CANCELLED, NEW, SENT, Call, quiet
-from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection, Label, State
+from remoteobj._workers.connection import (
+    FINISH_SECONDS,
+    USUAL_LIMITS,
+    CloseLimits,
+    Connection,
+    Label,
+    State,
+)
 from remoteobj._workers.loans import Question
 from remoteobj._workers.log_replay import log_settings, replay
-from remoteobj._workers.run import NOT_BEGUN
+from remoteobj._workers.run import NOT_BEGUN, Run
 
 log = logging.getLogger("remoteobj")
 
 # How long each state of a closing may last: see `connection.py`.
-_FINISH_SECONDS, _INTERRUPT_SECONDS, _CLOSE_SECONDS, _KILL_SECONDS = 2.0, 3.0, 60.0, 1.0
+_INTERRUPT_SECONDS = 3.0
+_CLOSE_SECONDS = 60.0
+_KILL_SECONDS = 1.0
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
 _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNWIND_SECONDS = 1.0
@@ -46,6 +57,10 @@ def suggest_references(error: Exception, call: Call) -> None:
     advice = "To leave it in the worker, use live, ref() or stream()"
     if call.verb not in LIVE_VERBS and call.path != "deepcopy":
         error.args = (f"{str(error).rstrip('.')}. {advice}",)
+
+
+def _stack_of(exit: ExitInfo) -> str:
+    return f"\nIts Python stack was:\n{exit.stack}" if exit.stack else ""
 
 
 class RemoteConnection(Connection):
@@ -69,6 +84,8 @@ class RemoteConnection(Connection):
         self._fatal_id: int | None = None  # The call during which it ended.
         self._warning_error: Exception | None = None  # Raised by a filter, for the running call.
         self._last_begun = 0  # No call with a higher id has begun, once the process is gone.
+        self._was_interrupted = False  # For holding up its closing.
+        self._was_slow_to_close = False
         self._last_question = 0
         self._run = NOT_BEGUN
 
@@ -129,20 +146,24 @@ class RemoteConnection(Connection):
             self.transport.cancel(call.id, partial(self._mark_cancelled, call))
 
     def withdraw(self, call: Call) -> None:
-        def take_back() -> None:
-            while self.poll():
-                pass
-            pending, backlog = self.pending, call.backlog
-            # The worker replies to a command before it begins the next.
-            if backlog is not None and not call.done and call in pending and pending[0] is not call:
-                (stand_in := Call(call.worker, call.verb, call.path)).succeed(None)
-                stand_in.id, index = call.id, pending.index(call)
-                # No call comes between these, and so no interrupt.
-                pending[index], backlog[call] = stand_in, None
-                call.state, call.connection = NEW, None
+        if self.state in (State.STARTING, State.RUNNING) and call in self.pending:
+            posts = self.transport.posts()
+            if posts and posts.withdraw(call.id):
+                self._take_back(call)
 
-        if self.exit is None and self.ending is None:
-            self.transport.withdraw(call.id, take_back, lambda: call.connection is not self)
+    def _take_back(self, call: Call) -> None:
+        """Return a call that the worker skips to its pool. A stand-in gets the worker's reply."""
+        assert call.backlog is not None
+        stand_in = Call(call.worker, call.verb, call.path)
+        stand_in.succeed(None)
+        stand_in.id = call.id
+        index = self.pending.index(call)
+        self.log_settings = NO_SETTINGS  # They may have been in the message that is skipped.
+        # No function is called between these lines, so Ctrl-C cannot separate them.
+        self.pending[index] = stand_in
+        call.backlog[call] = None
+        call.state = NEW
+        call.connection = None
 
     def send_answer(self, question: Question, answer: Sealed) -> None:
         if self.exit is None:
@@ -157,7 +178,7 @@ class RemoteConnection(Connection):
             if self.state is State.CLOSING:
                 self._state_ends = monotonic() + limits.close
         if self.state in (State.STARTING, State.RUNNING):
-            seconds = _FINISH_SECONDS if limits.commands is None else limits.commands
+            seconds = FINISH_SECONDS if limits.commands is None else limits.commands
             self._enter(State.FINISHING, seconds)
             self._note_if_closing()
         return ending
@@ -181,7 +202,6 @@ class RemoteConnection(Connection):
         if not pending or pending[0].id != call_id or self.state is _KILLING:
             if call_id == ASIDE:
                 self._note_aside(*loads(packet))
-            self._last_begun = max(self._last_begun, call_id + 1)
             return
         call = pending[0]
         if not call.done or call.state is CANCELLED:  # It may have had effects.
@@ -189,6 +209,12 @@ class RemoteConnection(Connection):
                 result = loads(packet)
             except PICKLING_ERRORS as error:
                 result = Failure(error, "unpickle the result")
+            if type(packet) is Bundle:
+                call.reply_bytes = len(packet.data) + sum(map(len, packet.buffers))
+            else:
+                call.reply_bytes = len(packet)
+            if result is Skipped:
+                return self._note_skipped(call)
             if type(result) is Noticed:
                 self._replay([*self.transport.take_notices(), *result.notices])
                 result = result.result
@@ -211,7 +237,16 @@ class RemoteConnection(Connection):
         self._run, self.question = NOT_BEGUN, None
         pending.popleft()
 
+    def _note_skipped(self, call: Call) -> None:
+        """The worker reached the call just as it was being withdrawn."""
+        if not call.done:
+            self._take_back(call)
+        self._since = monotonic()
+        self.pending.popleft()
+
     def _note_aside(self, kind: int, *content: Any) -> None:
+        if self._run is NOT_BEGUN:
+            self._run = Run(began_at=self._since)
         if kind == CLOSING:
             if self.state is State.INTERRUPTED:
                 self._enter(State.CLOSING, self._close_seconds)
@@ -258,20 +293,39 @@ class RemoteConnection(Connection):
     def _check_state(self) -> None:
         self._note_if_closing()
         is_starting = self.state is State.FINISHING and self.pending[0].verb in ("build", "setup")
-        if is_starting and any(call.has_future and not call.done for call in self.pending):
-            self._enter(State.FINISHING, _FINISH_SECONDS)  # Their time has not begun yet.
+        if is_starting and any(call.is_owed() for call in self.pending):
+            self._enter(State.FINISHING, FINISH_SECONDS)  # Their time has not begun yet.
         if monotonic() < self._state_ends:
             return
         if self.state is State.FINISHING:
+            self._was_interrupted = True
             self.transport.interrupt()
             self._enter(State.INTERRUPTED, _INTERRUPT_SECONDS)
         elif self.state is State.KILLING:
             self.transport.kill()
             raise EOFError
         elif not self.transport.has_ended():
-            log.warning("%s did not close in time and was killed", self.label.name)
+            is_in_close = self._close_call is not None and not self._close_call.done
+            self._was_slow_to_close = is_in_close and not self._was_interrupted
+            if not self._was_slow_to_close:  # Which `close` raises.
+                log.warning("%s did not close in time and was killed", self.label.name)
             self.transport.kill()
             self._enter(State.KILLING, _KILL_SECONDS)
+
+    def _explain_lost_close(self) -> Exception | None:
+        exit = cast(ExitInfo, self.exit)
+        if self._was_slow_to_close:
+            return CallTimeout(
+                f"{self._name()} did not close in time and was killed: the object's close() had "
+                f"{self._close_seconds:g} s. Pass a longer close(timeout=)"
+            )
+        had_object = self.pid is not None and not self.has_failed_to_start
+        if self.is_loss_known or self._was_interrupted or exit.is_intended or not had_object:
+            return None
+        reason = self._reason or exit.reason
+        message = f"{self._name()} {exit.event} before its object was closed"
+        message += f"; {reason}." if reason else "."
+        return WorkerDied(message + _stack_of(exit), exit.exitcode, self.label.ids)
 
     def _running(self) -> Call | None:
         """There may be none at any moment, for a signal handler may have read its reply."""
@@ -315,7 +369,7 @@ class RemoteConnection(Connection):
         """Return whether one has been passed."""
         if (now := monotonic()) < min(self._time_limit_ends(), self._soft_limit_ends()):
             return False
-        self._since += self.transport.paused_seconds(self._since)
+        self._discount_pauses()
         call = self.pending[0]
         if now >= self._time_limit_ends():
             self._time_out(call)
@@ -325,6 +379,12 @@ class RemoteConnection(Connection):
             part_id = self._run.part_id
             self.transport.cancel(part_id or call.id, partial(self._interrupt, call, part_id))
         return True
+
+    def _discount_pauses(self) -> None:
+        """Take a suspension off the command's time, where the worker's reports will count it."""
+        if self._run is NOT_BEGUN:
+            self._run = Run(began_at=self._since)
+        self._run = self._run.after(-self.transport.paused_seconds(self._run.began_at))
 
     def _interrupt(self, call: Call, part_id: int) -> bool:
         """Return whether it is still running. Meanwhile the worker cannot begin anything else."""
@@ -346,6 +406,15 @@ class RemoteConnection(Connection):
         return error
 
     def _time_out(self, call: Call) -> None:
+        """Kill the worker, but never in a later command. If it has begun one, this call is done."""
+        posts = self.transport.posts()
+        if posts is None:
+            return self._kill_for(call)
+        with posts.halting(call.id + 1, stands=lambda: self.state is _KILLING):
+            if posts.last_begun() <= call.id:
+                self._kill_for(call)
+
+    def _kill_for(self, call: Call) -> None:
         advice = self._slow_start_advice() if call.verb == "build" else self.label.advice
         limit = call.time_limit or self._timeout
         message = f"{self._name()} did not finish {call} within {limit:g} s and was killed."
@@ -357,16 +426,20 @@ class RemoteConnection(Connection):
     def _note_exit(self) -> None:
         self._replay(self.transport.take_notices())
         self._fatal_id = self.pending[0].id if self.pending else None
-        self._last_begun = max(self._last_begun, self._fatal_id or 0)
+        self._last_begun = self.transport.last_begun()
         self.exit, self.state, self.question = self.transport.exit_info(), State.GONE, None
 
     def _lose_pending(self) -> None:
         exit = cast(ExitInfo, self.exit)
-        can_tell = not (self.ending or exit.is_intended or exit.loses_replies)
+        is_closed = self.ending or exit.is_intended
         while self.pending:
-            if (call := self.pending[0]).done or call.connection is not self:
+            call = self.pending[0]
+            is_overdue = self._overdue and call.id == self._fatal_id
+            may_move = call.id > self._last_begun and not (is_closed or is_overdue)
+            if call.done or call.connection is not self:
                 pass
-            elif can_tell and call.backlog is not None and call.id > self._last_begun:
+            elif may_move and call.backlog is not None:
+                # One statement, so that Ctrl-C cannot leave the call in neither place.
                 call.state, call.connection, call.backlog[call] = NEW, None, None
             else:
                 self.lose(call)
@@ -376,15 +449,17 @@ class RemoteConnection(Connection):
     def _error_for(self, call: Call) -> Exception:
         if (exit := self.exit) is None:
             return super()._error_for(call)
-        was_running = call.connection is self and call.id == self._fatal_id
-        stack = f"\nIts Python stack was:\n{exit.stack}" if exit.stack else ""
-        if self._overdue and was_running:
+        is_ours = call.connection is self
+        is_fatal = is_ours and call.id == self._fatal_id
+        stack = _stack_of(exit)
+        if self._overdue and is_fatal:
             return CallTimeout(self._overdue + stack)
         if self.ending or exit.is_intended:
             return super()._error_for(call)
-        when, reason = "during" if was_running else "before", self._reason or exit.reason
-        if exit.loses_replies and call.state is SENT and not (was_running or self._overdue):
-            when = "before or during"
+        reason = self._reason or exit.reason
+        when = "before"
+        if is_fatal or (is_ours and call.id <= self._last_begun):
+            when = "before or during" if exit.loses_replies and not is_fatal else "during"
         message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
         message = f"{message} {self.label.advice}".rstrip() + stack
         return WorkerDied(message, exit.exitcode, self.label.ids)

@@ -13,6 +13,7 @@ class Run(NamedTuple):
     part_limit: float = math.inf  # The `seconds` at which that is overdue.
     spared: Collection[int] = ()  # The processes that it has not started.
     interrupted_at: float = math.inf  # For passing its soft timeout.
+    began_at: float = 0.0  # At the latest.
 
     def after(self, seconds: float) -> "Run":
         return Run(self.seconds + seconds, *self[1:])  # `_replace` would slow each callback.
@@ -21,7 +22,8 @@ class Run(NamedTuple):
         seconds += self.seconds
         if part_id < PART_UNIT and not self.part_id:  # The command itself has begun.
             return self._replace(spared=spared)
-        return Run(seconds, part_id if part_id > PART_UNIT else 0, seconds + limit, spared)
+        part_id = part_id if part_id > PART_UNIT else 0
+        return Run(seconds, part_id, seconds + limit, spared, began_at=self.began_at)
 
 
 NOT_BEGUN = Run()

@@ -149,14 +149,15 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
                 return
         _block_on_all(calls, count, deadline)
     except BaseException:
-        end_loans(calls)
+        abandon_wait(calls)
         raise
 
 
-def end_loans(calls: Sequence[Call]) -> None:
-    """Of commands whose wait is given up, and that nobody can wait for again."""
+def abandon_wait(calls: Sequence[Call]) -> None:
+    """Their wait was interrupted. With no future, nobody can wait again, so their loans end."""
     for call in calls:
-        if call.loans and not call.has_future:
+        call.is_given_up = True
+        if call.loans and call.future is None:
             quiet(call).loans = None
 
 

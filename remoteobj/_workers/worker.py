@@ -95,6 +95,7 @@ class Worker:
         self.max_restarts: float = 0
         self.restarts = 0
         self.restarts_in_a_row = 0  # Cleared by whoever sees the new object do well.
+        self.failed_starts = 0  # How many processes in a row, before this one, failed to start.
         self.dropped: deque[DroppedRef] = deque()  # Kept objects that it has yet to let go of.
         self.referenced: set[DroppedRef] = set()
         self.unread_errors, self._owner = owner.unread_errors, owner
@@ -276,7 +277,7 @@ class Worker:
             self._fail_queue(ClosedError(self._owner.closed))
 
     def _owes_futures(self) -> bool:
-        return any(isinstance(c, Call) and c.has_future and not c.done for c in self.queue)
+        return any(isinstance(c, Call) and c.is_owed() for c in self.queue)
 
     def _make_way(self, replacement: Replacement) -> bool:
         """Close the former object, whose port or lock the new one may need. Say if it is gone."""
@@ -310,6 +311,7 @@ class Worker:
         self.connection, self.queue = new, queue
         if copy:
             copy.connection, self.origin = former, copy.origin
+        self.failed_starts = self.failed_starts + 1 if former.has_failed_to_start else 0
         if reason is Reason.CRASH:
             self.restarts, self.restarts_in_a_row = self.restarts + 1, self.restarts_in_a_row + 1
         elif reason is not Reason.RECYCLE:

@@ -201,6 +201,7 @@ def test_the_benchmark_runs():
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.release
 def test_the_example_trains(tokenizer, tmp_path):
     tiny_model(tokenizer).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

@@ -71,6 +71,7 @@ def test_values_at_any_depth_are_the_callers_own(closing):
         assert (state.names, state.counts, state.best) == (["a"], {"a": 2}, 1)
 
 
+@pytest.mark.smoke
 def test_errors_travel_both_ways(tree):
     def catch(_, callback):
         try:
@@ -250,6 +251,7 @@ def test_an_action_cannot_be_lent():
 
 @pytest.mark.posix
 @pytest.mark.parametrize("use", ["proxy.call_sync('step', 0)", "batch.step([0]).obs"])
+@pytest.mark.matrix
 def test_a_breakpoint_opens_pdb_on_the_callers_terminal(tmp_path, use):
     import pty
 

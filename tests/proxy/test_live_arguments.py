@@ -92,6 +92,7 @@ def check_changes(call):
         assert look(ours) == look(expected), source
 
 
+@pytest.mark.smoke
 def test_changes_reach_the_callers_arguments(make_proxy):
     runner = make_proxy(Runner).live
     check_changes(runner.run)

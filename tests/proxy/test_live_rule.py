@@ -112,6 +112,7 @@ def check_rule(store):
     assert store.evaluate("{'key': lambda other: other is self}")["key"](store)
 
 
+@pytest.mark.smoke
 def test_only_what_cannot_be_told_from_its_copy_is_copied(make_proxy):
     check_rule(make_proxy(Store).live)
 
@@ -165,7 +166,7 @@ def test_dropped_results_are_freed_without_the_collector(make_proxy):
     was_enabled = store.evaluate("gc.isenabled(), gc.disable()")[0]
     try:
         nodes = store.evaluate("[self.watch(Node()), Node()]")
-        assert nodes[0].label == "" and len(store.watched) == 1
+        assert not hasattr(nodes[0], "absent") and len(store.watched) == 1
         del nodes
         assert len(store.watched) == 0
     finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -157,7 +158,9 @@ def test_closing_releases_those_who_wait_for_a_lease(make_pool):
     pool = make_pool(1)
     with pool.lease(), ThreadPoolExecutor() as threads:
         waiting, call = threads.submit(pool.lease().__enter__), pool.call("read")
-        threading.Timer(0.05, pool.close).start()
+        with pytest.raises(ClosedError, match="dropped 1 command"):
+            time.sleep(0.05)
+            pool.close()
         assert type(waiting.exception()) is type(call.exception()) is ClosedError
 
 
@@ -215,3 +218,60 @@ def test_who_waits_for_a_lease_runs_the_callbacks_that_are_in_its_way(make_pool)
         future = pool.apply(lambda _, callback: callback(-1), lend(abs))
         with pool.lease():
             assert future.result() == 1
+
+
+def test_a_broadcast_waits_for_the_leases_of_others(make_pool):
+    async def main():
+        async with pool.lease() as replica:
+            broadcast = asyncio.ensure_future(pool.abroadcast("set_value", 1))
+            await asyncio.sleep(0.2)
+            assert await replica.call("read") == 0 and not broadcast.done()
+            assert await pool.call("read") == 1
+            await asyncio.wait([other_task := asyncio.create_task(blocking())])
+            assert "abroadcast" in str(other_task.exception())
+        await broadcast
+        assert await pool.abroadcast("read") == [1, 1]
+
+    async def blocking():
+        pool.broadcast("read")
+
+    pool = make_pool()
+    asyncio.run(main())
+
+
+def test_the_holders_of_leases_can_broadcast(make_pool):
+    both_hold = threading.Barrier(2)
+
+    def hold_and_broadcast(number):
+        with pool.lease():
+            both_hold.wait()
+            pool.broadcast("add", number)
+
+    async def through_another_task():
+        async with pool.lease():
+            return await asyncio.gather(pool.abroadcast("items.copy"))
+
+    pool = make_pool()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(hold_and_broadcast, range(2)))
+    ((first, second),) = asyncio.run(through_another_task())
+    assert first == second and sorted(first) == [0, 1]
+
+
+def test_a_call_to_a_leased_pool_takes_as_many_steps_however_many_wait(make_pool):
+    def lines_run_for_a_call():
+        lines = []
+        sys.settrace(trace := lambda *event: lines.append(event[1]) or trace)
+        try:
+            futures.append(pool.call("read"))
+        finally:
+            sys.settrace(None)
+        return len(lines)
+
+    pool, futures = make_pool(1), []
+    with pool.lease():
+        futures += [pool.call("read") for _ in range(10)]
+        with_few = min(lines_run_for_a_call() for _ in range(3))
+        futures += [pool.call("read") for _ in range(1000)]
+        assert min(lines_run_for_a_call() for _ in range(3)) < 2 * with_few
+    assert {future.result() for future in futures} == {0}

@@ -76,6 +76,7 @@ def check_references(proxy):
         proxy.ref_sync("missing")
 
 
+@pytest.mark.smoke
 def test_a_reference_reaches_its_object_and_lets_go_of_it(make_proxy):
     check_references(make_proxy(Machine))
 
@@ -143,6 +144,7 @@ def test_call_names_the_ways_to_leave_a_result_there(make_async, closing):
             proxy.call_sync("part")
 
 
+@pytest.mark.release
 def test_references_that_are_dropped_leave_memory_flat():
     with ChildProxy(Machine) as proxy:
         sizes, processes = [], [psutil.Process(proxy.pid), psutil.Process()]

@@ -81,6 +81,7 @@ def check_streams(proxy):
     assert proxy.get_sync("closed") == 5
 
 
+@pytest.mark.smoke
 def test_items_come_one_at_a_time(make_proxy):
     check_streams(make_proxy(Talker))
 

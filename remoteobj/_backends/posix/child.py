@@ -64,7 +64,8 @@ class _Child:
         regions = control.regions(self._transfer, index)
         self._channel = Channel(FileIO(requests), FileIO(replies, "w"), *regions)
         self._channel.copies_backlog = False  # A reply is written before the object runs again.
-        self._host.is_cancelled = control.cancel_reader(self._transfer, index).includes
+        self._host.follow(control.cancel_reader(self._transfer, index))
+        self._host.paused_seconds = control.Pauses(self._transfer).seconds_since
         if self._copier:
             self._copier.own_fds = {requests, replies}
         self._report_stacks(index)

@@ -11,7 +11,8 @@ import socket
 import struct
 import sys
 from contextlib import suppress
-from time import monotonic
+from functools import partial
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from remoteobj._backends import cancels
@@ -23,6 +24,7 @@ from remoteobj._wire.system import nameless_file
 # which is its place in the transfer file. EXPECT is START for a worker that another will fork.
 ORDER = struct.Struct("<QQQ")
 START, EXPECT, INTERRUPT, ABORT, KILL = range(5)
+KILL_SOON = 5  # In place of the index, this has the pid of a process that has been interrupted.
 ADOPTION = struct.Struct("<QQ")  # From such a fork: its ticket and its pid.
 # SIGTERM must go on killing a worker outright. At SIGVTALRM it writes its stack, and then dies
 # with no core file.
@@ -36,7 +38,7 @@ TICK_SECONDS = 0.25
 # and exit code; or, with no pid, why it could not start.
 _CLOCK, _STATUS = struct.Struct("<ddd"), struct.Struct("<iiq")
 _NUMBER = struct.Struct("Q")
-_ENTRY_BYTES, _STACK_BYTES, _MOST_CANCELS = 32, 16 * 1024, 2**20
+_ENTRY_BYTES, _STACK_BYTES, _MOST_CANCELS = 64, 16 * 1024, 2**20
 
 
 class Address(NamedTuple):
@@ -80,6 +82,22 @@ class Clock(NamedTuple):
         if is_late:
             return Clock(now, self.paused + now - self.ticked, resumed=now)
         return self._replace(ticked=now)
+
+
+class Pauses:
+    """Tells for how long the whole job has been suspended, and counts no pause twice."""
+
+    def __init__(self, file: SharedFile) -> None:
+        self._file = file
+        self._counted = read_clock(file).paused
+
+    def seconds_since(self, start: float) -> float:
+        give_up = monotonic() + 2 * TICK_SECONDS
+        while (clock := read_clock(self._file)).is_late() and monotonic() < give_up:
+            sleep(0.01)  # We may have been resumed before the supervisor.
+        new = clock.paused - self._counted
+        self._counted = clock.paused
+        return max(0, min(new, clock.resumed - start))
 
 
 def write_clock(file: SharedFile, clock: Clock) -> None:
@@ -139,16 +157,18 @@ def cancel_writer(file: SharedFile, index: int) -> cancels.CancelWriter:
     def write(place: int, number: int) -> None:
         os.pwrite(file.fd, _NUMBER.pack(number), _cancel_offset(index, place))
 
-    return cancels.CancelWriter(write, _MOST_CANCELS)
+    return cancels.CancelWriter(write, partial(_read_number, file, index), _MOST_CANCELS)
 
 
 def cancel_reader(file: SharedFile, index: int) -> cancels.CancelReader:
-    def read(place: int) -> int:
-        return int(*_NUMBER.unpack(os.pread(file.fd, _NUMBER.size, _cancel_offset(index, place))))
-
+    read = partial(_read_number, file, index)
     skip = (start := _cancel_offset(index, 0)) % OFFSET_UNIT
     page = mmap.mmap(file.fd, skip + cancels.FIRST_ID * _NUMBER.size, offset=start - skip)
     return cancels.CancelReader(memoryview(page)[skip:].cast("Q"), read, _MOST_CANCELS)
+
+
+def _read_number(file: SharedFile, index: int, place: int) -> int:
+    return int(*_NUMBER.unpack(os.pread(file.fd, _NUMBER.size, _cancel_offset(index, place))))
 
 
 def _cancel_offset(index: int, place: int) -> int:

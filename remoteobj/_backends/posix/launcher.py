@@ -18,6 +18,7 @@ from typing import Any
 from remoteobj._backends import imports, seeding, serving
 from remoteobj._backends.base import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
 from remoteobj._backends.bootstrap import Bootstraps
+from remoteobj._backends.cancels import CancelWriter
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.sharing import SharedFds
@@ -25,9 +26,10 @@ from remoteobj._wire import script
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, FdPoller
+from remoteobj._wire.processes import started_by
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import descendants, fill_standard_fds, interrupt, on_linux, pipe
+from remoteobj._wire.system import fill_standard_fds, interrupt, on_linux, pipe
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -293,7 +295,7 @@ class _ProcessTransport(Channel, Transport):
         self.supervisor, self.ticket, self.index = owner, ticket, index
         self._released_indices, self._was_killed = launcher.released_indices, False
         self._transfer, self._notices = launcher.transfer, launcher.notices
-        self._pauses_counted = control.read_clock(self._transfer).paused
+        self._pauses = control.Pauses(self._transfer)
         self._cancels = control.cancel_writer(self._transfer, index)
         control.clear_entry(self._transfer, index)
         with ExitStack() as theirs, ExitStack() as ours:
@@ -336,27 +338,28 @@ class _ProcessTransport(Channel, Transport):
                     with suppress(ProcessLookupError):
                         os.kill(pid, control.CANCEL_SIGNAL)
 
-    def withdraw(
-        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
-    ) -> None:
-        with self._cancels.posting(call_id, is_ours):
-            take_back()
+    def posts(self) -> CancelWriter:
+        return self._cancels
+
+    def last_begun(self) -> int:
+        return self._cancels.last_begun()
 
     def interrupt_processes(self, spared: Collection[int]) -> None:
         pid, exitcode = control.read_status(self._transfer, self.index)
-        if pid and exitcode is None:
-            # Where they cannot be listed, its group must do. The worker itself ignores the signal.
-            interrupt({*descendants(pid)}.difference(spared) if on_linux() else [-pid])
+        if not pid or exitcode is not None:
+            return
+        if not on_linux():  # They cannot be listed. The worker itself ignores the signal.
+            return interrupt([-pid])
+        started = started_by(pid, self.supervisor.pid, spared)
+        interrupt(started)
+        for each in started:
+            self.supervisor.order(control.KILL_SOON, self.ticket, each)
 
     def take_notices(self) -> Sequence[bytes]:
         return self._notices.take(self.ticket)
 
     def paused_seconds(self, since: float) -> float:
-        give_up = monotonic() + 2 * control.TICK_SECONDS
-        while (clock := control.read_clock(self._transfer)).is_late() and monotonic() < give_up:
-            sleep(0.01)  # We may have been resumed before the supervisor.
-        new, self._pauses_counted = clock.paused - self._pauses_counted, clock.paused
-        return max(0, min(new, clock.resumed - since))
+        return self._pauses.seconds_since(since)
 
     def abort(self) -> None:
         self._signal(control.ABORT)

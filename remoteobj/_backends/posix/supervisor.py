@@ -27,6 +27,7 @@ from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.posix import child, control, orphans
 from remoteobj._backends.posix.folders import Folders
+from remoteobj._wire.processes import Stragglers
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import fill_standard_fds, on_linux
 
@@ -144,6 +145,7 @@ class Supervisor:
         self._folders = Folders(group.folders) if group.folders else None
         self._sweeping: Iterator[bool] | None = None  # While there is trash.
         self._is_stopping = False
+        self._stragglers = Stragglers()
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for number in signal.SIGINT, signal.SIGCHLD:
@@ -198,6 +200,7 @@ class Supervisor:
         control.write_clock(self._transfer, self._clock)
         if ready.pop(self._wakeup.fileno(), None):
             self._wakeup.recv(4096)
+        self._stragglers.kill_overdue()
         self._reap()
         if not ready:
             self._drop_abandoned()
@@ -218,7 +221,9 @@ class Supervisor:
         if not data:
             return False
         what, ticket, index = control.ORDER.unpack(data)
-        if what not in (control.START, control.EXPECT):
+        if what == control.KILL_SOON:
+            self._stragglers.add([index])
+        elif what not in (control.START, control.EXPECT):
             for pid, worker in self._children.items():
                 if worker.ticket == ticket:
                     signal_worker(pid, what)

@@ -18,7 +18,7 @@ from time import monotonic, sleep
 from types import FrameType
 
 from remoteobj._backends import serving
-from remoteobj._backends.cancels import CancelReader
+from remoteobj._backends.cancels import FIRST_ID, CancelReader
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.waiting import Event, EventPoller, is_set, reset_event
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
@@ -32,7 +32,9 @@ class Control:
     """What a caller tells its worker beside the commands. It sets `event` to be heard at once."""
 
     def __init__(self, name: str) -> None:
-        numbers = memoryview(section(f"{name}-control", 8 * (3 + MOST_CANCELS))).cast("Q")
+        numbers = memoryview(section(f"{name}-control", 8 * (1 + FIRST_ID + MOST_CANCELS))).cast(
+            "Q"
+        )
         self.must_close, self.cancels = numbers[:1], numbers[1:]
         self.event = Event(f"{name}-signal")
 
@@ -47,7 +49,7 @@ class _Relay:
         self._control, self._host, self._is_signalling = control, host, False
         self._caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, caller)
         control.event.process = self._caller
-        host.is_cancelled = CancelReader(control.cancels, self._read_post, MOST_CANCELS).includes
+        host.follow(CancelReader(control.cancels, self._read_post, MOST_CANCELS))
 
     def start(self) -> None:
         signal.signal(signal.SIGINT, self._handle)

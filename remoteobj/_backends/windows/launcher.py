@@ -67,7 +67,8 @@ class _WindowsTransport(RingChannel, Transport):
     def __init__(self, options: LaunchOptions, folder: str | None) -> None:
         super().__init__(name := _new_name(), "caller", "worker")
         self.poller, self._control, self._job = EventPoller(), child.Control(name), Job()
-        self._cancels = CancelWriter(self._control.cancels.__setitem__, child.MOST_CANCELS)
+        numbers = self._control.cancels
+        self._cancels = CancelWriter(numbers.__setitem__, numbers.__getitem__, child.MOST_CANCELS)
         interpreter = options.interpreter
         start = interpreter.start_data((name, os.getpid()))
         self._start = section(f"{name}-start", len(start))
@@ -119,12 +120,12 @@ class _WindowsTransport(RingChannel, Transport):
             if decide():
                 set_event(event)
 
-    def withdraw(
-        self, call_id: int, take_back: Callable[[], None], is_ours: Callable[[], bool]
-    ) -> None:
-        if self.last_sent - self.last_read < child.MOST_CANCELS // 2:
-            with self._cancels.posting(call_id, is_ours):
-                take_back()
+    def posts(self) -> CancelWriter | None:
+        has_room = self.last_sent - self.last_read < child.MOST_CANCELS // 2
+        return self._cancels if has_room else None
+
+    def last_begun(self) -> int:
+        return self._cancels.last_begun()
 
     def kill(self) -> None:
         self._job.terminate(_KILLED)

@@ -1,0 +1,129 @@
+"""The replies that `proxy.result()` may still ask for, and when they are let go.
+
+`call` and then `result()` must work for any number of calls, so a reply outlives its future. But a
+service may send calls for months, and never collect one. Its replies are *passed over*: the thread
+goes on to collect a later reply, or a minute goes by. Only a bounded number of those is kept.
+"""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from remoteobj._workers.call import Call
+
+Convert = Callable[[Any], Any] | None  # Turns a reply into the future's value, if anything does.
+
+_MOST_PASSED_OVER = 1000
+_MOST_PASSED_OVER_BYTES = 32 * 2**20
+_WAITING_SECONDS = 60.0
+_CHECK_SECONDS = 1.0
+
+
+class Uncollected:
+    """One thread's calls to one proxy, oldest first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # Any thread may collect a future.
+        self._let_go = 0  # How many are older than all that are kept.
+        self._passed_over: OrderedDict[Call, Convert] = OrderedDict()
+        self._passed_over_bytes = 0
+        self._waiting: OrderedDict[Call, Convert] = OrderedDict()
+        self._checked_at = monotonic()
+
+    def add(self, call: Call, convert: Convert) -> None:
+        call.sent_at = now = monotonic()
+        with self._lock:
+            self._waiting[call] = convert
+        if now > self._checked_at + _CHECK_SECONDS:
+            self._check_without_waiter(call)
+
+    def _check_without_waiter(self, newest: Call) -> None:
+        """For a thread that only ever sends. Otherwise nothing would read or log its failures."""
+        newest.worker.catch_up()
+        with self._lock:
+            previous_check = self._checked_at
+            self._checked_at = newest.sent_at
+            self.pass_over(newest.sent_at - _WAITING_SECONDS)
+            for call in list(self._waiting):
+                if call.sent_at > previous_check or not call.done:
+                    break
+                if call.error:
+                    call.log_when_unwanted()
+
+    def remove(self, call: Call) -> None:
+        with self._lock:
+            if call in self._passed_over:
+                del self._passed_over[call]
+                self._passed_over_bytes -= call.reply_bytes
+            elif call.is_let_go:
+                call.is_let_go = False
+                self._let_go -= 1
+            else:
+                self._waiting.pop(call, None)
+
+    def pass_over(self, sent_before: float) -> None:
+        """Those that were passed over earlier make room. The new ones all stay for now."""
+        with self._lock:
+            has_made_room = False
+            while self._waiting:
+                call = next(iter(self._waiting))
+                if not (call.done and call.sent_at <= sent_before):
+                    return
+                if not has_made_room:
+                    self._make_room()
+                    has_made_room = True
+                self._passed_over[call] = self._waiting[call]
+                self._passed_over_bytes += call.reply_bytes
+                del self._waiting[call]
+                call.log_when_unwanted()
+
+    def _make_room(self) -> None:
+        while self._passed_over and (
+            len(self._passed_over) > _MOST_PASSED_OVER
+            or self._passed_over_bytes > _MOST_PASSED_OVER_BYTES
+        ):
+            self._let_go += 1  # First, so that Ctrl-C cannot have `result()` skip a reply.
+            call, _ = self._passed_over.popitem(last=False)
+            call.is_let_go = True
+            self._passed_over_bytes -= call.reply_bytes
+
+    def oldest(self) -> tuple[Call, Convert] | None:
+        with self._lock:
+            if self._let_go > 0:
+                raise RuntimeError(
+                    f"result() cannot give the oldest of this thread's replies: {self._let_go} "
+                    "that nobody collected were let go, to keep memory bounded. Keep the future "
+                    "that a command returns, and call its result()"
+                )
+            return next(iter((self._passed_over or self._waiting).items()), None)
+
+
+class UncollectedByThread:
+    """A proxy and its views share one."""
+
+    def __init__(self) -> None:
+        # By thread object, not by id: a new thread may get the id of one that has ended.
+        self._by_thread = weakref.WeakKeyDictionary[threading.Thread, Uncollected]()
+        self.is_used = False  # Until it is, blocking commands have nothing to pass over.
+
+    def of_this_thread(self) -> Uncollected:
+        self.is_used = True
+        thread = threading.current_thread()
+        uncollected = self._by_thread.get(thread)
+        if uncollected is None:
+            uncollected = self._by_thread[thread] = Uncollected()
+            weakref.finalize(uncollected, _give_up, uncollected._waiting).atexit = False
+        return uncollected
+
+    def pass_over_all(self) -> None:
+        """This thread has waited for a command that came after all its others."""
+        self.of_this_thread().pass_over(monotonic())
+
+
+def _give_up(calls: OrderedDict[Call, Convert]) -> None:
+    """Their thread or their proxy is gone, and so are their futures."""
+    for call in list(calls):
+        call.abandon()
