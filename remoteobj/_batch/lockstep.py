@@ -205,9 +205,12 @@ class Lockstep:
         yield from until_done(step.calls or [], monotonic() + self._patience)
 
     def release(self) -> None:
+        """Drop all that refers to shared memory, once the batch is closed."""
         self.table, self._row_parts = None, []
+        self._step.own_outcome = None  # It has a view of the slot that the caller's share wrote.
         for shard in self._shards:
             shard.invitation = None
+            shard.deciding = {}  # A "setup" call has the table and the buffer as its arguments.
 
     def _settle(self, step: PendingStep) -> bool:
         self.unsettle()
