@@ -149,6 +149,8 @@ class _Child:
         if copier:
             steps.append(copier.flush)
         else:
+            if self._copier:
+                steps.append(self._copier.forget_hooks)
             steps += serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files
         serving.run_all(steps)
         is_orphan = os.getppid() != self._supervisor

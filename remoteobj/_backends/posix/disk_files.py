@@ -15,6 +15,9 @@ from remoteobj._backends import serving
 from remoteobj._backends.posix.holdings import Holdings
 from remoteobj._backends.posix.proc import OpenFile
 from remoteobj._backends.posix.resources import Resource, refuse
+from remoteobj._wire.modules import imported
+
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 class _Lock(NamedTuple):
@@ -53,12 +56,18 @@ class DiskFiles(Resource):
         self.flush(self._files)
 
     def adopt(self) -> None:
+        self._files = [file for file in self._files if file.is_open()]
+        self._locks = [lock for lock in self._locks if lock.file in self._files]
         readable = (file for file in self._files if access(file) != os.O_WRONLY)
         reopen(readable, lambda file: f"/proc/self/fd/{file.fd}")
         # Without the locks, SQLite's next visitor would delete a log that we use. They come last,
         # for closing any descriptor of a file gives them up.
         for lock in self._locks:
             fcntl.lockf(lock.file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, lock.length, lock.start)
+
+    def is_known_as_text(self, file: OpenFile) -> bool:
+        """Whether the latest `flush` found a plain text file on that descriptor."""
+        return file.fd in map(_fd_if_text, self._known)
 
     def flush(self, files: Iterable[OpenFile]) -> None:
         """What is still in a buffer would be written once by each copy, or by none."""
@@ -82,6 +91,20 @@ def _flags(file: OpenFile) -> int:
 
 def access(file: OpenFile) -> int:
     return _flags(file) & os.O_ACCMODE
+
+
+def appends(file: OpenFile) -> bool:
+    return bool(_flags(file) & os.O_APPEND)
+
+
+def is_held_by_sqlite(file: OpenFile, holdings: Holdings) -> bool:
+    """Whether it seems to be a database that can be written. A new one is still empty."""
+    with suppress(OSError):
+        if access(file) == os.O_RDWR:
+            start = os.pread(file.fd, len(_SQLITE_HEADER), 0)
+            if start == _SQLITE_HEADER or (not start and imported("sqlite3")):
+                return not holdings.is_pythons(file)
+    return False
 
 
 def reopen(files: Iterable[OpenFile], path_of: Callable[[OpenFile], str]) -> None:

@@ -5,6 +5,9 @@
     trash/              what is being removed
 
 So a copy has the path of its source's folder, and that can be removed without it.
+
+The path of a socket may have only about 100 bytes. So if the root's path is long, workers are told
+of their folders by way of a short link to `work`, which is in /tmp.
 """
 
 from __future__ import annotations
@@ -17,24 +20,39 @@ from contextlib import suppress
 from remoteobj._backends.posix.mounts import Overlay
 from remoteobj._wire.modules import imported
 
+# With a pid after it, this leaves 40 bytes for a socket's name. `multiprocessing` needs 32.
+_LONGEST_WORK_PATH = 55
+
 
 class Folders:
     def __init__(self, root: str) -> None:
         self._root = root
         self.work, self.copies, self._trash = (f"{root}/{n}" for n in ("work", "copies", "trash"))
         self.overlay = Overlay(self.work)
+        self._link = f"/tmp/{os.path.basename(root)}"
 
     def create(self) -> None:
+        if len(os.fsencode(self.work)) > _LONGEST_WORK_PATH:
+            with suppress(OSError):  # Without a /tmp to write in, the long path must do.
+                os.symlink(self.work, self._link)
         for folder in self._root, self.work, self.copies, self._trash:
             os.mkdir(folder, 0o700)
 
     def enter(self) -> None:
         """In a new worker."""
-        os.mkdir(folder := f"{self.work}/{os.getpid()}", 0o700)
+        parent = self._link if self._has_link() else self.work
+        folder = f"{parent}/{os.getpid()}"
+        os.mkdir(folder, 0o700)
         os.chdir(folder)
         os.environ.update(dict.fromkeys(["PWD", "TMPDIR", "TEMP", "TMP"], folder))
         if tempfile := imported("tempfile"):
             tempfile.tempdir = None
+
+    def _has_link(self) -> bool:
+        with suppress(OSError):
+            is_ours = os.lstat(self._link).st_uid == os.geteuid()
+            return is_ours and os.readlink(self._link) == self.work
+        return False
 
     def discard(self, pid: int) -> bool:
         """Make a process's folder vanish, and say if it had one. `sweeping` frees its space."""
@@ -73,6 +91,9 @@ class Folders:
                 for folder in self.work, self.copies, self._trash, self._root:
                     with suppress(FileNotFoundError):  # Another is leaving too.
                         os.rmdir(folder)
+            if self._has_link() and not os.path.exists(self.work):
+                with suppress(OSError):
+                    os.unlink(self._link)
 
     def _discard(self, path: str) -> None:
         with suppress(OSError):  # As for a mount point, whose contents are not ours.

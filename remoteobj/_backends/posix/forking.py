@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import io
 import os
-import select
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -21,17 +20,19 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from remoteobj._backends.posix import control, proc, resources
+from remoteobj._backends.posix import control, family, proc, resources
 from remoteobj._backends.posix.disk_files import DiskFiles
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.holdings import Holdings, Inheritance
 from remoteobj._backends.posix.hooks import Hooks
+from remoteobj._backends.posix.named_files import NamedFiles
 from remoteobj._backends.posix.nameless import Nameless
 from remoteobj._backends.posix.sdl import Sdl
+from remoteobj._backends.posix.temporary_folders import TemporaryFolders
 from remoteobj._backends.posix.threads import Threads, TqdmMonitors
 from remoteobj._backends.posix.workdir import Workdir
 from remoteobj._host.host import Host, Interrupted
-from remoteobj._wire.system import after_fork, pipe
+from remoteobj._wire.system import pipe
 
 
 class Copied(Interrupted):
@@ -50,9 +51,12 @@ class Copier:
         self.own_fds: set[int] = set()  # The worker's, which change from copy to copy.
         self._host, self._adoptions = host, socket.socket(fileno=adoptions)
         self._inheritance, self._folders = Inheritance(group), folders
-        self._family: _Family | None = None
+        self._family: family.Family | None = None
         self._is_paused = False
         self._hooks, self._threads, self._disk_files = Hooks(host), Threads(), DiskFiles()
+        self._workdir = Workdir(folders) if folders else None
+        self._named_files = NamedFiles(self._is_in_workdir, self._disk_files.is_known_as_text)
+        self._temporary_folders = TemporaryFolders(self._is_in_workdir)
         self._resources: list[resources.Resource] = [
             self._hooks,  # First, so that they find everything else running.
             resources.HostState(host),
@@ -61,10 +65,12 @@ class Copier:
             Sdl(),
             resources.Children(),
             resources.Descriptors(),
-            *([Workdir(folders)] if folders else []),
+            *([self._workdir] if self._workdir else []),
             Nameless(),
             self._threads,
             self._disk_files,  # After all that open files again, which would drop its locks.
+            self._named_files,
+            self._temporary_folders,
             resources.Timers(),  # Last, or an alarm that rang meanwhile would ring again.
         ]
 
@@ -79,15 +85,27 @@ class Copier:
     def has_hooks(self) -> bool:
         return bool(self._hooks.registrations)
 
+    def forget_hooks(self) -> None:
+        """They keep the object alive until Python exits, which closes its files in any order."""
+        self._hooks.forget()
+
     def has_lost_threads(self) -> bool:
         return self._threads.has_lost_some
 
     def flush(self) -> None:
-        self._disk_files.flush(self._holdings().files)
+        """Save and remove what is this process's alone, when it will run no finalizers."""
+        holdings = self._holdings()
+        self._disk_files.flush(holdings.files)
+        self._named_files.finish(holdings)
+        self._temporary_folders.release()
+
+    def _is_in_workdir(self, path: str) -> bool:
+        return self._workdir is not None and self._workdir.is_inside(path)
 
     def _holdings(self) -> Holdings:
         ours = {self._adoptions.fileno(), *self.own_fds, *self._host.descriptors()}
-        ours.update(self._family.fds if self._family else ())
+        ours.update(self._family.fds() if self._family else ())
+        ours.update(self._temporary_folders.fds())
         return Holdings(self._host.obj, self._inheritance, ours)
 
     def _copy(
@@ -122,15 +140,12 @@ class Copier:
         return os.getpid()
 
     def _fork(self, ticket: int, index: int, is_snapshot: bool) -> int:
-        self._family = family = self._family or _Family()
+        self._family = self._family or family.Family()
         reader, writer = pipe()
         with reader, writer, _holding_signals():
-            try:
-                family.is_copying = True
+            with family.copying():
                 if not (middle := proc.fork()):
                     raise Copied(self._become_copy(ticket, index, writer), is_snapshot)
-            finally:
-                family.is_copying = False
             writer.close()
             answer = reader.read(4096).decode(errors="replace")
         self._host.after_reply.append(partial(proc.reap, middle))  # A large one is slow to exit.
@@ -158,7 +173,7 @@ class Copier:
             return control.Address(index, ticket, *pipes)
         except BaseException as error:
             try:
-                self.is_last()
+                family.abandon_all()
                 if self._folders:  # Before the source hears of it, for that may need the room.
                     self._folders.leave()
                 ready.write(str(error).encode()[:4000])
@@ -175,29 +190,3 @@ def _holding_signals() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-class _Family:
-    """An object's copies. All hold one pipe open, so the last can tell, even if some were killed.
-
-    Two that leave together may both find it deserted, so the pipe holds one byte for one to take.
-    """
-
-    def __init__(self) -> None:
-        self._reader, self._writer = pipe()
-        self._writer.write(b"!")
-        self.fds = self._reader.fileno(), self._writer.fileno()
-        self.is_copying = self._is_last = False
-        after_fork(self._leave_to_parent)
-
-    def _leave_to_parent(self) -> None:
-        if not self.is_copying:  # The object's own forks are no copies.
-            self._writer.close()
-
-    def leave(self) -> bool:
-        if not self._writer.closed:
-            self._writer.close()
-            hangup = select.poll()
-            hangup.register(self._reader, select.POLLHUP)
-            self._is_last = bool(hangup.poll(0) and self._reader.read(1))
-        return self._is_last

@@ -14,6 +14,9 @@ from types import FunctionType, ModuleType
 from remoteobj._backends.posix import control, proc
 from remoteobj._backends.posix.proc import FileId, OpenFile
 
+# A fork of the caller also has the shared memory of the caller's other batches.
+_OUR_MEMORY = f"{proc.MEMFD_PREFIX}remoteobj"
+
 
 class Inheritance:
     """What the worker had before its object was built. A fork of the caller has all of that's."""
@@ -34,7 +37,17 @@ class Holdings:
         self._obj, self._inheritance = obj, inheritance
         ours = inheritance.worker_fds.union(worker_fds)
         files = (file for file in proc.open_files() if file.fd not in ours)
-        self.files = {file for file in files if file.id not in inheritance.memory}
+        files = (file for file in files if not file.name.startswith(_OUR_MEMORY))
+        self._files = {file for file in files if file.id not in inheritance.memory}
+
+    @property
+    def files(self) -> set[OpenFile]:
+        """Some checks fork, and then a library's fork hook may close a file."""
+        return {file for file in self._files if file.is_open()}
+
+    def is_common(self, file: OpenFile) -> bool:
+        """Whether every worker is meant to share it, like the standard output."""
+        return file.id in self._inheritance.common
 
     def in_use(self, files: Iterable[OpenFile]) -> set[OpenFile]:
         """Without those inherited ones that are nothing to do with the object."""

@@ -44,6 +44,10 @@ class Hooks(Resource):
         while self._paused:
             self._run("after_in_copy", self._paused.pop(0).after_in_copy)
 
+    def forget(self) -> None:
+        self.registrations.clear()
+        self._paused.clear()
+
     def _run(self, name: str, hook: Callable[[], object] | None) -> None:
         if hook is None:
             return

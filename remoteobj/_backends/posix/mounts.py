@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from remoteobj._backends.posix import proc
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE, _DETACH = 0x1000, 0x4000, 0x80000, 0x2
 _CAPABILITIES_VERSION = 0x20080522
+_APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+_DOCKER_OPTIONS = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -52,6 +57,30 @@ class Overlay:
             for effective, permitted in (0, 1), (3, 4):
                 sets[effective] = sets[permitted] if is_on else 0
             _call("capset", header, sets)
+
+
+def explain_denial() -> str:
+    """What keeps `Overlay.show` from working on this system, and how to allow it."""
+    if proc.is_gvisor():
+        return (
+            "It runs under gVisor, whose older releases cannot set up a user namespace. Update "
+            "gVisor, or run as root with CAP_SYS_ADMIN (in Docker, --cap-add SYS_ADMIN)"
+        )
+    if _apparmor_restricts_namespaces():
+        program = os.path.realpath("/proc/self/exe")
+        return (
+            "AppArmor restricts unprivileged user namespaces here, as it does by default on "
+            f"Ubuntu 24.04. Give {program} an AppArmor profile with the rule `userns,`, or run "
+            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A Docker container "
+            f"also needs {_DOCKER_OPTIONS}"
+        )
+    return f"Allow user namespaces, as Docker does with {_DOCKER_OPTIONS}"
+
+
+def _apparmor_restricts_namespaces() -> bool:
+    with suppress(OSError), open(_APPARMOR_SWITCH) as switch:
+        return switch.read().strip() == "1"
+    return False
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _STATELESS_DEVICES = "/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty"
 _DELETED = " (deleted)"
+MEMFD_PREFIX = "/memfd:"
 
 
 class FileId(NamedTuple):
@@ -23,7 +24,7 @@ class OpenFile(NamedTuple):
     fd: int
     name: str
     inode: int
-    is_on_disk: bool
+    is_on_disk: bool  # A file or a folder. A memfd counts, as a file that has been deleted.
 
     @property
     def id(self) -> FileId:
@@ -32,6 +33,17 @@ class OpenFile(NamedTuple):
     def has_shared_state(self) -> bool:
         """Whether it is a socket, a pipe or the like, whose other end two readers would confuse."""
         return not self.is_on_disk and self.name not in _STATELESS_DEVICES
+
+    def is_open(self) -> bool:
+        """Whether the descriptor still stands for it, which a library's fork hook may change.
+
+        A file that was renamed keeps its inode, and one in a copied working folder keeps its name.
+        """
+        try:
+            has_inode = os.fstat(self.fd).st_ino == self.inode
+            return has_inode or os.readlink(f"/proc/self/fd/{self.fd}") == self.name
+        except OSError:
+            return False
 
     def is_deleted(self) -> bool:
         return self.is_on_disk and self.name.endswith(_DELETED)
@@ -56,18 +68,19 @@ class Map(NamedTuple):
         return self.is_shared() and "w" in self.modes
 
 
+def open_file(fd: int) -> OpenFile:
+    name = os.readlink(f"/proc/self/fd/{fd}")
+    status = os.fstat(fd)
+    is_on_disk = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+    return OpenFile(fd, name, status.st_ino, is_on_disk and name.startswith("/"))
+
+
 def open_files() -> set[OpenFile]:
     files = set()
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):  # That of the listing itself.
-            name, status = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
-            is_on_disk = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-            files.add(OpenFile(fd, name, status.st_ino, is_on_disk and _is_path(name)))
+            files.add(open_file(fd))
     return files
-
-
-def _is_path(name: str) -> bool:
-    return name.startswith("/") and not name.startswith("/memfd:")
 
 
 def maps(containing: str = "") -> list[Map]:
@@ -92,6 +105,12 @@ def read_memory(address: int, size: int) -> bytes:
     with open("/proc/self/mem", "rb", buffering=0) as memory, suppress(OSError, OverflowError):
         return os.pread(memory.fileno(), size, address)
     return b""
+
+
+def is_gvisor() -> bool:
+    """Its newer releases give their name. The older ones all claim one date of building."""
+    system = os.uname()
+    return "gvisor" in system.release or system.version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 
 
 def other_thread_ids() -> set[int]:

@@ -54,6 +54,10 @@ _NATIVE_REMEDY = (
     f"{_USUAL_REMEDY}. If their library cannot stop them, have it start none: for OpenMP, pass "
     'backend=ProcessBackend(environ={"OMP_NUM_THREADS": "1"})'
 )
+_GVISOR_REMEDY = (
+    "gVisor does not show what a thread waits for, so even a library's idle threads count here. "
+    + _NATIVE_REMEDY
+)
 
 
 class Threads(Resource):
@@ -82,7 +86,8 @@ class Threads(Resource):
             if not (unknown := [each for each in self._left if not _is_replaced(each)]):
                 return
             if monotonic() > give_up:
-                _refuse(list(map(str, unknown)), _NATIVE_REMEDY)
+                remedy = _GVISOR_REMEDY if proc.is_gvisor() else _NATIVE_REMEDY
+                _refuse(list(map(str, unknown)), remedy)
             sleep(0.001)
 
     def adopt(self) -> None:

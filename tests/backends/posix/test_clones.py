@@ -159,9 +159,20 @@ HAZARDS = {
     "child processes": start_child,
     "socket:": lambda: open_pair(socket.socketpair),
     "pipe:": lambda: open_pair(os.pipe),
-    "memfd:state": lambda: open_pair(lambda: [ctypes.CDLL(None).memfd_create(b"state", 0)]),
     "anonymous shared memory": lambda: mmap.mmap(-1, 100).close,
 }
+
+
+def test_native_threads_under_gvisor_are_refused_with_that_cause():
+    def imitate(_):
+        os.uname = lambda: os.uname_result(("Linux", "host", "4.19.0-gvisor", "#1", "x86_64"))
+        libc = ctypes.CDLL(None)
+        libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None)
+
+    with ChildProxy(list) as proxy:
+        proxy.apply_sync(imitate)
+        with pytest.raises(RuntimeError, match="native thread.*gVisor.*OMP_NUM_THREADS"):
+            proxy.clone()
 
 
 def test_what_copies_would_share_is_refused():

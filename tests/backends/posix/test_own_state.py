@@ -1,5 +1,6 @@
 """What a fork would share or lose without a word: nameless files, locks, timers and tasks."""
 
+import _ctypes
 import asyncio
 import ctypes
 import fcntl
@@ -13,6 +14,7 @@ import struct
 import tempfile
 import time
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +51,17 @@ class InMap:
 
     def get(self):
         return os.pread(self.file.fileno(), 1, mmap.PAGESIZE)[0]
+
+
+class InMemfd(InMap):
+    def __init__(self):
+        self.file = open(new_memfd(), "r+b", buffering=0)  # noqa: SIM115
+        self.file.truncate(3 * mmap.PAGESIZE)
+        self.memory = mmap.mmap(self.file.fileno(), 9, offset=mmap.PAGESIZE)
+
+
+def new_memfd():
+    return ctypes.CDLL(None).memfd_create(b"state", 2)  # It allows seals.
 
 
 class InUnlinkedMemory:
@@ -92,7 +105,9 @@ class InTemporaryTable:
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("kind", [InFile, InMap, InUnlinkedMemory, InSemaphore, InTemporaryTable])
+@pytest.mark.parametrize(
+    "kind", [InMemfd, InFile, InMap, InUnlinkedMemory, InSemaphore, InTemporaryTable]
+)
 def test_each_copy_has_its_own_nameless_state(closing, kind):
     def build():
         (env := Echo()).value = kind()
@@ -109,6 +124,31 @@ def test_each_copy_has_its_own_nameless_state(closing, kind):
     batch[1].restore(batch[0].snapshot())
     batch[1].call("value.put", 4)
     assert batch.call("value.get") == [3, 4]
+
+
+def test_a_library_that_was_loaded_from_a_memfd_is_copied():
+    """NetHack loads a private copy of its game in this way."""
+
+    def load():
+        fd = new_memfd()
+        os.write(fd, Path(_ctypes.__file__).read_bytes())
+        return fd, ctypes.CDLL(f"/proc/self/fd/{fd}")
+
+    def is_whole(loaded):
+        fd, library = loaded
+        return hasattr(library, "PyInit__ctypes") and os.pread(fd, 4, 0) == b"\x7fELF"
+
+    with ChildProxy(load) as source, source.clone() as first, first.clone() as second:
+        assert second.apply_sync(is_whole)
+
+
+@pytest.mark.parametrize("seal", [4, 8], ids=["no growing", "no writing"])
+def test_a_memfd_keeps_its_seals(seal):
+    add_seals, get_seals = 1033, 1034
+    with ChildProxy(new_memfd) as source:
+        source.apply_sync(fcntl.fcntl, add_seals, seal)
+        with source.clone() as clone:
+            assert clone.apply_sync(fcntl.fcntl, get_seals) == seal
 
 
 def test_a_temporary_file_from_a_forked_caller_is_the_objects_too():

@@ -2,10 +2,13 @@
 
 import mmap
 import os
+import re
 import signal
 import sqlite3
 import sys
 import tempfile
+import textwrap
+from multiprocessing.connection import Listener
 from pathlib import Path
 
 import psutil
@@ -197,6 +200,62 @@ except RuntimeError as error:
 """
     # A user who is not mapped into a namespace may make no further one.
     assert run_under("unshare --user", tmp_path, script).endswith("another env instead usable\n")
+
+
+IMITATIONS = {
+    "AppArmor": """
+        from remoteobj._backends.posix import mounts
+        with open("switch", "w") as switch:
+            switch.write("1\\n")
+        mounts._APPARMOR_SWITCH = os.path.abspath("switch")
+    """,
+    "old gVisor": """
+        system = "Linux", "host", "4.4.0", "#1 SMP Sun Jan 10 15:06:54 PST 2016", "x86_64"
+        os.uname = lambda: os.uname_result(system)
+    """,
+    "new gVisor": """
+        os.uname = lambda: os.uname_result(("Linux", "host", "4.19.0-gvisor", "#1", "x86_64"))
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("system", "words"),
+    [
+        ("AppArmor", "AppArmor.*python.*userns,.*apparmor_restrict_unprivileged_userns=0"),
+        ("old gVisor", "Update gVisor.*CAP_SYS_ADMIN"),
+        ("new gVisor", "Update gVisor.*CAP_SYS_ADMIN"),
+    ],
+)
+def test_a_denial_names_the_system_that_causes_it(tmp_path, system, words):
+    """The denial is real, and the signs of the system are imitated in the worker."""
+    script = f"""
+import os
+shell.apply_sync(lambda _: exec({textwrap.dedent(IMITATIONS[system])!r}, {{"os": os}}))
+try:
+    shell.clone()
+except RuntimeError as error:
+    print(error)
+"""
+    assert re.search(words, run_under("unshare --user", tmp_path, script))
+
+
+def test_a_long_temporary_folder_leaves_room_for_a_socket(temporary, monkeypatch):
+    def listen(_):
+        with Listener() as listener:
+            return os.path.realpath(listener.address)
+
+    place = temporary / ("long" * 30)
+    place.mkdir()
+    monkeypatch.setenv("TMPDIR", str(place))
+    with ChildProxy(Shell, backend=ProcessBackend(workdir=True)) as source, source.clone() as copy:
+        for proxy in source, copy:
+            assert proxy.apply_sync(listen).startswith(str(place))
+        copy.live.run("touch $TMPDIR/own")
+        assert "own" in copy.live.run("ls") and "own" not in source.live.run("ls $TMPDIR")
+        link = os.path.dirname(source.apply_sync(lambda _: tempfile.gettempdir()))
+    assert not os.path.lexists(link)
+    place.rmdir()
 
 
 def test_a_full_disk_refuses_only_that_copy(tmp_path, temporary):
