@@ -18,6 +18,7 @@ from remoteobj._backends import serving
 from remoteobj._backends.posix import control, orphans
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.forking import Copied, Copier
+from remoteobj._backends.posix.notices import send_notice
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.host import Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
@@ -133,11 +134,7 @@ class _Child:
         serving.serve(self._channel, self._host, poller)
 
     def _send_notice(self, notice: bytes) -> bool:
-        try:
-            os.write(self._group.notices, control.TICKET.pack(self._ticket) + notice)
-        except OSError:
-            return False
-        return True
+        return send_notice(self._group.notices, self._ticket, notice)
 
     def _clean_up(self, was_stuck: bool) -> None:
         """What an interpreter does at exit, in its order. Exit hooks are left to the last copy."""

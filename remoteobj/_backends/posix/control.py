@@ -30,7 +30,6 @@ ADOPTION = struct.Struct("<QQ")  # From such a fork: its ticket and its pid.
 # with no core file.
 SIGNALS = {INTERRUPT: signal.SIGUSR2, ABORT: signal.SIGVTALRM, KILL: signal.SIGKILL}
 CANCEL_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that is not ready.
-TICKET = struct.Struct("<Q")  # Ahead of each notice.
 TICK_SECONDS = 0.25
 
 # The supervisor answers at the start of the transfer file, which the caller can read at any time,

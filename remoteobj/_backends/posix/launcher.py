@@ -21,6 +21,7 @@ from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.cancels import CancelWriter
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._backends.posix.folders import Folders
+from remoteobj._backends.posix.notices import Notices
 from remoteobj._backends.sharing import SharedFds
 from remoteobj._wire import script
 from remoteobj._wire.bell import Bell
@@ -33,7 +34,6 @@ from remoteobj._wire.system import fill_standard_fds, interrupt, on_linux, pipe
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
-_LARGEST_NOTICE = 2**18  # More than the socket takes.
 
 _inherited_factories: Sequence[Factory] = ()
 
@@ -64,7 +64,7 @@ class ProcessLauncher(CopyingLauncher):
             stack.callback(self.memory.close)
             self.transfer = SharedFile()
             stack.callback(self.transfer.close)
-            self.notices = _Notices()
+            self.notices = Notices()
             stack.callback(self.notices.close)
             if on_linux():
                 self.bell = Bell()
@@ -209,32 +209,6 @@ def _build(initializer: Callable[[], object] | None, factory: Factory) -> Any:
 def _build_inherited(index: int, seeds: seeding.Seeds) -> Any:
     seeding.seed_streams(seeds)
     return _inherited_factories[index]()
-
-
-class _Notices:
-    """The one socket on which all workers send their log records and warnings."""
-
-    def __init__(self) -> None:
-        self._reader, self.writer = control.socket_pair(socket.SOCK_DGRAM)
-        self.writer.setblocking(False)
-        self._by_ticket: dict[int, list[bytes]] = {}
-        self._lock = threading.RLock()
-
-    def take(self, ticket: int) -> Sequence[bytes]:
-        with self._lock:
-            with suppress(OSError):
-                for _ in range(4096):  # A flood must not keep us here.
-                    data = self._reader.recv(_LARGEST_NOTICE, socket.MSG_DONTWAIT)
-                    (sender,) = control.TICKET.unpack_from(data)
-                    waiting = self._by_ticket.setdefault(sender, [])
-                    if len(waiting) < 10_000:  # Of a worker that nobody has asked for long.
-                        waiting.append(data[control.TICKET.size :])
-            return self._by_ticket.pop(ticket, ())
-
-    def close(self) -> None:
-        self._lock = threading.RLock()  # In a fork, whoever held it is not here.
-        self._reader.close()
-        self.writer.close()
 
 
 class _Supervisor:
