@@ -7,7 +7,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -122,7 +122,7 @@ class Transport(ABC):
         """End the worker, so that its stack is known if possible. `kill` follows if this fails."""
         self.kill()
 
-    def take_notices(self) -> Sequence[bytes]:
+    def take_notices(self) -> Iterable[bytes]:
         """The log records and warnings that have come apart from any reply."""
         return ()
 

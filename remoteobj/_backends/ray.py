@@ -74,7 +74,7 @@ def _import_ray() -> Any:
 
 class _Actor:
     def __init__(self) -> None:
-        self._host = Host(LogCapture(send=lambda notice: False))
+        self._host = Host(LogCapture())
         self._is_new = True
 
     def answer(self, request: bytes | Sealed) -> bytes | Sealed:

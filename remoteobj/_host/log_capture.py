@@ -26,7 +26,11 @@ from remoteobj._wire.modules import frames
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
 from remoteobj._wire.system import after_fork
 
-_LONGEST_TEXT, _MOST_BYTES, _MOST_REPEATS, _MOST_LINES = 50_000, 4 * 2**20, 1000, 200
+# How much may wait for the next reply. Notices that could go ahead wait only if nobody reads them.
+_MOST_UNREAD_BYTES = 4 * 2**20
+_MOST_BYTES_BY_REPLY = 64 * 2**20
+_MOST_REPEATS = 1000
+_MOST_LINES = 200
 
 
 class LogSettings(NamedTuple):
@@ -65,12 +69,17 @@ def destination(handler: logging.Handler) -> str:
 
 
 class LogCapture:
-    """`send` takes a notice if it can do so without waiting, and returns whether it did."""
+    """`send` sends a notice ahead of the reply, and returns whether it could.
 
-    def __init__(self, send: Callable[[bytes], bool]) -> None:
+    It may wait for a caller that is reading. Without it, all notices go with replies.
+    """
+
+    def __init__(self, send: Callable[[bytes], bool] | None = None) -> None:
         self.has_notices = False
         self.find_env: Callable[[], int | None] = lambda: None  # Which one is running now.
         self._send, self._lock = send, threading.RLock()
+        self._is_sending = False
+        self._most_bytes = _MOST_UNREAD_BYTES if send else _MOST_BYTES_BY_REPLY
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._dropped = 0
         self._repeats = Counter[tuple[str, int]]()  # Of warnings, since the last reply.
@@ -107,13 +116,12 @@ class LogCapture:
             self._repeats.clear()
             self.has_notices, self._waiting_bytes, self._dropped = False, 0, 0
         if dropped:
-            text = f"{dropped} log records and warnings were dropped: too many came in one command"
-            fields = {"name": "remoteobj", "levelno": logging.WARNING, "levelname": "WARNING"}
-            notices.append(marshal.dumps(("record", None, (fields | {"msg": text}, False, None))))
+            notices.append(_report_dropped(dropped))
         return notices
 
     def _leave_to_parent(self) -> None:
         self._lock = threading.RLock()
+        self._is_sending = False
         self.take_notices()
 
     def _on_record(self, logger: logging.Logger | None, record: logging.LogRecord) -> None:
@@ -168,20 +176,43 @@ class LogCapture:
         notice = marshal.dumps((kind, self.find_env(), content))
         with self._lock:
             self.has_notices = True
-            if self._waiting_bytes > _MOST_BYTES * (1 + is_urgent):
+            self._send_waiting()  # The caller may have begun to read, which makes room.
+            if self._waiting_bytes > self._most_bytes * (1 + is_urgent):
                 self._dropped += 1
-            else:
-                self._waiting.append(notice)
-                self._waiting_bytes += len(notice)
+                return
+            if self._dropped and not self._waiting:  # Now, in case no reply ever comes.
+                self._queue(_report_dropped(self._dropped))
+                self._dropped = 0
+            self._queue(notice)
+            self._send_waiting()
+
+    def _queue(self, notice: bytes) -> None:
+        self._waiting.append(notice)
+        self._waiting_bytes += len(notice)
+
+    def _send_waiting(self) -> None:
+        # A signal handler or a finalizer may log in the middle of a send. That notice goes next.
+        if self._send is None or self._is_sending:
+            return
+        try:
+            self._is_sending = True
             while self._waiting and self._send(self._waiting[0]):
                 self._waiting_bytes -= len(self._waiting.popleft())
+        finally:
+            self._is_sending = False
+
+
+def _report_dropped(count: int) -> bytes:
+    text = f"{count} log records and warnings were dropped: too many came before any was read"
+    fields = {"name": "remoteobj", "levelno": logging.WARNING, "levelname": "WARNING", "msg": text}
+    return marshal.dumps(("record", None, (fields, False, None)))
 
 
 def _as_plain(value: Any, depth: int = 4) -> Any:
     """`value`, with the text of whatever the caller might be unable to rebuild."""
     kind = type(value)
     if kind in ATOMS:
-        return value[:_LONGEST_TEXT] if kind in (str, bytes) else value
+        return value
     if isinstance(value, float):  # Such as NumPy's.
         return float(value)
     if depth and kind is dict:
@@ -189,6 +220,6 @@ def _as_plain(value: Any, depth: int = 4) -> Any:
     if depth and kind in (list, tuple):
         return kind(_as_plain(item, depth - 1) for item in value)
     try:
-        return str.__str__(str(value))[:_LONGEST_TEXT]
+        return str.__str__(str(value))
     except Exception:
         return f"<{kind.__name__}>"

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from time import monotonic
 from typing import Any, cast
 
@@ -47,6 +48,7 @@ _INTERRUPT_SECONDS = 3.0
 _CLOSE_SECONDS = 60.0
 _KILL_SECONDS = 1.0
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
+_LOGGING_CHECK_SECONDS = 0.01  # A worker that logs much must wait until its records are read.
 _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNWIND_SECONDS = 1.0
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
@@ -87,6 +89,7 @@ class RemoteConnection(Connection):
         self._was_interrupted = False  # For holding up its closing.
         self._was_slow_to_close = False
         self._last_question = 0
+        self._check_seconds = _CHECK_SECONDS
         self._run = NOT_BEGUN
 
     def send(self, call: Call) -> bool:
@@ -137,7 +140,7 @@ class RemoteConnection(Connection):
         """When `poll` must be called even if the pipes stay silent."""
         if not self.pending:
             return math.inf
-        check = max(self._since, self._checked) + _CHECK_SECONDS
+        check = max(self._since, self._checked) + self._check_seconds
         limits = self._time_limit_ends(), self._soft_limit_ends(), self._state_ends
         return min(*limits, check, monotonic() + self._timeout)
 
@@ -201,6 +204,7 @@ class RemoteConnection(Connection):
         pending = self.pending
         if not pending or pending[0].id != call_id or self.state is _KILLING:
             if call_id == ASIDE:
+                self._replay(self.transport.take_notices())  # Such a command is never silent.
                 self._note_aside(*loads(packet))
             return
         call = pending[0]
@@ -216,7 +220,7 @@ class RemoteConnection(Connection):
             if result is Skipped:
                 return self._note_skipped(call)
             if type(result) is Noticed:
-                self._replay([*self.transport.take_notices(), *result.notices])
+                self._replay(chain(self.transport.take_notices(), result.notices))
                 result = result.result
             if type(result) is Failure:
                 self._explain(call, result)
@@ -264,6 +268,7 @@ class RemoteConnection(Connection):
 
     def _replay(self, notices: Iterable[bytes]) -> None:
         for notice in notices:
+            self._check_seconds = _LOGGING_CHECK_SECONDS
             line = self.pending[0].line if self.pending else None
             try:
                 replay(notice, self.label.name if self.label.ids else "", line)
@@ -352,7 +357,7 @@ class RemoteConnection(Connection):
 
     def _check_silence(self) -> None:
         self._checked = monotonic()
-        self._replay(self.transport.take_notices())
+        self._check_seconds = min(2 * self._check_seconds, _CHECK_SECONDS)
         if self.transport.has_ended():
             if not self.transport.exchange(self._deliver):  # Its last reply may have just come.
                 raise EOFError
@@ -364,6 +369,8 @@ class RemoteConnection(Connection):
                 self._signalled = self._checked
                 stuck = call.id if is_cancelled else run.part_id or call.id
                 self.transport.cancel(stuck, lambda: not self.transport.exchange(self._deliver))
+        # Last, or a reply that comes while slow handlers run would seem to be late.
+        self._replay(self.transport.take_notices())
 
     def _check_limits(self) -> bool:
         """Return whether one has been passed."""

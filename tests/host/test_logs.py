@@ -1,17 +1,20 @@
 """Nothing that a worker logs, warns of or dies of is out of sight."""
 
+import asyncio
 import enum
 import logging
+import multiprocessing
 import re
 import threading
 import time
 import warnings
+from collections import Counter
 from functools import partial
 
 import numpy as np
 import pytest
 
-from remoteobj import AsyncBatch, CallTimeout, ChildProxy, WorkerDied
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy, WorkerDied, lend
 from tests.support.envs import ACTION, Echo, echoes
 from tests.support.objects import Thing, kill_self, wait_for
 
@@ -115,15 +118,113 @@ def test_a_record_is_shown_once(run, tmp_path, start, configured_in):
     assert run(script, game=module).errors == (tmp_path / "log").read_text() == "once\n"
 
 
-def test_a_flood_is_bounded_and_leaves_the_next_record_alone(backend, caplog):
+def flood(count, width=1, *_):
+    for index in range(count):
+        log.warning(str(index).zfill(width))
+
+
+def numbers(caplog):
+    return [int(text.split()[0].lstrip("0") or 0) for text in messages(caplog)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_caller_that_waits_gets_every_record_in_order(backend, caplog, is_async):
+    async def wait(future):
+        await future
+
     with ChildProxy(Thing, backend=backend()) as proxy:
-        proxy.apply_sync(lambda _: [log.warning("%d", index) for index in range(2000)] and None)
-        assert messages(caplog) == list(map(str, range(2000)))
-        caplog.clear()
-        proxy.apply_sync(lambda _: [log.warning("x" * 10_000) for _ in range(5000)] and None)
-        proxy.apply_sync(lambda _: log.warning("next"))
-    assert len(messages(caplog)) < 2500 and messages(caplog)[-1] == "next"
-    assert "were dropped" in caplog.text
+        future = proxy.apply(partial(flood, 2000, 10_000))
+        asyncio.run(wait(future)) if is_async else future.result()
+    assert numbers(caplog) == list(range(2000))
+
+
+def test_a_very_long_record_or_warning_arrives_whole(backend, caplog):
+    def talk(_):
+        log.warning("before")
+        log.warning("x" * 10**7, extra={"state": b"y" * 10**6})
+        warnings.warn("z" * 10**6, Outdated, stacklevel=1)
+        log.warning("after")
+
+    with ChildProxy(Thing, backend=backend()) as proxy, pytest.warns(Outdated) as caught:
+        proxy.apply_sync(talk)
+    assert list(map(len, messages(caplog))) == [6, 10**7, 5]
+    assert (len(caplog.records[1].state), len(str(caught[0].message))) == (10**6, 10**6)
+    caplog.clear()
+
+
+def test_a_step_that_floods_loses_no_record(make_async, caplog):
+    batch = make_async(echoes(9, 9))
+    batch.reset()
+    batch.step([0, 0])
+    batch.step([partial(flood, 1000, 10_000)] * 2)
+    assert Counter(record.env for record in caplog.records) == {0: 1000, 1: 1000}
+
+
+@pytest.mark.not_on_ray("it has no callbacks")
+def test_a_command_that_keeps_calling_back_loses_no_record(backend, caplog):
+    def work(_, callback):
+        for index in range(1000):
+            log.warning(str(index).zfill(10_000))
+            callback()
+
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        proxy.apply_sync(work, lend(int))
+    assert numbers(caplog) == list(range(1000))
+
+
+@pytest.mark.posix
+def test_a_slow_handler_loses_no_record(caplog):
+    def stall(record):
+        time.sleep(0.02 if int(record.msg[-4:]) < 100 else 0)
+        return True
+
+    log.addFilter(stall)
+    try:
+        with ChildProxy(Thing) as proxy:
+            future = proxy.apply(partial(flood, 1500, 10_000))
+            time.sleep(0.3)
+            future.result()
+    finally:
+        log.removeFilter(stall)
+    assert numbers(caplog) == list(range(1500))
+
+
+@pytest.mark.posix
+def test_the_records_of_an_objects_forks_arrive(caplog):
+    def work(_):
+        context = multiprocessing.get_context("fork")
+        children = [context.Process(target=flood, args=(500, 10_000)) for _ in range(2)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        log.warning("500")
+
+    with ChildProxy(Thing) as proxy:
+        proxy.apply_sync(work)
+    assert sorted(numbers(caplog)) == sorted([*range(500), *range(501)])
+
+
+def test_a_flood_that_nobody_reads_is_bounded_and_counted(backend, caplog, tmp_path):
+    def work(_):
+        flood(800, 100_000)
+        (tmp_path / "done").touch()
+
+    with ChildProxy(Thing, backend=backend()) as proxy:
+        proxy.apply_sync(id)
+        proxy.apply(work)
+        wait_for(tmp_path / "done")
+        proxy.apply_sync(lambda _: log.warning("999"))
+    dropped = int(re.search(r" (\d+) log records and warnings were dropped", caplog.text)[1])
+    assert dropped > 0 and numbers(caplog) == [*range(800 - dropped), 999]
+
+
+@pytest.mark.posix
+@pytest.mark.not_on_ray("records come only with replies")
+def test_a_burst_of_long_records_outlasts_a_crash(backend, caplog):
+    with ChildProxy(Thing, backend=backend()) as proxy, pytest.raises(WorkerDied):
+        proxy.apply_sync(lambda _: (flood(2000, 3000), kill_self()))
+    assert numbers(caplog) == list(range(2000))
 
 
 @pytest.mark.not_on_ray("records come only with replies")
@@ -143,11 +244,12 @@ def test_records_arrive_during_a_command_and_before_a_crash(backend, caplog, tmp
     assert messages(caplog) == ["working", "last words"]
 
 
-def test_a_command_that_logs_for_ever_still_times_out(backend):
+@pytest.mark.parametrize("pause", [0.001, 0])
+def test_a_command_that_logs_for_ever_still_times_out(backend, pause):
     def chatter(_):
         while True:
             log.warning("still here")
-            time.sleep(0.001)
+            time.sleep(pause)
 
     with ChildProxy(Thing, timeout=1, backend=backend()) as proxy, pytest.raises(CallTimeout):
         proxy.apply_sync(chatter)

@@ -18,7 +18,7 @@ from remoteobj._backends import serving
 from remoteobj._backends.posix import control, orphans
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.forking import Copied, Copier
-from remoteobj._backends.posix.notices import send_notice
+from remoteobj._backends.posix.notices import NoticeWriter
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.host import Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
@@ -58,7 +58,8 @@ class _Child:
 
     def _connect(self, address: control.Address, is_snapshot: bool) -> None:
         """Take up the identity of one worker: at the start, and again in each copy."""
-        index, self._ticket, requests, replies = address
+        index, ticket, requests, replies = address
+        self._notices = NoticeWriter(SharedFile(self._group.notices), index, ticket)
         self._pid, self._is_snapshot = os.getpid(), is_snapshot
         for fd in requests, replies:
             os.set_inheritable(fd, False)
@@ -134,7 +135,7 @@ class _Child:
         serving.serve(self._channel, self._host, poller)
 
     def _send_notice(self, notice: bytes) -> bool:
-        return send_notice(self._group.notices, self._ticket, notice)
+        return self._notices.send(notice)
 
     def _clean_up(self, was_stuck: bool) -> None:
         """What an interpreter does at exit, in its order. Exit hooks are left to the last copy."""

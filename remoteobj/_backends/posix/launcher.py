@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from time import monotonic, sleep
@@ -21,7 +21,7 @@ from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.cancels import CancelWriter
 from remoteobj._backends.posix import control, supervisor
 from remoteobj._backends.posix.folders import Folders
-from remoteobj._backends.posix.notices import Notices
+from remoteobj._backends.posix.notices import NoticeFile, NoticeReader
 from remoteobj._backends.sharing import SharedFds
 from remoteobj._wire import script
 from remoteobj._wire.bell import Bell
@@ -64,7 +64,7 @@ class ProcessLauncher(CopyingLauncher):
             stack.callback(self.memory.close)
             self.transfer = SharedFile()
             stack.callback(self.transfer.close)
-            self.notices = Notices()
+            self.notices = NoticeFile()
             stack.callback(self.notices.close)
             if on_linux():
                 self.bell = Bell()
@@ -133,7 +133,7 @@ class ProcessLauncher(CopyingLauncher):
             has_enough_cores=self._options.has_enough_cores,
             transfer=copy(self.transfer.fd),
             memory=copy(self.memory.fd),
-            notices=copy(self.notices.writer.fileno()),
+            notices=copy(self.notices.fd),
             bell=list(map(copy, self.bell.fds() if self.bell else ())),
             tracker=None if tracker is None else copy(tracker),
             shared=list(self._shared_fds.by_original.values()),
@@ -268,7 +268,8 @@ class _ProcessTransport(Channel, Transport):
     ) -> None:
         self.supervisor, self.ticket, self.index = owner, ticket, index
         self._released_indices, self._was_killed = launcher.released_indices, False
-        self._transfer, self._notices = launcher.transfer, launcher.notices
+        self._transfer = launcher.transfer
+        self._notices = NoticeReader(launcher.notices, index, ticket)
         self._pauses = control.Pauses(self._transfer)
         self._cancels = control.cancel_writer(self._transfer, index)
         control.clear_entry(self._transfer, index)
@@ -329,8 +330,8 @@ class _ProcessTransport(Channel, Transport):
         for each in started:
             self.supervisor.order(control.KILL_SOON, self.ticket, each)
 
-    def take_notices(self) -> Sequence[bytes]:
-        return self._notices.take(self.ticket)
+    def take_notices(self) -> Iterable[bytes]:
+        return self._notices.take()
 
     def paused_seconds(self, since: float) -> float:
         return self._pauses.seconds_since(since)

@@ -82,7 +82,7 @@ def main(name: str, caller: int) -> None:
     """Returns when all that is left to do is the interpreter's own exit."""
     # Or a crashed worker would live on behind a dialog.
     msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
-    channel, host = RingChannel(name, "worker", "caller"), Host(LogCapture(lambda notice: False))
+    channel, host = RingChannel(name, "worker", "caller"), Host(LogCapture())
     serving.flush_each_line()
     serving.open_debugger_at_breakpoints()
     with suppress(RuntimeError):  # There is no error output.
