@@ -71,10 +71,11 @@ def destination(handler: logging.Handler) -> str:
 class LogCapture:
     """`send` sends a notice ahead of the reply, and returns whether it could.
 
-    It may wait for a caller that is reading. Without it, all notices go with replies.
+    It may wait for a caller that is reading, unless its second argument says that the command is
+    ending. Without it, all notices go with replies.
     """
 
-    def __init__(self, send: Callable[[bytes], bool] | None = None) -> None:
+    def __init__(self, send: Callable[[bytes, bool], bool] | None = None) -> None:
         self.has_notices = False
         self.find_env: Callable[[], int | None] = lambda: None  # Which one is running now.
         self._send, self._lock = send, threading.RLock()
@@ -111,18 +112,22 @@ class LogCapture:
     def take_notices(self) -> list[bytes]:
         """Those that have not gone out yet."""
         with self._lock:
-            notices, dropped = list(self._waiting), self._dropped
-            self._waiting.clear()
-            self._repeats.clear()
-            self.has_notices, self._waiting_bytes, self._dropped = False, 0, 0
-        if dropped:
-            notices.append(_report_dropped(dropped))
+            self._queue_report_of_dropped()
+            self._send_waiting(is_ending=True)
+            notices = list(self._waiting)
+            self._forget()
         return notices
+
+    def _forget(self) -> None:
+        self._waiting.clear()
+        self._repeats.clear()
+        self.has_notices = False
+        self._waiting_bytes = self._dropped = 0
 
     def _leave_to_parent(self) -> None:
         self._lock = threading.RLock()
         self._is_sending = False
-        self.take_notices()
+        self._forget()
 
     def _on_record(self, logger: logging.Logger | None, record: logging.LogRecord) -> None:
         was_handled, stopped_at = False, None
@@ -180,9 +185,8 @@ class LogCapture:
             if self._waiting_bytes > self._most_bytes * (1 + is_urgent):
                 self._dropped += 1
                 return
-            if self._dropped and not self._waiting:  # Now, in case no reply ever comes.
-                self._queue(_report_dropped(self._dropped))
-                self._dropped = 0
+            if not self._waiting:  # Now, in case no reply ever comes.
+                self._queue_report_of_dropped()
             self._queue(notice)
             self._send_waiting()
 
@@ -190,13 +194,18 @@ class LogCapture:
         self._waiting.append(notice)
         self._waiting_bytes += len(notice)
 
-    def _send_waiting(self) -> None:
+    def _queue_report_of_dropped(self) -> None:
+        if self._dropped:
+            self._queue(_report_dropped(self._dropped))
+            self._dropped = 0
+
+    def _send_waiting(self, is_ending: bool = False) -> None:
         # A signal handler or a finalizer may log in the middle of a send. That notice goes next.
         if self._send is None or self._is_sending:
             return
         try:
             self._is_sending = True
-            while self._waiting and self._send(self._waiting[0]):
+            while self._waiting and self._send(self._waiting[0], is_ending):
                 self._waiting_bytes -= len(self._waiting.popleft())
         finally:
             self._is_sending = False

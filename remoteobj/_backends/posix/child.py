@@ -134,8 +134,8 @@ class _Child:
         poller = FdPoller(0 if self._is_snapshot else spin)
         serving.serve(self._channel, self._host, poller)
 
-    def _send_notice(self, notice: bytes) -> bool:
-        return self._notices.send(notice)
+    def _send_notice(self, notice: bytes, is_ending: bool) -> bool:
+        return self._notices.send(notice, is_ending)
 
     def _clean_up(self, was_stuck: bool) -> None:
         """What an interpreter does at exit, in its order. Exit hooks are left to the last copy."""

@@ -25,7 +25,8 @@ from remoteobj._wire.system import punch_hole
 # The file begins with the caller's heartbeat. A region follows for each worker. The file is sparse,
 # so a region can be large enough for one very long notice.
 _REGION_BYTES = 2**30
-_FULL_BYTES = 4 * 2**20  # Nothing more is added to a region that holds this much.
+_FULL_BYTES = 4 * 2**20  # A running command adds nothing to a region that holds this much.
+_LAST_BYTES = 64 * 2**20  # The same for a command that is ending.
 _KEPT_BYTES = 64 * 1024  # The pages of a longer stretch are given back once it has been read.
 
 _PATIENCE_SECONDS = 1.5  # A caller that waits polls at least every 0.5 s.
@@ -78,9 +79,14 @@ class NoticeWriter(_Region):
 
     _gave_up_at: tuple[int, bytes] | None = None  # The caller's progress at that moment.
 
-    def send(self, notice: bytes) -> bool:
-        """Return whether the notice was stored. If it was not, it must go with a reply."""
+    def send(self, notice: bytes, is_ending: bool) -> bool:
+        """Return whether the notice was stored. If it was not, it must go with a reply.
+
+        A command that `is_ending` stores what it has held back, to stay ahead of the next one's.
+        """
         try:
+            if is_ending:
+                return self._append(notice, _LAST_BYTES)
             return self._append(notice) or self._append_when_read(notice)
         except OSError:  # Out of memory, or past `ulimit -f`.
             return False
@@ -104,14 +110,14 @@ class NoticeWriter(_Region):
     def _callers_progress(self) -> tuple[int, bytes]:
         return self._read_header().read, os.pread(self._file.fd, _NUMBER.size, 0)
 
-    def _append(self, notice: bytes) -> bool:
+    def _append(self, notice: bytes, most_bytes: int = _FULL_BYTES) -> bool:
         """Return `False` if the region is full, or if a fork is writing to it."""
         fd = self._file.fd
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._offset)
             header = self._read_header()
             start = header.end if header.read == header.end else header.start
-            if header.end - start >= _FULL_BYTES:
+            if header.end - start >= most_bytes:
                 return False
             entry = _NUMBER.pack(len(notice)) + notice
             end = header.end + len(entry)
