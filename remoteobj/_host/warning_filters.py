@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import re
+import sys
 import warnings
 from typing import Any, Optional
 
@@ -15,6 +16,9 @@ _Pattern = Optional[tuple[str, int]]
 Filter = tuple[str, _Pattern, tuple[str, str], _Pattern, int]
 
 _OUR_MODULES = r"remoteobj\."
+
+# Then `catch_warnings` keeps its filters in a context variable, and not in `warnings.filters`.
+IS_CONTEXT_AWARE = bool(getattr(sys.flags, "context_aware_warnings", False))
 
 
 class _ByName(type):
@@ -27,18 +31,26 @@ class _ByName(type):
 _START = "always", None, _ByName("NoWarning", (), {}), None, 0  # Marks where the caller's begin.
 
 
+def active_filters() -> Any:
+    """The very list that decides on a warning in this thread or task."""
+    if IS_CONTEXT_AWARE:
+        return warnings._get_filters()  # type: ignore[attr-defined]
+    return warnings.filters
+
+
 def describe_filters() -> list[Filter]:
     last = warnings.defaultaction, None, Warning, None, 0  # type: ignore[attr-defined]
     return [
         (action, _describe(message), _name_of(category), _describe(module), int(line))
-        for action, message, categories, module, line in (*warnings.filters, last)
+        for action, message, categories, module, line in (*active_filters(), last)
         for category in (categories if isinstance(categories, tuple) else [categories])
     ]
 
 
 def keep_only_errors() -> None:
     """Of the filters that a worker starts with. Its object may count on catching an "error"."""
-    filters: Any = warnings.filters
+    # A fork of the caller may begin inside `catch_warnings`. All its threads get that one list.
+    filters = warnings.filters = active_filters()
     if _START in filters:  # Its caller is a worker too.
         del filters[filters.index(_START) :]
     while filters and filters[-1][0] != "error":
@@ -47,7 +59,7 @@ def keep_only_errors() -> None:
 
 
 def follow_filters(described: list[Filter]) -> None:
-    filters: Any = warnings.filters
+    filters = active_filters()
     start = filters.index(_START) if _START in filters else len(filters)
     filters[start:] = _START, *map(_rebuild, described)
     warnings.simplefilter(

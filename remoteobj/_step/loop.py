@@ -1,11 +1,15 @@
 """The hot path of a step: `loop_c.c` if it was built, or else its twin `loop_py.py`."""
 
 import os
+import sys
 
 from remoteobj._step import loop_py
 
+# The extension relies on the GIL, so importing it would turn that on in a free-threaded Python.
+_IS_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+
 _chosen = loop_py
-if os.environ.get("REMOTEOBJ_PURE_PYTHON", "0") in ("", "0"):
+if os.environ.get("REMOTEOBJ_PURE_PYTHON", "0") in ("", "0") and not _IS_FREE_THREADED:
     try:  # noqa: SIM105
         from remoteobj._step import loop_c as _chosen  # type: ignore[no-redef]
     except ImportError:

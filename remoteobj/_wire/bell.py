@@ -5,7 +5,6 @@ A bell says only that it is worth looking at shared memory, so a stale or repeat
 
 from __future__ import annotations
 
-import os
 import select
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,8 @@ from contextlib import ExitStack
 from functools import partial
 from io import FileIO
 from typing import Any, ClassVar
+
+from remoteobj._wire.system import event_fd
 
 _ONE = (1).to_bytes(8, sys.byteorder)
 
@@ -23,7 +24,7 @@ class Bell:
     inherited: ClassVar[Bell | None] = None
 
     def __init__(self, fds: Sequence[int] = ()) -> None:
-        new = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
+        new = (event_fd() for _ in range(2))
         with ExitStack() as opened:
             # As files, which raise once closed, where a bare number might have been reused.
             files = (FileIO(fd, "r+", closefd=not fds) for fd in fds or new)

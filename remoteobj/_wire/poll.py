@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from remoteobj._wire.system import pipe
+from remoteobj._wire.system import is_limited_by_quota, pipe
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,6 +51,9 @@ class Spinner:
     def __init__(self, seconds: float) -> None:
         # The variable lets the benchmarks measure what spinning gains and costs.
         self._seconds = 0 if "_REMOTEOBJ_NO_SPIN" in os.environ else seconds
+        # Short of cores, a spinner yields its own to a worker. It cannot yield its part of a quota.
+        if self._seconds == SHORT_SPIN and is_limited_by_quota():
+            self._seconds = 0
         self._rest_until = 0.0
         self._multiple = 0
         self._has_paid = True  # Since the last miss.

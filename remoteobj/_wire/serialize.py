@@ -7,6 +7,7 @@ import io
 import marshal
 import pickle
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -42,6 +43,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SHORT_ATOMS = ATOMS - {str, bytes}
 _CHUNK_BYTES = 64 * 1024
 _PICKLE_STARTS_WITH = pickle.PROTO[0]  # Which marshal never does.
+_LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)  # From Python 3.15 on.
 
 _plain_types: set[type] = set()
 _named_classes: set[type] = set()  # Kept even if redefined, for a worker may send one back.
@@ -187,8 +189,32 @@ def is_sent_by_value(function: FunctionType) -> bool:
 
 def globals_used_by(function: FunctionType) -> dict[str, Any]:
     """Those that travel with a function that is sent by value."""
+    _resolve_lazy_imports(function)
     names = _cloudpickle_internals._extract_code_globals(function.__code__)
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def _resolve_lazy_imports(function: FunctionType) -> None:
+    """Import what a function uses, as calling it would. A pending import cannot be pickled."""
+    if _LAZY_IMPORT is None:
+        return
+    namespace = function.__globals__
+    for name in _cloudpickle_internals._extract_code_globals(function.__code__):
+        if type(namespace.get(name)) is _LAZY_IMPORT:
+            namespace[name] = namespace[name].resolve()
+        _import_lazy_submodules(namespace.get(name), function.__code__.co_names)
+
+
+def _import_lazy_submodules(package: object, names: Sequence[str]) -> None:
+    """After `lazy import a.b`, the submodule is imported only when `a.b` is looked up."""
+    if type(package) is not ModuleType:
+        return
+    pending = [f"{each}." for each in list(sys.lazy_modules)]  # type: ignore[attr-defined]
+    for name in names:
+        prefix = f"{package.__name__}.{name}."
+        if any(each.startswith(prefix) for each in pending):
+            submodule = getattr(package, name, None)
+            _import_lazy_submodules(submodule, [each for each in names if each != name])
 
 
 def tracking_id(cls: type) -> str | None:
@@ -266,6 +292,8 @@ class CarefulPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._checking(
                 _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
             )
+        if _LAZY_IMPORT and kind is FunctionType and is_sent_by_value(value):
+            _resolve_lazy_imports(value)
         recipe = super().reducer_override(value)
         if kind is ModuleType:
             self.modules.add(value.__name__)

@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any, ClassVar, Protocol
 
-from remoteobj._wire.system import fill_standard_fds, nameless_file, punch_hole
+from remoteobj._wire.system import fill_standard_fds, nameless_file, punch_hole, read_into
 
 OFFSET_UNIT = mmap.ALLOCATIONGRANULARITY
 REGION_BYTES = 64 * 1024 * 1024
@@ -86,7 +86,7 @@ class ShmRegion:
     def read(self, offset: int, size: int) -> memoryview:
         """Copy a message out, into memory that its arrays can keep."""
         body = allocate(size)
-        if os.preadv(self._file.fd, [body], self._start + offset) != size:
+        if read_into(self._file.fd, body, self._start + offset) != size:
             raise EOFError("shared memory was cut short")
         return body
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import math
 import os
 import signal
 import sys
@@ -13,7 +15,11 @@ from io import FileIO
 from itertools import chain, starmap
 from types import FrameType
 
+from remoteobj._wire.cgroups import cpu_quota
+
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE, and the FALLOC_FL_KEEP_SIZE that it needs.
+_MEMFD_CLOEXEC = 0x1
+_MEMFD_SYSCALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # For a glibc before 2.27.
 _OPENMP_SOFT_PAUSE = 1  # It keeps the settings, and threads start again when they are needed.
 
 
@@ -31,7 +37,14 @@ def require_posix() -> None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if on_linux() else os.cpu_count() or 1
+    """How many cores this process can keep busy. A quota for part of a core counts as one."""
+    if not on_linux():
+        return os.cpu_count() or 1
+    return math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota()))
+
+
+def is_limited_by_quota() -> bool:
+    return on_linux() and cpu_quota() < len(os.sched_getaffinity(0))
 
 
 def fill_standard_fds() -> None:
@@ -43,12 +56,58 @@ def fill_standard_fds() -> None:
 
 def nameless_file() -> int:
     """Open a file that vanishes with its last descriptor, so that it cannot leak."""
-    if on_linux() and hasattr(os, "memfd_create"):
-        return os.memfd_create("remoteobj")
+    if on_linux():
+        with suppress(NotImplementedError):
+            return _memory_file()
     import tempfile
 
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def _memory_file() -> int:
+    # A Python that was built for an old glibc, as conda's are, lacks this on every kernel.
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("remoteobj")
+    with suppress(NotImplementedError):
+        return _call_libc("memfd_create", b"remoteobj", _MEMFD_CLOEXEC)
+    number = _MEMFD_SYSCALLS.get(os.uname().machine)
+    if number is None or sys.maxsize < 2**32:
+        raise NotImplementedError("memfd_create")
+    return _call_libc("syscall", number, b"remoteobj", _MEMFD_CLOEXEC)
+
+
+def event_fd() -> int:
+    """Open an eventfd that never blocks. Linux only."""
+    flags = os.O_NONBLOCK | os.O_CLOEXEC  # The EFD_ flags have the same values.
+    if hasattr(os, "eventfd"):
+        return os.eventfd(0, flags)
+    return _call_libc("eventfd", 0, flags)
+
+
+def _call_libc(name: str, *arguments: int | bytes) -> int:
+    """Raises NotImplementedError if the C library or the kernel lacks the function."""
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is None:
+        raise NotImplementedError(name)
+    result: int = function(*arguments)
+    if result >= 0:
+        return result
+    number = ctypes.get_errno()
+    if number == errno.ENOSYS:
+        raise NotImplementedError(name)
+    raise OSError(number, os.strerror(number))
+
+
+def read_into(fd: int, buffer: memoryview, offset: int) -> int:
+    """Return how many bytes were read."""
+    if hasattr(os, "preadv"):  # A Python that was built for macOS 10 lacks it.
+        return os.preadv(fd, [buffer], offset)
+    data = os.pread(fd, len(buffer), offset)
+    buffer[: len(data)] = data
+    return len(data)
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from remoteobj._host.log_capture import CaughtWarning, LogSettings, destination
-from remoteobj._host.warning_filters import describe_filters
+from remoteobj._host.warning_filters import IS_CONTEXT_AWARE, active_filters, describe_filters
 from remoteobj._wire.serialize import PICKLING_ERRORS, unseal
 
 _USUAL_LEVELS = "NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
@@ -41,7 +41,8 @@ def users_line() -> Line:
 def log_settings() -> LogSettings:
     """The very same object for as long as nothing has changed."""
     global _filters, _filters_in_use
-    filters, settings = warnings.filters, _cache.get("settings")
+    filters = active_filters() if IS_CONTEXT_AWARE else warnings.filters  # Saves each step a call.
+    settings = _cache.get("settings")
     if settings and filters == _filters and (_filters_in_use or filters) is filters:
         return settings  # type: ignore[no-any-return]
     _cache.pop("settings", None)
@@ -98,7 +99,8 @@ def _log(record: logging.LogRecord, was_handled: bool, stopped_at: str | None) -
 
 def _warn(caught: CaughtWarning, suffix: str) -> None:
     global _filters_in_use
-    _filters_in_use, text = warnings.filters, caught.text + suffix
+    _filters_in_use = active_filters()
+    text = caught.text + suffix
     warning: Warning = UserWarning(text)
     for sealed in caught.categories:
         with suppress(*PICKLING_ERRORS):
