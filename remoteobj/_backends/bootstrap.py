@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from remoteobj._backends import imports, registries, seeding, sharing
+from remoteobj._backends import imports, nesting, registries, seeding, sharing
 from remoteobj._backends.base import Factory
 from remoteobj._errors import SerializationError
 from remoteobj._wire import foreign, script
@@ -37,6 +37,7 @@ class CallerState(NamedTuple):
     search_path: list[str]
     module_files: dict[str, str | None]
     registries: registries.Registries
+    origins: str  # See `nesting.py`.
     script_depth: int
     script_attributes: dict[str, Any]
     script_classes: dict[str, Sealed]  # In case a worker looks one up by name, as `pickle` does.
@@ -66,7 +67,9 @@ class Bootstrap:
         if self.shares_imports:  # Again, so that it does not show whether they were shared.
             seeding.seed_streams(self.seeds)
         registries.write_registries(self.caller.registries)
-        return factory()
+        built = factory()
+        nesting.is_built = True
+        return built
 
 
 class Bootstraps:
@@ -138,6 +141,7 @@ def _describe_caller(is_foreign: bool) -> CallerState:
         search_path=[] if is_foreign else list(sys.path),
         module_files={} if is_foreign else imports.module_files(),
         registries=registries.read_registries(only_users=is_foreign),
+        origins=nesting.origins_for_workers(),
         script_depth=script.depth,
         script_attributes={name: main[name] for name in ("__file__", "__package__") if name in main}
         | (
@@ -150,6 +154,7 @@ def _describe_caller(is_foreign: bool) -> CallerState:
 
 
 def _adopt(caller: CallerState) -> None:
+    os.environ[nesting.VARIABLE] = caller.origins  # A worker on Ray does not have it yet.
     sys.argv[:] = caller.argv
     sys.path += [folder for folder in caller.search_path if folder not in sys.path]
     sys.meta_path.append(imports.FinderOfLastResort(caller.module_files))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from remoteobj._backends import nesting
 from remoteobj._backends.base import Backend, Factory, Launcher, LaunchOptions, out_of_descriptors
 from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.other_python import OtherPython
@@ -139,6 +140,8 @@ class ProcessBackend(Backend):
     def _worker_environ(self, workers: int) -> dict[str, str]:
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
         environ |= self._environ
+        if self._start == "fresh":  # A fork does not import the caller's modules again.
+            environ[nesting.VARIABLE] = nesting.origins_for_workers()
         # The other libraries fall back on OMP_NUM_THREADS, so a user's value must stand alone.
         if "OMP_NUM_THREADS" not in environ:
             for name in _THREAD_VARIABLES:

@@ -18,7 +18,7 @@ from remoteobj._host.host import Host
 from remoteobj._wire.poll import Poller
 
 STUCK_THREADS_SECONDS = 2  # How long an interrupted worker waits for its threads.
-_CHILDREN_SECONDS = 1.0  # How long the object's `multiprocessing` children get to end on their own.
+_CHILDREN_SECONDS = 1.0  # How long it waits for its `multiprocessing` children.
 
 
 def serve(channel: Any, host: Host, poller: Poller) -> None:
@@ -71,12 +71,17 @@ def run_all(steps: Iterable[Callable[[], object]]) -> None:
             traceback.print_exc()
 
 
-def limit_wait_for_children() -> None:
-    """`multiprocessing`'s exit hook would wait for ever for a child that nobody has stopped."""
+def limit_wait_for_children(must_hurry: bool) -> None:
+    """Keep `multiprocessing`'s exit hook from waiting for ever for a daemon that ignores SIGTERM.
+
+    Other children may still be working, so they are waited for unless the worker `must_hurry`.
+    """
 
     def end_children() -> None:
         deadline = monotonic() + _CHILDREN_SECONDS
-        for child in sys.modules["multiprocessing"].active_children():
+        for child in _own_children():
+            if not (child.daemon or must_hurry):
+                continue
             child.join(0 if child.daemon else max(0, deadline - monotonic()))
             child.terminate()
             child.join(_CHILDREN_SECONDS)
@@ -84,6 +89,21 @@ def limit_wait_for_children() -> None:
 
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, end_children, exitpriority=0)
+
+
+def wait_for_children() -> None:
+    """What `multiprocessing`'s exit hook does about them, for a worker that runs no exit hooks."""
+    if _own_children():
+        sys.modules["multiprocessing.util"]._run_finalizers(0)  # These stop pools and managers.
+    for child in _own_children():
+        child.join()
+
+
+def _own_children() -> list[Any]:
+    """Without those that a copy has only inherited a record of."""
+    module = sys.modules.get("multiprocessing.process")
+    children = module.active_children() if module else []
+    return [child for child in children if child._parent_pid == os.getpid()]
 
 
 def flush_each_line() -> None:

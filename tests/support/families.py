@@ -14,8 +14,8 @@ from tests.support.processes import (
 )
 
 
-def start_children(obj):
-    process = multiprocessing.get_context("fork").Process(target=hang)
+def start_children(obj, daemon=False):
+    process = multiprocessing.get_context("fork").Process(target=hang, daemon=daemon)
     process.start()
     os.posix_spawnp("sleep", ["sleep", "1000"], os.environ)
     obj.proxy = ChildProxy(Thing)

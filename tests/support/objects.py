@@ -88,7 +88,7 @@ def hang(*_):
 
 
 def hang_ignoring_signals(*_):
-    for name in {"SIGTERM", "SIGINT", "SIGUSR2"}.intersection(dir(signal)):
+    for name in {"SIGTERM", "SIGINT", "SIGIO"}.intersection(dir(signal)):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     time.sleep(1000)
 

@@ -31,7 +31,8 @@ from tests.support.processes import (
 @pytest.mark.posix
 def test_what_an_object_starts_ends_with_it(backend, crash):
     with ChildProxy(Thing, backend=backend()) as proxy:
-        pids = proxy.apply_sync(start_children)
+        # Closing would wait for a child that is no daemon.
+        pids = proxy.apply_sync(start_children, daemon=not crash)
         assert len(pids) == 4
         if crash:
             assert isinstance(proxy.apply(kill_self).exception(), WorkerDied)

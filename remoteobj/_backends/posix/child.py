@@ -15,7 +15,7 @@ from io import FileIO
 from typing import Any
 
 from remoteobj._backends import serving
-from remoteobj._backends.posix import control, orphans
+from remoteobj._backends.posix import control, job_signals, orphans, shared_blocks, user_forks
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.forking import Copied, Copier
 from remoteobj._backends.posix.notices import NoticeWriter
@@ -24,7 +24,6 @@ from remoteobj._host.host import Host, Interrupted
 from remoteobj._host.log_capture import LogCapture
 from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.modules import after_import
 from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, FdPoller
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import after_fork, on_linux
@@ -115,8 +114,9 @@ class _Child:
             with suppress(ValueError):  # In a fork, whose channel is closed.
                 self._channel.send(ASIDE, CLOSING_PACKET)
         except BaseException:
-            traceback.print_exc()
-            self._clean_up(was_stuck=True)
+            if os.getpid() == self._pid:
+                traceback.print_exc()
+                self._clean_up(was_stuck=True)
             os._exit(1)
         if os.getpid() != self._pid:
             os._exit(0)
@@ -144,12 +144,15 @@ class _Child:
         may_hang = was_stuck or (copier and copier.has_hooks())
         threads = partial(_finish_threads, serving.STUCK_THREADS_SECONDS if may_hang else 0)
         steps: list[Callable[[], object]] = [self._host.close, threads]
+        # Without a caller, nobody may be left to end a wait that lasts too long.
+        must_hurry = bool(may_hang or self._has_lost_caller)
+        steps.append(partial(serving.limit_wait_for_children, must_hurry))
         if copier:
-            steps.append(copier.flush)
+            steps += serving.wait_for_children, copier.flush
         else:
             if self._copier:
                 steps.append(self._copier.forget_hooks)
-            steps += serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files
+            steps += atexit._run_exitfuncs, serving.flush_files
         serving.run_all(steps)
         is_orphan = os.getppid() != self._supervisor
         # A supervisor that was killed with the caller may not quite be gone yet.
@@ -163,13 +166,9 @@ def _set_up(group: control.GroupInfo) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit this.
     serving.flush_each_line()
     serving.open_debugger_at_breakpoints()
-
-    # A tracker of our own would delete, at our exit, shared memory that we had only attached to.
-    def use_callers_tracker(module: Any) -> None:
-        fd = os.open(os.devnull, os.O_WRONLY) if group.tracker is None else group.tracker
-        module._resource_tracker._fd, module._resource_tracker._pid = fd, None
-
-    after_import("multiprocessing.resource_tracker", use_callers_tracker)
+    job_signals.outlast(group.outlasted_signals)
+    user_forks.watch()
+    shared_blocks.track(group.tracker, group.ledger)
 
 
 def _finish_threads(limit: int) -> None:

@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 import sys
+import traceback
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
@@ -17,8 +18,9 @@ from typing import Any, NamedTuple
 
 from remoteobj._backends import cancels
 from remoteobj._backends.interpreter import Interpreter
+from remoteobj._backends.posix import job_signals
 from remoteobj._wire.shm import OFFSET_UNIT, REGION_BYTES, SharedFile, ShmRegion
-from remoteobj._wire.system import nameless_file
+from remoteobj._wire.system import nameless_file, on_linux
 
 # Orders to the supervisor: what to do, a ticket that is unique to one process, and its index,
 # which is its place in the transfer file. EXPECT is START for a worker that another will fork.
@@ -26,9 +28,9 @@ ORDER = struct.Struct("<QQQ")
 START, EXPECT, INTERRUPT, ABORT, KILL = range(5)
 KILL_SOON = 5  # In place of the index, this has the pid of a process that has been interrupted.
 ADOPTION = struct.Struct("<QQ")  # From such a fork: its ticket and its pid.
-# SIGTERM must go on killing a worker outright. At SIGVTALRM it writes its stack, and then dies
-# with no core file.
-SIGNALS = {INTERRUPT: signal.SIGUSR2, ABORT: signal.SIGVTALRM, KILL: signal.SIGKILL}
+# Schedulers send SIGTERM, SIGUSR1 and SIGUSR2, and a JVM takes SIGUSR2, but SIGIO is hardly used.
+# At SIGVTALRM a worker writes its stack, and then dies with no core file.
+SIGNALS = {INTERRUPT: signal.SIGIO, ABORT: signal.SIGVTALRM, KILL: signal.SIGKILL}
 CANCEL_SIGNAL = signal.SIGURG  # Ignored by default, so it harms no process that is not ready.
 TICK_SECONDS = 0.25
 
@@ -58,11 +60,13 @@ class GroupInfo(NamedTuple):
     notices: int
     bell: list[int]  # Empty where the system has none.
     tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
+    ledger: int  # For want of a tracker: see `shared_blocks.py`.
     shared: list[int]  # Those that the factories refer to.
     folders: str | None  # The root of their working folders, if each has its own.
+    outlasted_signals: list[int]  # See `job_signals.py`.
 
     def fds(self) -> list[int]:
-        tracker = [] if self.tracker is None else [self.tracker]
+        tracker = [self.ledger] if self.tracker is None else [self.ledger, self.tracker]
         return [self.transfer, self.memory, self.notices, *self.bell, *tracker, *self.shared]
 
 
@@ -186,6 +190,21 @@ def take_stack(file: SharedFile, index: int) -> str:
     return "\n".join(line for line in lines if line and not line.startswith(unhelpful))
 
 
+def can_inspect_processes() -> bool:
+    """Copying a worker and sharing imports both need Linux's /proc, which a sandbox may lack."""
+    if not on_linux():
+        return False
+    try:
+        return bool(os.listdir("/proc/self/fd"))
+    except OSError:
+        return False
+
+
+def show_traceback() -> None:
+    """For a fork about to exit. The caller's `sys.stderr` may be one that only it can deliver."""
+    os.write(2, traceback.format_exc().encode(errors="replace"))
+
+
 def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
     first, second = socket.socketpair(type=kind)
     for end in first, second:
@@ -207,20 +226,19 @@ class Program(NamedTuple):
         return [self.interpreter.executable, *self.interpreter.command(self.module, read)], fd
 
 
-def spawn(program: Program, fds: list[int], **options: Any) -> int:
+def spawn(program: Program, fds: list[int], blocked: list[int], **options: Any) -> int:
+    """The new process begins with the `blocked` signals held back."""
     import subprocess  # Here, because most workers start without it.
 
     command, fd = program.command()
     options |= {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
-        # The child inherits this, or `stty tostop` would stop it if it printed while starting.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[fd, *fds], **options
-        )
-        process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
+        # With SIGTTOU, `stty tostop` would stop the child if it printed while starting.
+        with job_signals.blocked([signal.SIGTTOU, *blocked]):
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[fd, *fds], **options
+            )
+            process.returncode = 0  # We reap it by pid; Popen must neither try nor warn.
         return process.pid
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(fd)

@@ -19,7 +19,7 @@ from remoteobj._backends import imports, seeding, serving
 from remoteobj._backends.base import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
 from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._backends.cancels import CancelWriter
-from remoteobj._backends.posix import control, supervisor
+from remoteobj._backends.posix import control, job_signals, shared_blocks, supervisor
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._backends.posix.notices import NoticeFile, NoticeReader
 from remoteobj._backends.sharing import SharedFds
@@ -47,6 +47,7 @@ class ProcessLauncher(CopyingLauncher):
         self._supervisor: _Supervisor | None = None
         self._users, self._lock = 1, threading.RLock()  # A clone shares its source's launcher.
         self._new_indices, self.released_indices = itertools.count(), list[int]()
+        self._outlasted_signals = job_signals.handled()
         self._folder: str | None = None
         self._roots: list[str] = []  # Of each supervisor's working folders.
         with suppress(FileNotFoundError):
@@ -60,6 +61,7 @@ class ProcessLauncher(CopyingLauncher):
                 self._bootstraps = Bootstraps(
                     factories, options.initializer, self._shared_fds, options.other_version
                 )
+            self._ledger = stack.enter_context(shared_blocks.new_ledger())
             self.memory = SharedFile()
             stack.callback(self.memory.close)
             self.transfer = SharedFile()
@@ -91,7 +93,7 @@ class ProcessLauncher(CopyingLauncher):
             return self._connect(self._supervisor, control.START)
 
     def can_copy(self) -> bool:
-        return on_linux()
+        return control.can_inspect_processes()
 
     def expect_copy(self, source: Transport) -> tuple[Transport, tuple[int, ...]]:
         assert isinstance(source, _ProcessTransport)
@@ -123,10 +125,9 @@ class ProcessLauncher(CopyingLauncher):
         return next(self._new_indices)
 
     def _group_info(self, copy: Callable[[int], int]) -> control.GroupInfo:
-        module = sys.modules.get("multiprocessing.resource_tracker")
-        # What is said to it has changed, even between patch releases.
+        # What is said to a resource tracker has changed, even between patch releases.
         is_alike = self._options.other_version in (None, sys.version_info[:3])
-        tracker = module._resource_tracker._fd if module and is_alike else None
+        tracker = shared_blocks.tracker_fd() if is_alike else None
         if parent := self._options.workdirs_in:
             self._roots.append(f"{parent}/remoteobj-{os.urandom(8).hex()}")
         return control.GroupInfo(
@@ -136,8 +137,10 @@ class ProcessLauncher(CopyingLauncher):
             notices=copy(self.notices.fd),
             bell=list(map(copy, self.bell.fds() if self.bell else ())),
             tracker=None if tracker is None else copy(tracker),
+            ledger=copy(self._ledger.fileno()),
             shared=list(self._shared_fds.by_original.values()),
             folders=self._roots[-1] if parent else None,
+            outlasted_signals=self._outlasted_signals,
         )
 
     def _spawn_supervisor(self, ours: socket.socket, theirs: socket.socket) -> int:
@@ -149,6 +152,7 @@ class ProcessLauncher(CopyingLauncher):
         return control.spawn(
             control.Program(self._options.interpreter, supervisor.__name__, arguments),
             [theirs.fileno(), *group.fds()],
+            blocked=self._outlasted_signals,
             env=self._options.environ,
             cwd=folder if folder and os.path.isdir(folder) else None,
         )
@@ -168,6 +172,8 @@ class ProcessLauncher(CopyingLauncher):
                 return fd
 
             orders, group = copy(theirs.fileno()), self._group_info(copy)
+            # The caller's handlers must not run in the fork, which unblocks these when it is ready.
+            copies.enter_context(job_signals.blocked(job_signals.ALL))
             if pid := os.fork():
                 return pid
             try:
@@ -178,6 +184,9 @@ class ProcessLauncher(CopyingLauncher):
                 ours.close()
                 theirs.close()
                 supervisor.main_in_fork(self._options.environ, caller, orders, group)
+            except BaseException:
+                control.show_traceback()
+                raise
             finally:
                 os._exit(1)
 
@@ -187,6 +196,8 @@ class ProcessLauncher(CopyingLauncher):
             if self._users > 0:
                 return
         try:
+            with suppress(OSError, ValueError):  # Then the supervisor removes the blocks.
+                shared_blocks.hand_to_tracker(self._ledger.fileno())
             if self._supervisor is not None:
                 self._supervisor.close()
             for root in self._roots:  # In case its supervisor was killed.

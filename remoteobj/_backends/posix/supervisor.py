@@ -25,7 +25,14 @@ from typing import Any, NamedTuple, NoReturn
 from remoteobj._backends import imports, serving
 from remoteobj._backends.base import exit_hooks
 from remoteobj._backends.interpreter import this_interpreter
-from remoteobj._backends.posix import child, control, orphans
+from remoteobj._backends.posix import (
+    child,
+    control,
+    job_signals,
+    orphans,
+    shared_blocks,
+    user_forks,
+)
 from remoteobj._backends.posix.folders import Folders
 from remoteobj._wire.processes import Stragglers
 from remoteobj._wire.shm import SharedFile
@@ -41,9 +48,10 @@ def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any
     group = control.GroupInfo(*info)
     supervisor = Supervisor(caller, orders, group)
     can_fork = on_linux()  # macOS's system libraries do not survive a fork.
-    if can_fork and modules:
+    if modules and control.can_inspect_processes():
         from remoteobj._backends.posix.preload import import_for_all
 
+        user_forks.watch()
         interpreter, environ = this_interpreter(), dict(os.environ)
         if failure := import_for_all(modules, supervisor.is_unwanted):
             # The fault is mostly with the user's own modules, and the time with the others.
@@ -55,7 +63,8 @@ def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any
             for each in fd, orders, *group.fds():
                 os.set_inheritable(each, True)
             serving.flush_output()
-            os.execve(command[0], command, environ)
+            with job_signals.blocked(group.outlasted_signals):
+                os.execve(command[0], command, environ)
     child.main(*supervisor.run(can_fork))
 
 
@@ -146,7 +155,9 @@ class Supervisor:
         self._sweeping: Iterator[bool] | None = None  # While there is trash.
         self._is_stopping = False
         self._stragglers = Stragglers()
+        self._can_copy = control.can_inspect_processes()
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        job_signals.outlast(group.outlasted_signals)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for number in signal.SIGINT, signal.SIGCHLD:
             signal.signal(number, lambda *_: None)
@@ -184,8 +195,9 @@ class Supervisor:
             os._exit(0)
 
     def _handle_stop_signals(self, handler: Any) -> None:
-        for number in signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+        for number in job_signals.ALL:
+            is_ignored = signal.getsignal(number) == signal.SIG_IGN  # As SIGHUP is under nohup.
+            if not is_ignored and number not in self._group.outlasted_signals:
                 signal.signal(number, handler)
 
     def _sleep(self, *watched: socket.socket) -> Collection[int]:
@@ -251,7 +263,8 @@ class Supervisor:
             if not can_fork:
                 arguments = [(worker.place, worker.ticket, *pipes), tuple(self._group), None]
                 program = control.Program(this_interpreter(), child.__name__, arguments)
-                pid = control.spawn(program, pipes + self._group.fds())
+                blocked = self._group.outlasted_signals
+                pid = control.spawn(program, pipes + self._group.fds(), blocked)
             elif not (pid := os.fork()):
                 self._become_worker(worker)
         except OSError as error:
@@ -289,10 +302,15 @@ class Supervisor:
             pipes = os.dup(worker.requests.fileno()), os.dup(worker.replies.fileno())
             for pipe in worker.replies, *self._request_pipes.values():
                 pipe.close()
+            adoptions = self._adoptions_writer.detach() if self._can_copy else None
+            self._adoptions_writer.close()
         except BaseException:
-            os._exit(1)
+            try:
+                control.show_traceback()
+            finally:
+                os._exit(1)
         address = worker.place, worker.ticket, *pipes
-        raise _Forked(address, self._group, self._adoptions_writer.detach())
+        raise _Forked(address, self._group, adoptions)
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -326,5 +344,6 @@ class Supervisor:
             while self._children and monotonic() < deadline:
                 self._sleep()
         orphans.end(of_worker=None, spare=self._children)
+        shared_blocks.remove(self._group.ledger)
         if self._folders:
             self._folders.remove()

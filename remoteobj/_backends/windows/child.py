@@ -14,6 +14,7 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from functools import partial
 from time import monotonic, sleep
 from types import FrameType
 
@@ -94,11 +95,12 @@ def main(name: str, caller: int) -> None:
         finally:
             host.finished = True
     except EOFError:
-        serving.run_all([host.close, serving.limit_wait_for_children])
+        serving.run_all([host.close, lambda: serving.limit_wait_for_children(must_hurry=False)])
     except Interrupted:
         channel.send(ASIDE, CLOSING_PACKET)
-        ending = [serving.limit_wait_for_children, atexit._run_exitfuncs, serving.flush_files]
-        serving.run_all([host.close, _join_threads, *ending])
+        children = partial(serving.limit_wait_for_children, must_hurry=True)
+        serving.run_all([host.close, _join_threads, children])
+        serving.run_all([atexit._run_exitfuncs, serving.flush_files])
         os._exit(0)  # The interpreter would wait for the threads again.
 
 
