@@ -102,7 +102,8 @@ test-core: $(VENV)/.test-core
 
 # The caller on the newest Python, with and without the GIL. Both need micromamba.
 NEWEST := .venv-3.14
-NEWEST_TESTS := tests/proxy tests/step --ignore=tests/proxy/test_lxml.py
+NEWEST_TESTS := tests/proxy tests/step tests/backends/test_systems.py \
+	--ignore=tests/proxy/test_lxml.py
 test-newest: $(NEWEST)/.made
 	$(MAKE) test-core VENV=$(NEWEST) CORE_TESTS='$(NEWEST_TESTS)'
 
@@ -110,10 +111,10 @@ $(NEWEST)/.made:
 	$(CONDA_CREATE) python=3.14 python-gil
 	touch $@
 
-# On the twin, because importing the compiled loop would turn the GIL back on.
+# Without the tests of the compiled loop, because importing it would turn the GIL back on.
 FREE_THREADED := .venv-3.14t
 test-free-threaded: $(FREE_THREADED)/.made
-	REMOTEOBJ_PURE_PYTHON=1 $(MAKE) test-core VENV=$(FREE_THREADED)
+	$(MAKE) test-core VENV=$(FREE_THREADED) CORE_TESTS='$(CORE_TESTS) --ignore=tests/step/test_loop.py'
 
 $(FREE_THREADED)/.made:
 	$(CONDA_CREATE) python=3.14 python-freethreading

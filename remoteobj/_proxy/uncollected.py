@@ -5,6 +5,7 @@ service may send calls for months, and never collect one. Its replies are *passe
 goes on to collect a later reply, or a minute goes by. Only a bounded number of those is kept.
 """
 
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -32,6 +33,12 @@ class Uncollected:
         self._passed_over_bytes = 0
         self._waiting: OrderedDict[Call, Convert] = OrderedDict()
         self._checked_at = monotonic()
+
+    def __del__(self) -> None:
+        # Not `weakref.finalize`, which would keep the calls alive, and through them the proxy.
+        if not sys.is_finalizing():
+            for call in list(self._waiting):  # Their thread or their proxy is gone.
+                call.abandon()
 
     def add(self, call: Call, convert: Convert) -> None:
         call.sent_at = now = monotonic()
@@ -115,15 +122,8 @@ class UncollectedByThread:
         uncollected = self._by_thread.get(thread)
         if uncollected is None:
             uncollected = self._by_thread[thread] = Uncollected()
-            weakref.finalize(uncollected, _give_up, uncollected._waiting).atexit = False
         return uncollected
 
     def pass_over_all(self) -> None:
         """This thread has waited for a command that came after all its others."""
         self.of_this_thread().pass_over(monotonic())
-
-
-def _give_up(calls: OrderedDict[Call, Convert]) -> None:
-    """Their thread or their proxy is gone, and so are their futures."""
-    for call in list(calls):
-        call.abandon()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, ProcessBackend
+from remoteobj import AsyncBatch, CallTimeout, ChildProxy, ProcessBackend
 from tests.support import objects
 from tests.support.envs import Echo
 from tests.support.objects import Thing, hang
@@ -74,7 +74,7 @@ class SlowToClose(Echo):
 
 @pytest.fixture
 def little_grace(monkeypatch):
-    for name in "_FINISH_SECONDS", "_INTERRUPT_SECONDS":
+    for name in "FINISH_SECONDS", "_INTERRUPT_SECONDS":
         monkeypatch.setattr(f"remoteobj._workers.remote.{name}", 0.5)
 
 
@@ -82,20 +82,22 @@ def little_grace(monkeypatch):
 @pytest.mark.not_on_ray("Ray cannot interrupt a command")
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_a_slow_close_gets_its_time(backend, tmp_path, little_grace, is_busy):
-    with ChildProxy(lambda: SlowToClose(2, tmp_path / "log"), backend=backend()) as proxy:
+    with (
+        pytest.raises(ZeroDivisionError),
+        ChildProxy(lambda: SlowToClose(2, tmp_path / "log"), backend=backend()) as proxy,
+    ):
         if is_busy:
             proxy.call("wait_for", tmp_path / "never")
             assert eventually((tmp_path / "never.started").exists)
+        raise ZeroDivisionError  # So that closing does not wait for the command.
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
-def test_a_close_past_its_timeout_is_killed(tmp_path, caplog):
+def test_a_close_past_its_timeout_is_killed(tmp_path):
     env_fns = [lambda s=seconds: SlowToClose(s, tmp_path / "log") for seconds in (0, 1000)]
-    AsyncBatch(env_fns, backend=ProcessBackend(start="fork")).close(timeout=2)
+    with pytest.raises(CallTimeout, match=r"env 1 .* did not close in time and was killed"):
+        AsyncBatch(env_fns, backend=ProcessBackend(start="fork")).close(timeout=2)
     assert (tmp_path / "log").read_text() == "closed\n"
-    assert [record.message for record in caplog.records] == [
-        "env 1 did not close in time and was killed"
-    ]
 
 
 def test_a_thread_that_never_ends_is_bounded_by_the_timeout(backend):
@@ -116,7 +118,10 @@ def test_a_bad_timeout_closes_nothing(make_proxy):
 def test_a_command_that_is_stuck_on_a_thread_does_not_hold_up_the_close(
     backend, tmp_path, little_grace, caplog
 ):
-    with ChildProxy(lambda: Thing(tmp_path / "log"), backend=backend()) as proxy:
+    with (
+        pytest.raises(ZeroDivisionError),
+        ChildProxy(lambda: Thing(tmp_path / "log"), backend=backend()) as proxy,
+    ):
         proxy.apply(lambda _: ThreadPoolExecutor().submit(hang).result())
-        proxy.close(timeout=20)
+        raise ZeroDivisionError
     assert (tmp_path / "log").read_text() == "closed\n" and "killed" not in caplog.text

@@ -130,7 +130,7 @@ def test_a_timeout_on_a_loop_whose_timers_run_early():
             return super().call_later(delay * 0.9, *args, **kwargs)
 
     with (
-        AsyncBatch(echoes(9), timeout=2) as batch,
+        AsyncBatch(echoes(9)) as batch,
         asyncio.Runner(loop_factory=EarlyLoop) as runner,
     ):
         batch.reset()

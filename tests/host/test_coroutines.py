@@ -1,9 +1,8 @@
 import asyncio
-import time
 
 import pytest
 
-from remoteobj import ChildProxy, LocalProxy
+from remoteobj import ChildProxy, ClosedError, LocalProxy
 from tests.support.processes import eventually
 
 
@@ -71,7 +70,8 @@ def test_tasks_go_on_between_commands_and_end_at_close(tmp_path):
 def test_closing_interrupts_a_coroutine_that_never_ends(tmp_path):
     with ChildProxy(lambda: Service.connect(tmp_path)) as proxy:
         proxy.call("work", "endless", 1000)
-        time.sleep(0.1)
+        with pytest.raises(ClosedError, match="dropped 1 command"):
+            proxy.close(timeout=1)
     assert (tmp_path / "closed").read_text() == "True"
 
 

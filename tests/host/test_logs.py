@@ -268,6 +268,8 @@ def spin_holding_the_gil(*_):
 @pytest.mark.parametrize("fault", [read_null, spin_holding_the_gil])
 def test_a_crash_or_a_timeout_shows_the_stack(fault, caplog, closing):
     batch = closing(AsyncBatch(echoes(9, 9), timeout=2, on_crash="restart"))
+    # Importing this module must not use up the time limit.
+    batch.envs[1].with_options(timeout=60).apply_sync(lambda _, function: None, fault)
     with pytest.raises(
         (WorkerDied, CallTimeout), match=f'test_logs.py", line .* in {fault.__name__}'
     ):

@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from remoteobj import CallCancelled, CallTimeout, ChildProxy, LocalProxy, ProxyPool
+from remoteobj import CallCancelled, CallTimeout, ChildProxy, LocalProxy, ProxyPool, WorkerDied
 from tests.support.objects import Thing, hang, wait_for
 from tests.support.processes import eventually, is_gone
 
@@ -72,6 +72,8 @@ def test_a_command_that_does_not_stop_is_killed_by_timeout_or_else_left_behind()
         with pytest.raises(CallTimeout, match="interrupted"):
             proxy.apply_sync(swallow_interrupts)
         os.kill(proxy.pid, getattr(signal, "SIGKILL", 9))
+        with pytest.raises(WorkerDied):
+            proxy.hasattr_sync("anything")
 
 
 @pytest.mark.smoke

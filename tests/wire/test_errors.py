@@ -232,13 +232,15 @@ def test_a_failed_step_that_was_discarded_is_logged(make_batch, caplog):
 
 
 @pytest.mark.shared_workers
-def test_an_env_that_fails_to_close_stops_no_other(make_batch, tmp_path, caplog):
+def test_an_env_that_fails_to_close_stops_no_other(make_batch, tmp_path):
     class Stubborn(Echo):
         def close(self):
             raise OSError("will not close")
 
-    make_batch([Stubborn, *echoes(9, 9, log=tmp_path / "log"), Stubborn]).close()
-    assert (tmp_path / "log").read_text() == "closed\n" * 2 and "will not close" in caplog.text
+    batch = make_batch([Stubborn, *echoes(9, 9, log=tmp_path / "log"), Stubborn])
+    with pytest.raises(OSError, match="will not close"):
+        batch.close()
+    assert (tmp_path / "log").read_text() == "closed\n" * 2
 
 
 def test_a_factory_error_logs_nothing_else(make_batch, caplog):

@@ -114,11 +114,12 @@ def test_a_command_past_its_timeout_is_killed(backend, stuck):
 
 @pytest.mark.parametrize("stuck", HANGS)
 def test_close_ends_a_stuck_worker(backend, stuck, monkeypatch):
-    for grace in "_FINISH_SECONDS", "_INTERRUPT_SECONDS":
+    for grace in "FINISH_SECONDS", "_INTERRUPT_SECONDS":
         monkeypatch.setattr(f"remoteobj._workers.remote.{grace}", 0.3)
     proxy = ChildProxy(Thing, backend=backend())
     future = proxy.apply(stuck)
-    proxy.close()
+    with pytest.raises(ClosedError, match="dropped 1 command"):
+        proxy.close(timeout=0.3)
     assert isinstance(future.exception(), ClosedError) and eventually(lambda: is_gone(proxy.pid))
 
 
@@ -163,9 +164,10 @@ def test_without_a_supervisor_a_worker_that_took_a_large_message_is_still_killed
         worker = psutil.Process(proxy.pid)
         os.kill(supervisor := worker.ppid(), signal.SIGKILL)
         assert eventually(lambda: is_gone(supervisor))
-        proxy.apply(lambda _: time.sleep(30))
+        future = proxy.apply(lambda _: time.sleep(30))
         proxy._worker.connection.kill()
         assert eventually(lambda: is_gone(worker.pid))
+        assert isinstance(future.exception(), WorkerDied)
 
 
 @pytest.mark.posix

@@ -186,6 +186,8 @@ def test_a_snapshot_that_goes_last_is_closed_as_it_is(tmp_path):
         snapshot = batch.snapshot()
         os.kill(pid := batch.envs[0].pid, signal.SIGKILL)
         assert eventually(lambda: is_gone(pid))
+        with pytest.raises(WorkerDied):
+            batch.reset()
         snapshot.close()
     assert (tmp_path / "log").read_text() == "before\n"
 
