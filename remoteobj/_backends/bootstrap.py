@@ -20,6 +20,7 @@ from remoteobj._backends.base import Factory
 from remoteobj._errors import SerializationError
 from remoteobj._wire import foreign, script
 from remoteobj._wire.modules import after_import
+from remoteobj._wire.random_streams import Seeds
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     CarefulPickler,
@@ -50,7 +51,7 @@ class Bootstrap:
     """Builds the object when called. The user's code stays pickled until its imports can work."""
 
     caller: CallerState
-    seeds: seeding.Seeds
+    seeds: Seeds
     shares_imports: bool
     is_first: bool
     initializer: Sealed

@@ -53,11 +53,11 @@ class SyncBatch(_WholeBatch):
         stack: bool = True,
         replay_rewards: bool = True,
         on_error: arguments.OnError = "raise",
-        isolate_rng: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
         factories = arguments.check_factories(env_fns)
         config = _config(auto_reset, api, replay_rewards, on_error, isolate_rng)
-        config = replace(config, in_caller=True, returns_references=True)
+        config = replace(config, seeds_globals=True, in_caller=True, returns_references=True)
         reader = Reader(len(factories), stack, is_local=True)
         super().__init__(Scheduler(factories, [range(len(factories))], config, reader))
 
@@ -80,12 +80,13 @@ class AsyncBatch(_WholeBatch):
         copy: `False` returns observations as read-only views, valid until that env next steps.
         use_caller: Whether this process steps a share of the envs too, while the workers do.
         on_error: Whether an exception from an env's `step` is raised, or truncates its episode.
-        isolate_rng: Whether each env has global `random` and `numpy.random` streams of its own.
+        isolate_rng: Whether each env has its own global streams of `random`, `numpy.random` and
+            torch. With `False`, the envs of one process share that process's.
         recycle_after: After how many episodes a worker is replaced, to give back leaked memory.
         soft_timeout: Seconds after which one env's call is interrupted, and raises `CallTimeout`.
     """
 
-    # A drop-in batches observations itself, and leaves global random streams as its original does.
+    # A drop-in batches observations itself, and an env's seed does not seed its global streams.
     _is_drop_in = False
 
     def __init__(
@@ -104,7 +105,7 @@ class AsyncBatch(_WholeBatch):
         copy: bool = True,
         use_caller: bool = False,
         on_error: arguments.OnError = "raise",
-        isolate_rng: bool = False,
+        isolate_rng: bool = True,
         recycle_after: int | None = None,
         soft_timeout: float | None = None,
     ) -> None:
@@ -129,7 +130,6 @@ class AsyncBatch(_WholeBatch):
             replace(
                 config,
                 seeds_globals=is_plain,
-                warns_of_globals=is_plain,
                 recycle_after=episodes,
                 soft_timeout=check_limit("soft_timeout", soft_timeout),
             ),

@@ -21,7 +21,6 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
 from remoteobj._batch.stepper import Stepper
-from remoteobj._envs.global_rng import root_from_streams
 from remoteobj._envs.runner import EnvConfig
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
@@ -30,6 +29,7 @@ from remoteobj._host.verbs import Arguments, Verb, describe
 from remoteobj._step.frozen import freeze, map_distinct
 from remoteobj._step.messages import EnvCommand, ResetArguments
 from remoteobj._step.rows import join
+from remoteobj._wire.random_streams import derive_seed, new_root_seeds
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
@@ -60,6 +60,9 @@ class Scheduler:
     ) -> None:
         self.options = USUAL.changed(SAME, config.soft_timeout, SAME).check_possible(backend)
         advice = "" if max_restarts or use_caller else _RESTART_ADVICE
+        roots = new_root_seeds()
+        if not (backend and backend._initializer):  # An initializer may seed a worker's streams.
+            config = replace(config, stream_roots=roots)
         configs = [
             replace(config, in_caller=True) if use_caller else config,
             *[config] * (len(spread) - 1),
@@ -76,7 +79,9 @@ class Scheduler:
             use_caller,
         )
         try:
-            self.reader, self._has_warned_of_seeds, root = reader, False, root_from_streams("batch")
+            self.reader = reader
+            self._has_warned_of_seeds = False
+            root = derive_seed(roots["random"], roots["numpy.random"])
             self.shards = [
                 ShardProxy(group, worker, ids, reader, root)
                 for worker, ids in zip(group.workers, spread, strict=True)

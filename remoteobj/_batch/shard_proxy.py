@@ -33,9 +33,6 @@ from remoteobj._workers.worker import Reason, Replacement, Worker
 
 _MOST_RESTARTS_FOR_A_STEP = 5  # Or, with no limit, envs that cannot be built would hang it.
 _FINDINGS = {
-    "shares_globals": "{envs} share a process, and use its global random streams, so their "
-    "episodes depend on each other and on the layout, not only on their seeds. Pass "
-    "isolate_rng=True.",
     "overdue": "the worker of {envs} is long overdue for recycle_after, which needs all its envs "
     "to begin an episode at once. Leave out workers= to give each env its own, or call reset() or "
     "recycle() now and then.",

@@ -17,7 +17,7 @@ import numpy as np
 from remoteobj._envs.awaiting import settled, then
 from remoteobj._envs.detection import Undecided, api_of, dialect_of
 from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
-from remoteobj._envs.global_rng import IsolatedStreams
+from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.seeding import Seeder
 from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter, as_dict
@@ -47,6 +47,7 @@ from remoteobj._step.rows import (
     Rows,
 )
 from remoteobj._wire.exceptions import Failure, add_note
+from remoteobj._wire.random_streams import Seeds
 
 log = logging.getLogger("remoteobj")
 
@@ -56,9 +57,10 @@ class EnvConfig:
     auto_reset: str | None
     replay_rewards: bool
     dialect: type[Dialect] | None
-    seeds_globals: bool = False  # Whether a worker's global streams follow its first env's seed.
-    warns_of_globals: bool = True  # Whether envs that share those streams are reported.
+    seeds_globals: bool = False  # Whether an env's seed also seeds the global streams that it uses.
     isolates_rng: bool = False
+    # From these, isolated streams begin. With `None`, they begin from those of the worker.
+    stream_roots: Seeds | None = None
     truncates_on_error: bool = False
     soft_timeout: float = math.inf
     recycle_after: int | None = None
@@ -102,10 +104,14 @@ class EnvRunner:
         self.info_form: Form | None = None
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
         self._config, self._host, self._local = config, host, config.in_caller
-        self._streams, self._limit = streams, limit
+        self.streams: Streams | None = None  # Its own global ones, which the shard gives it.
+        self._streams = streams
+        self._limit = limit
         self._is_limited = config.soft_timeout < math.inf
         seeds_globals = is_first and config.seeds_globals and not config.in_caller
-        self.seeder = Seeder(env, streams, env_id if seeds_globals else None)
+        self.seeder = Seeder(
+            env, streams if config.seeds_globals else None, env_id if seeds_globals else None
+        )
         self.context: Context | None = None
         self._kept_options: Frozen = None
         self._required: dict[str, None] | None = None  # Arguments of `reset`, once known.
@@ -135,8 +141,6 @@ class EnvRunner:
 
     def step(self, out: RowWriter, action: Any) -> Any:
         """What the loop does for a `plain_env`, and all that it does not."""
-        if self._streams:
-            self._streams.switch_to(self.id)
         if self.phase is ENDED and self._config.auto_reset:
             if type(result := self._reset_env(self._kept_options)) is CoroutineType:
                 return then(result, partial(self._begin, out))
@@ -210,6 +214,8 @@ class EnvRunner:
             raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
         if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):
             self._enter(NEEDS_RESET)
+        if effect and self._streams:
+            self._streams.include_torch()
         own_seed = kwargs.get("seed")
         seeding = {}
         if path == effect == "reset" and not args and own_seed is None:
@@ -293,6 +299,8 @@ class EnvRunner:
         if state.progress is None:
             return
         self.seed(state.seed)
+        if self._streams and state.seed is not None:  # Or they would repeat the former env's.
+            self._streams.seed(state.seed)
         phase, ending, self._kept_options, seconds = state.progress
         self.floats[SECONDS_AT] = max(self.floats[SECONDS_AT], seconds)
         self._freeze_reward(state.latest.own_rewards()[0])  # For the shape of a reward of 0.
@@ -399,6 +407,8 @@ class EnvRunner:
     def _reset_env(self, options: Frozen) -> Any:
         if self._rebuild_errors:
             self._raise_rebuild_error()
+        if self._streams:
+            self._streams.include_torch()
         if self.seeder.is_due:
             return then(self.seeder.apply(self._dialect), partial(self._call_reset, options))
         return self._call_reset(options, {})
@@ -434,7 +444,7 @@ class EnvRunner:
         self.row[:] = row._replace(reward_is_total=bool(dialect.reward_is_total)).pack()
         methods = "step", "read_step", "reset", "read_reset"
         self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
-        needs_runner = self._streams or self._config.truncates_on_error or self.context is not None
+        needs_runner = self._config.truncates_on_error or self.context is not None
         self._is_plain = self._is_native and not (needs_runner or self._is_limited)
         self._enter(self.phase, self._ending)
 

@@ -22,7 +22,7 @@ from typing import Any, cast
 import numpy as np
 
 from remoteobj._envs.awaiting import await_all, has_async_methods, then
-from remoteobj._envs.global_rng import IsolatedStreams, fingerprint_streams
+from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
 from remoteobj._envs.seat import Seat
 from remoteobj._envs.soft_limit import SoftLimit
@@ -44,8 +44,8 @@ from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
 from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
+from remoteobj._wire.random_streams import new_root_seeds
 
-_WATCHED_STEPS = 8  # After the first seed, this many are watched for use of the global streams.
 _OVERDUE = 4
 
 Action = Callable[[EnvRunner, RowWriter, Any], Any]
@@ -67,16 +67,20 @@ class EnvShard:
         self._out = RowWriter(config.in_caller)  # That of the command that is running, if any.
         self._last_step = RowWriter(config.in_caller)
         self._env: int | None = None  # The one that is running, outside the loop of a step.
-        self._streams = IsolatedStreams(ids) if config.isolates_rng else None
-        may_share = config.warns_of_globals and len(ids) > 1 and not self._streams
-        self._unwatched, self._steps_to_watch = set(ids if may_share else ()), 0
+        self._streams = _isolated_streams(config, len(ids)) if config.isolates_rng else None
+        # The same, unless its one env's streams stay loaded.
+        self._switching = self._streams if self._streams and self._streams.must_switch else None
+        self._streams_of: dict[int, Streams] = {}
         self._episodes_begun = 0
         self._findings: list[Finding] = []
         if self._host.logs:
             self._host.logs.find_env = self._running_env
         owners, limit = dict[int, int](), SoftLimit(self._host, is_shared=len(ids) > 1)
+        outer_streams = self._streams.begin() if self._streams else None
         try:
             for index, (env, factory) in enumerate(zip(ids, factories)):
+                if self._streams:
+                    self._streams_of[env] = self._streams.create(env)
                 self._enter(env)
                 instance, context = factory(), None
                 if type(instance) is CoroutineType:
@@ -93,6 +97,7 @@ class EnvShard:
                 self._runners[env] = EnvRunner(
                     instance, env, row, config, self._host, self._streams, limit, env == ids[0]
                 )
+                self._runners[env].streams = self._streams_of.get(env)
                 if context is not None or has_async_methods(instance):
                     self._runners[env].own_context(context)
         except BaseException as error:
@@ -100,7 +105,8 @@ class EnvShard:
             with suppress(Exception):
                 self.close()
             raise
-        self._leave()
+        finally:
+            self._leave(outer_streams)
         self._ids, self._all = list(ids), list(self._runners.values())
 
     def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
@@ -116,7 +122,7 @@ class EnvShard:
     def take_step(self, actions: Any, slot: int, runners: Runners | None = None) -> RowWriter:
         """By default in all envs. `actions` are copies already."""
         config, out = self._config, self._last_step
-        if runners or out.infos or out.obs or out.extras or out.needs_report:
+        if runners or out.infos or out.obs or out.extras or out.needs_report or out.waiting:
             out = RowWriter(config.in_caller)
         elif out.added:  # Otherwise the last writer serves again.
             out.added.clear()
@@ -125,11 +131,6 @@ class EnvShard:
         out.slot = self._slots.get(slot, NOWHERE)
         if config.recycle_after and config.auto_reset and self._is_due(runners):
             self._step_when_due(out, runners, actions)
-        elif self._steps_to_watch and not any(each.seeder.is_new for each in runners):
-            before = fingerprint_streams()  # Not with a new seed, which we would give to them.
-            self._run_all(out, step_rows, zip(runners, actions))
-            self._steps_to_watch -= 1
-            self._note_use_of_globals(out, before)
         else:
             self._run_all(out, step_rows, zip(runners, actions))
         if config.truncates_on_error:
@@ -158,14 +159,7 @@ class EnvShard:
     def reset(self, ids: list[int], arguments: list[ResetArguments], keep: bool) -> Report:
         def reset(runner: EnvRunner, out: RowWriter, own: ResetArguments) -> Any:
             runner.seed(own.seed)
-            if runner.id not in self._unwatched or not runner.seeder.is_new:
-                return runner.reset(out, own.options, keep)
-            runner.seeder.seed_streams_if_due()
-            before, rest = fingerprint_streams(), runner.reset(out, own.options, keep)
-            self._note_use_of_globals(out, before)
-            self._unwatched.remove(runner.id)
-            self._steps_to_watch = _WATCHED_STEPS
-            return rest
+            return runner.reset(out, own.options, keep)
 
         self._check_not_nested()
         return self._spent_for_reset() if self._is_due(ids) else self._each(ids, arguments, reset)
@@ -214,8 +208,7 @@ class EnvShard:
     def take_over(self, states: list[EnvState], *shared: Any) -> Report:
         """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""
         ids = [env for state in states for env in state.latest.ids]
-        for old, new in zip(self._runners, ids) if self._streams else ():
-            self._streams.renumber(old, new)  # type: ignore[union-attr]
+        self._streams_of = dict(zip(ids, self._streams_of.values()))
         self._ids = ids
         self._runners = dict(zip(ids, self._runners.values()))
         self._instances = {env: runner.env for env, runner in self._runners.items()}
@@ -239,6 +232,7 @@ class EnvShard:
 
     def close(self) -> None:
         waiting, errors = {}, []
+        outer_streams = self._begin()
         while self._instances:
             env, instance = self._instances.popitem()
             try:
@@ -252,7 +246,7 @@ class EnvShard:
         try:
             outcomes = await_all(self._host, waiting, self._enter) if waiting else {}
         finally:
-            self._leave()
+            self._leave(outer_streams)
         errors += [each.error for each in outcomes.values() if type(each) is Failure]
         for other in errors[1:]:
             add_note(errors[0], f"Another env's close() raised {other!r:.200}.")
@@ -264,10 +258,16 @@ class EnvShard:
     ) -> Any:
         """Run `loop` to its end, and then what it left waiting. Return any values of that."""
         outer, self._out = self._out, out  # A signal handler may send a command during another.
+        outer_streams = None
         try:
+            if self._switching:
+                outer_streams = self._begin()
             while True:
                 try:
-                    loop(out, pairs)
+                    if self._switching and loop is step_rows:
+                        loop(out, self._switching.each_with_its_streams(pairs))
+                    else:
+                        loop(out, pairs)
                     break
                 except self._host.interruption:
                     raise
@@ -275,17 +275,24 @@ class EnvShard:
                     if out.runner is None:  # From a signal handler.
                         raise
                     out.fail(out.runner.id, Failure(error))
-            return self._await_all(out) if out.waiting else None
+            values = self._await_all(out) if out.waiting else None
+            if outer_streams:  # Also here, so that a Ctrl-C in either place leaves the other.
+                self._leave(outer_streams)
+                outer_streams = None
+            return values
         finally:
             self._out, out.runner = outer, None
-            if self._streams or self._env is not None:
-                self._leave()
+            if outer_streams or self._env is not None:
+                self._leave(outer_streams)
+            while out.waiting:  # It was interrupted, and no later step may await these.
+                out.waiting.popitem()[1].close()
             if out.episodes_begun and self._config.recycle_after:
                 self._count_episodes(out, self._config.recycle_after)
 
     def _await_all(self, out: RowWriter) -> dict[int, Any]:
         waiting = {env: (self._runners[env].own_context(), c) for env, c in out.waiting.items()}
-        outcomes, out.waiting = await_all(self._host, waiting, self._enter), {}
+        outcomes = await_all(self._host, waiting, self._enter)
+        out.waiting = {}
         for env in [env for env, each in outcomes.items() if type(each) is Failure]:
             out.fail(env, outcomes.pop(env))
         return outcomes
@@ -313,15 +320,19 @@ class EnvShard:
         if self._host.depth > 1:
             raise nested_step_error()
 
+    def _begin(self) -> Streams | None:
+        """Return the global random streams that `_leave` must put back."""
+        return self._switching.begin() if self._switching else None
+
     def _enter(self, env: int) -> None:
         self._env = env
-        if self._streams:
-            self._streams.switch_to(env)
+        if self._switching:
+            self._switching.switch_to(self._streams_of[env])
 
-    def _leave(self) -> None:
+    def _leave(self, outer_streams: Streams | None) -> None:
         self._env = None
-        if self._streams and self._config.in_caller:
-            self._streams.switch_to(None)
+        if self._switching and outer_streams:
+            self._switching.end(outer_streams)
 
     def _running_env(self) -> int | None:
         if running.host is not self._host:  # This is another thread.
@@ -363,10 +374,6 @@ class EnvShard:
                 report.seeds[env] = int(seeder.last), seeder.is_new
         return report
 
-    def _note_use_of_globals(self, out: RowWriter, before: bytes) -> None:
-        if before != fingerprint_streams():
-            self._find(out, "shares_globals")
-
     def _find(self, out: RowWriter, finding: Finding) -> None:
         if finding not in self._findings:
             self._findings.append(finding)
@@ -403,6 +410,14 @@ class EnvShard:
 
     def _frozen(self, value: Any) -> Frozen:
         return value if self._config.returns_references else freeze(value, self._config.in_caller)
+
+
+def _isolated_streams(config: EnvConfig, envs: int) -> IsolatedStreams:
+    is_alone = envs == 1 and not config.in_caller
+    roots = config.stream_roots
+    if roots is None and not is_alone:
+        roots = new_root_seeds()
+    return IsolatedStreams(roots, is_alone)
 
 
 def resolve_env(shard_number: int, env_id: int) -> Any:

@@ -19,7 +19,7 @@ from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.refs import RefTable
 from remoteobj._host.running import running
 from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
-from remoteobj._wire.exceptions import Failure, came_by_signal
+from remoteobj._wire.exceptions import Failure, began_as_ctrl_c, came_by_signal
 from remoteobj._wire.processes import existing_processes
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
@@ -283,6 +283,8 @@ class Host:
 
     def is_from_outside(self, error: BaseException) -> bool:
         """Whether it was sent to stop the object's code, and that did not raise it by itself."""
+        if self._in_caller and began_as_ctrl_c(error):
+            return True
         if isinstance(error, Exception):
             return False
         if isinstance(error, (Interrupted, Cancelled, GeneratorExit)) or (

@@ -21,7 +21,7 @@ from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import plain
 
 Effect = Literal["load", "seed", "reset", "step"]
-Finding = Literal["shares_globals", "overdue"]  # What the caller warns of, once.
+Finding = Literal["overdue"]  # What the caller warns of, once.
 
 
 class Phase(Enum):

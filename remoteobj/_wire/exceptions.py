@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from opcode import opmap
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -234,14 +233,17 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 def came_by_signal(error: BaseException) -> bool:
-    """Whether Ctrl-C or a signal handler raised it, and not the code that it passed through."""
+    """Whether a signal handler raised it, and not the code that it passed through."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for outer, inner in zip(frames, frames[1:]):  # A handler is given the interrupted frame.
         for value in inner.f_locals.values():
             if any(each is outer for each in (value if type(value) is tuple else [value])):
                 return True
-    last: Any = error.__traceback__
-    while last.tb_next:
-        last = last.tb_next
-    is_written_out = last.tb_frame.f_code.co_code[last.tb_lasti] == opmap["RAISE_VARARGS"]
-    return isinstance(error, KeyboardInterrupt) and not is_written_out
+    return False
+
+
+def began_as_ctrl_c(error: BaseException | None) -> bool:
+    """Whether it is a `KeyboardInterrupt`, or was raised while one was being handled."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None

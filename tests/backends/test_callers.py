@@ -77,7 +77,7 @@ def test_torchs_idle_threads_are_released_if_cores_are_short(tmp_path, cores, ar
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("first_import", ["import torch", ""])
-def test_with_isolate_rng_torchs_stream_is_each_envs_own(tmp_path, first_import):
+def test_torchs_stream_is_each_envs_own(tmp_path, first_import):
     source = f"""
         import sys, remoteobj
         {first_import}
@@ -88,7 +88,7 @@ def test_with_isolate_rng_torchs_stream_is_each_envs_own(tmp_path, first_import)
                 import torch
                 return 0, float(torch.rand(draws)[0]), False, False, {{}}
         def play(kind, **options):
-            with kind([Noisy] * 3, isolate_rng=True, **options) as batch:
+            with kind([Noisy] * 3, **options) as batch:
                 batch.reset(seed=[7, 7, 8])
                 assert {bool(first_import)} or runs or "torch" not in sys.modules
                 runs.append([batch.step([2] * 3).rewards.tolist() for _ in range(2)])

@@ -1,5 +1,6 @@
 """Every layout gives the same trajectory, whatever is done in whatever order."""
 
+import random
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ LENGTHS = 1, 2, 3, 4, 7
 ids = st.just(range(5)) | st.lists(st.integers(0, 4), min_size=1, unique=True)
 moves = st.tuples(
     st.sampled_from(
-        ["step"] * 6 + ["reset", "seed", "level", "call reset", "load", "send", "recv"]
+        ["step"] * 6 + ["reset", "seed", "level", "call reset", "load", "send", "recv", "draw"]
     ),
     ids,
     st.integers(0, 99),
@@ -36,6 +37,7 @@ def play(batch, name, ids, number):
             "load": lambda: view.load(actions),
             "send": lambda: view.send(actions),
             "recv": view.recv,
+            "draw": lambda: view.apply(lambda _: (random.random(), np.random.randn())),
         }[name]()
     except RuntimeError as refusal:
         return str(refusal)

@@ -31,7 +31,7 @@ class Waiting(Echo):
 @pytest.mark.matrix
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.parametrize(
-    ("env", "options"), [(Gambler, {}), (Gambler, {"isolate_rng": True}), (Waiting, {})]
+    ("env", "options"), [(Gambler, {}), (Gambler, {"isolate_rng": False}), (Waiting, {})]
 )
 def test_what_follows_is_what_would_have_followed(closing, env, options, mode):
     batch = closing(AsyncBatch([lambda: env(0, 4)] * 2, mode, **options))

@@ -1,18 +1,23 @@
 """`isolate_rng` and `on_error`: one env's randomness and errors stay its own."""
 
 import asyncio
+import os
 import random
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 
-from remoteobj import RemoteError, SyncBatch
+from remoteobj import ChildProxy, RemoteError, SyncBatch
+from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.support.compare import assert_same
 from tests.support.envs import EPISODE, TIME, OldGym, echoes
-from tests.support.objects import raise_
+from tests.support.objects import SIGKILL, raise_
 
 
 class Mines:
@@ -47,10 +52,10 @@ def test_equal_seeds_give_equal_episodes_in_every_layout(make_batch, env, caplog
 
     np.random.randn()  # Which leaves a second number waiting.
     before = random.getstate(), np.random.get_state()
-    batch = make_batch([env] * 4, True, isolate_rng=True)
+    batch = make_batch([env] * 4, True)
     assert len(np.unique(batch.reset().obs)) == 8
     episodes = play(batch, [7, 7, 8, 7])
-    (alone,) = play(SyncBatch([env], True, isolate_rng=True), [7])
+    (alone,) = play(SyncBatch([env], True), [7])
     assert [(each == alone).all() for each in episodes] == [True, True, False, True]
     assert all((obs == alone[0]).all() for obs, _ in batch.call("reset", seed=7))
     batch.close()
@@ -58,15 +63,122 @@ def test_equal_seeds_give_equal_episodes_in_every_layout(make_batch, env, caplog
     assert not caplog.records
 
 
+class Late:
+    """Draws when it is built, and late in an episode. Normal numbers come in pairs."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (4,), float)
+    action_space = gymnasium.spaces.Discrete(2)
+    metadata, render_mode = {}, None
+
+    def __init__(self):
+        self.built = [random.random(), np.random.rand()]
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return np.array([*self.built, 0, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        drawn = [random.gauss(0, 1), np.random.randn()] if self.time > 40 else [0, 0]
+        return np.array([*self.built, *drawn]), 0.0, False, False, {}
+
+
+def play_late(batch, seed=None):
+    batch.reset(seed=seed)
+    return np.stack([batch.step([0] * 3)[0] for _ in range(45)])
+
+
 @pytest.mark.shared_workers
-@pytest.mark.parametrize("only_in_step", [False, True])
-def test_sharing_the_global_streams_is_reported_once(make_batch, caplog, only_in_step):
-    batch = make_batch(echoes() if only_in_step else [Mines] * 4, True)
-    shares = len({env.pid for env in batch.envs}) < 4
-    for seed, warnings in (None, 0), (7, shares), (8, shares):
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_seeded_program_repeats_in_every_layout(make_batch, seed):
+    def run(make):
+        random.seed(0)
+        np.random.seed(0)
+        return play_late(make([Late] * 3), seed), play_late(make([Late] * 3), seed), random.random()
+
+    first, second, own_draw = run(make_batch)
+    assert_same(run(make_batch), (first, second, own_draw))
+    assert_same(run(SyncBatch)[0], first)
+    assert len(np.unique(first[-1])) == 12 and own_draw == random.Random(0).random()
+    assert not np.isin(first[0, :, :2], second[0, :, :2]).any()
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_seeding_one_module_is_enough_for_its_draws(module):
+    def draws():
+        with ChildProxy(lambda: module) as proxy:
+            return proxy.call_sync("random"), SyncBatch([Late]).get("built")[0][module is np.random]
+
+    module.seed(0)
+    first, second = draws(), draws()
+    module.seed(0)
+    assert draws() == first and set(first).isdisjoint(second)
+
+
+def test_a_drop_ins_envs_are_as_in_a_process_each(closing):
+    class SelfSeeding(Late):
+        def reset(self, seed=None, options=None):
+            np.random.seed(seed), random.seed(seed)
+            self.built = [0, 0]
+            return super().reset()
+
+    alone = SelfSeeding()
+    alone.reset(seed=6)
+    expected = [alone.step(0)[0] for _ in range(45)]
+    for layout in {}, {"workers": 1}, {"workers": 1, "use_caller": True}:
+        played = play_late(closing(AsyncVectorEnv([SelfSeeding] * 3, **layout)), seed=5)
+        assert (played[:, 1] == expected).all()
+
+
+def test_with_isolation_off_envs_share_the_processs_streams():
+    batch = SyncBatch([Mines] * 2, isolate_rng=False)
+    random.seed(1)
+    expected = random.Random(1)
+    assert batch.reset().obs[:, 0].tolist() == [expected.random(), expected.random()]
+
+
+def test_no_thread_draws_a_number_twice():
+    def draw():
+        while not done.is_set():
+            drawn.extend([random.random(), *np.random.rand(500)])
+
+    def step(seed):
+        batch = SyncBatch([partial(Mines, False)] * 3, True)
         batch.reset(seed=seed)
-        batch.step([lambda: random.random() * 0] * 4)
-        assert caplog.text.count("Pass isolate_rng=True") == warnings
+        for _ in range(300):
+            drawn.extend(batch.step([0] * 3).obs[:, 0])
+
+    drawn, done, interval = [], threading.Event(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as threads:
+            drawing = threads.submit(draw)
+            try:
+                list(threads.map(step, range(2)))
+            finally:
+                done.set()
+            drawing.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_the_programs_own_bit_generator_is_left_alone():
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        first, second = SyncBatch([partial(Mines, False)] * 2).reset(seed=[4, 4]).obs
+        assert (first == second).all() and np.random.rand() == np.random.default_rng(1).random()
+    finally:
+        np.random.set_bit_generator(usual)
+
+
+def test_a_rebuilt_env_does_not_repeat_its_draws(closing):
+    envs = closing(AsyncVectorEnv([Late] * 3, on_crash="restart"))
+    before = play_late(envs)[-1, 0, 2:]
+    os.kill(envs.stats().pids[0], SIGKILL)
+    envs.step([0] * 3)
+    assert not np.isin(play_late(envs)[-1, 0, 2:], before).any()
 
 
 @pytest.mark.shared_workers
@@ -122,6 +234,10 @@ def test_code_that_exits_ends_only_its_episode(make_batch, code, is_async):
 
     batch = make_batch([Awaits if is_async else Runs] * 2, on_error="truncate")
     batch.reset()
+    if "KeyboardInterrupt" in code and batch.envs[0].pid == os.getpid():
+        with pytest.raises(KeyboardInterrupt):  # In your own process, it may be a real Ctrl-C.
+            batch.step([code, "pass"])
+        return
     step = batch.step([code, "pass"])
     assert step.truncated.tolist() == [True, False] and type(step.errors[0]) is RemoteError
     assert batch.step(["pass", code]).truncated.all()
@@ -144,3 +260,38 @@ def test_a_real_signal_is_not_taken_for_the_envs_error(handler, error):
             batch.step([lambda: signal.raise_signal(signal.SIGINT)])
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_env_cannot_turn_ctrl_c_into_a_truncation(error):
+    def tidy_up():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise error("the simulator was stopped") from None
+
+    batch = SyncBatch(echoes(9), on_error="truncate")
+    batch.reset()
+    with pytest.raises(error):
+        batch.step([tidy_up])
+
+
+def test_ctrl_c_leaves_no_coroutine_for_a_later_step():
+    class Env:
+        def reset(self):
+            return -1, {}
+
+        async def step(self, action):
+            if action == 9:
+                signal.raise_signal(signal.SIGINT)
+                await asyncio.sleep(0)
+            return action, 0.0, action == 1, False, {}
+
+    batch = SyncBatch([Env] * 2, auto_reset=True)
+    batch.reset()
+    batch.step([0, 0])
+    with pytest.raises(KeyboardInterrupt):
+        batch.step([9, 8])
+    batch.reset()
+    batch[1].step([1])
+    assert batch.step([2, 2]).obs.tolist() == [2, -1]

@@ -86,7 +86,7 @@ def test_workers_global_streams_differ_and_follow_the_seed(backend, closing):
     assert len(set(np.ravel(draws(batch)))) == 4
     batch.reset(seed=[7, 7])
     first = draws(batch)
-    assert len(set(np.ravel(first))) == 4
+    assert first[0] == first[1]
     batch.reset(seed=[7, 8])
     again = draws(batch)
     assert again[0] == first[0] and again[1] != first[1]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import signal
 import sys
 import threading
@@ -75,7 +76,9 @@ class TestAtEveryPoint:
         with kind(echoes(10**6, 10**6, quiet=quiet)) as batch:
             batch.reset()
             actions = np.zeros(2, int) if quiet else [0, 0]  # Each kind travels in its own way.
+            own_stream = random.getstate()
             for point in interrupted_everywhere(lambda: batch.step(actions)):
+                assert random.getstate() == own_stream
                 assert batch.last.obs[:, ID].tolist() == batch.stats().ids.tolist() == [0, 1]
                 step = batch.step([point] * 2)
                 assert step.obs[:, [ID, ACTION]].tolist() == [[0, point], [1, point]]
@@ -84,7 +87,7 @@ class TestAtEveryPoint:
     @pytest.mark.matrix
     @pytest.mark.posix
     @pytest.mark.parametrize("kind", [SyncBatch, partial(AsyncBatch, use_caller=True)])
-    @pytest.mark.parametrize("options", [{}, {"on_error": "truncate"}, {"isolate_rng": True}])
+    @pytest.mark.parametrize("options", [{}, {"on_error": "truncate"}, {"isolate_rng": False}])
     @pytest.mark.parametrize("is_view", [False, True])
     def test_a_handler_that_resets_or_steps(self, kind, options, is_view):
         refusals = []

@@ -28,6 +28,7 @@ from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.poll import LONG_SPIN, FdPoller
 from remoteobj._wire.processes import started_by
+from remoteobj._wire.random_streams import Seeds
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
 from remoteobj._wire.system import fill_standard_fds, interrupt, on_linux, pipe
@@ -217,7 +218,7 @@ def _build(initializer: Callable[[], object] | None, factory: Factory) -> Any:
     return factory()
 
 
-def _build_inherited(index: int, seeds: seeding.Seeds) -> Any:
+def _build_inherited(index: int, seeds: Seeds) -> Any:
     seeding.seed_streams(seeds)
     return _inherited_factories[index]()
 
