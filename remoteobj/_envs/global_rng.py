@@ -10,6 +10,7 @@ env. It is swapped for an env's resets and first steps, and always once the env 
 
 from __future__ import annotations
 
+import math
 import operator
 import random
 import threading
@@ -19,8 +20,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from remoteobj._step.loop import load_streams
 from remoteobj._step.seeds import seed_global_streams
-from remoteobj._wire.modules import after_import, imported
+from remoteobj._wire.modules import after_import
 from remoteobj._wire.random_streams import (
     PYTHON_STREAM,
     NumpyMemory,
@@ -42,47 +44,48 @@ class Streams:
     """One env's streams, or the process's own. The fields are stale while they are loaded."""
 
     __slots__ = (
-        "gaussian",
-        "numpy",
-        "python",
         "python_attributes",
+        "saved",
         "steps_with_torch",
         "thread",
         "torch",
+        "torch_as_seeded",
         "torch_seed",
     )
 
-    def __init__(self, python_bytes: int, memory: NumpyMemory) -> None:
-        self.python = memoryview(bytearray(python_bytes))
+    def __init__(self, views: tuple[memoryview, ...]) -> None:
+        self.saved = tuple(memoryview(bytearray(view)) for view in views)
         self.python_attributes: dict[str, Any] = {}  # A normal number may be waiting there.
-        self.numpy = memoryview(bytearray(memory.twister))
-        self.gaussian = memoryview(bytearray(memory.gaussian))
         self.torch: Any = None  # Until it has a state, `torch_seed` gives one.
         self.torch_seed: int | None = None
+        self.torch_as_seeded = b""  # A state that differs from this shows that the env has drawn.
         self.steps_with_torch: float = 0  # How many more steps get torch's stream too.
         self.thread: list[int] | None = None  # For an env, holds the id of the thread that runs it.
 
+    def take_seeded_torch(self, generator: Any) -> None:
+        """Seed a generator of torch's with `torch_seed`, and keep its state."""
+        state = generator.manual_seed(self.torch_seed).get_state()
+        self.torch_as_seeded = state.numpy().tobytes()
+        self.torch = state
+
 
 class _Switchboard:
-    """Knows whose streams are loaded. A process has one."""
+    """Knows whose streams are loaded. A process has one. See `load_streams` for its fields."""
 
     def __init__(self) -> None:
-        self._python = python_memory()
+        self.python_stream = PYTHON_STREAM
+        self._numpy_stream = numpy_stream()
         self._set_aside: Any = None  # The program's own bit generator, if that is of another kind.
         self._use_numpy(numpy_memory() or self._set_bit_generator_aside())
-        self.own = self.loaded = self._with_torch = self.new_streams()
-        self.has_torch = False
+        self.own = self.loaded = self.with_torch = Streams(self.views)
+        self._torch_generator: Any = None  # Once torch is imported.
         after_import("torch", self._note_torch)
-        after_fork(lambda: self._lock._at_fork_reinit())  # Whoever held it is not in the fork.
-
-    def new_streams(self) -> Streams:
-        return Streams(len(self._python), self._memory)
+        after_fork(lambda: self.lock._at_fork_reinit())  # Whoever held it is not in the fork.
 
     def _use_numpy(self, memory: NumpyMemory) -> None:
-        self._memory = memory
-        self._numpy = memory.twister
-        self._gaussian = memory.gaussian
-        self._lock = memory.bit_generator.lock
+        self._bit_generator = memory.bit_generator
+        self.lock = memory.bit_generator.lock
+        self.views = python_memory(), memory.twister, memory.gaussian
 
     def _set_bit_generator_aside(self) -> NumpyMemory:
         self._set_aside = np.random.get_bit_generator()
@@ -93,7 +96,7 @@ class _Switchboard:
 
     def follow_bit_generator(self) -> None:
         """The program may have called `numpy.random.set_bit_generator` since the last command."""
-        if numpy_stream()._bit_generator is not self._memory.bit_generator:
+        if self._numpy_stream._bit_generator is not self._bit_generator:
             self._use_numpy(numpy_memory() or self._set_bit_generator_aside())
 
     def restore_bit_generator(self) -> None:
@@ -102,53 +105,40 @@ class _Switchboard:
             self._set_aside = None
 
     def load(self, new: Streams) -> None:
-        """This is the hot path. It takes under a microsecond."""
-        # NumPy fills a large array without the GIL, but under this lock. No function is called
-        # inside, so neither Ctrl-C nor another thread can come between the lines.
-        with self._lock:
-            old = self.loaded
-            old.python[:] = self._python
-            old.python_attributes = PYTHON_STREAM.__dict__
-            old.numpy[:] = self._numpy
-            old.gaussian[:] = self._gaussian
-            self._python[:] = new.python
-            PYTHON_STREAM.__dict__ = new.python_attributes
-            self._numpy[:] = new.numpy
-            self._gaussian[:] = new.gaussian
-            self.loaded = new
-        if self.has_torch and (new.steps_with_torch or self._with_torch is not self.own):
+        load_streams(self, new)
+        if new.steps_with_torch or self.with_torch is not self.own:
             self.load_torch(new if new.steps_with_torch else self.own)
 
     def load_torch(self, new: Streams) -> None:
-        old = self._with_torch
-        if not self.has_torch or new is old:
+        old = self.with_torch
+        generator = self._torch_generator
+        if generator is None or new is old:
             return
-        generator = imported("torch").default_generator
         if new.torch is None:  # Not `torch.manual_seed`, which would seed the GPUs too.
-            new.torch = type(generator)().manual_seed(new.torch_seed).get_state()
-        before = old.torch
+            new.take_seeded_torch(type(generator)())
         calls = generator.get_state, partial(generator.set_state, new.torch)
         # Both calls are made inside one instruction, so that nothing can come between these lines.
         old.torch, _ = map(_call, calls)
-        self._with_torch = new
-        if old is not self.own and not (before is not None and before.equal(old.torch)):
-            old.steps_with_torch = float("inf")
+        self.with_torch = new
+        is_undecided = old is not self.own and old.steps_with_torch != math.inf
+        if is_undecided and old.torch.numpy().tobytes() != old.torch_as_seeded:
+            old.steps_with_torch = math.inf
 
     def seed_torch(self, seed: int) -> None:
         """That of the loaded streams."""
         streams = self.loaded
         streams.torch_seed = seed % 2**64
-        streams.torch = None
         streams.steps_with_torch = max(streams.steps_with_torch, _FIRST_STEPS)
-        if self.has_torch and self._with_torch is streams:
-            generator = imported("torch").default_generator
-            streams.torch = generator.manual_seed(streams.torch_seed).get_state()
-        self.load_torch(streams)
+        if self._torch_generator is not None and self.with_torch is streams:
+            streams.take_seeded_torch(self._torch_generator)
+        else:
+            streams.torch = None
+            self.load_torch(streams)
 
     def _note_torch(self, torch: Any) -> None:
-        self.has_torch = True
+        self._torch_generator = torch.default_generator
         if self.own.torch_seed is not None:  # An env has the process's streams for its own.
-            torch.default_generator.manual_seed(self.own.torch_seed)
+            self._torch_generator.manual_seed(self.own.torch_seed)
         self.load_torch(self.loaded)
 
 
@@ -168,7 +158,7 @@ class IsolatedStreams:
     def create(self, env: int) -> Streams:
         """Make and load an env's streams. Until the env gets a seed, they follow from the roots."""
         board = self._board
-        streams = board.new_streams() if self.must_switch else board.own
+        streams = Streams(board.views) if self.must_switch else board.own
         if self._roots is None:
             return streams
         seeds = {name: derive_seed(root, env) for name, root in self._roots.items()}
@@ -197,12 +187,16 @@ class IsolatedStreams:
 
     def each_with_its_streams(self, steps: Iterator[tuple[Any, T]]) -> Iterator[tuple[Any, T]]:
         """For the loop of a step: before each runner and its action, load that env's streams."""
-        load = self._board.load
+        board = self._board
         for step in steps:
             streams = step[0].streams
-            load(streams)
             if streams.steps_with_torch:
+                board.load(streams)
                 streams.steps_with_torch -= 1
+            elif board.with_torch is board.own:  # The usual case, which saves a call.
+                load_streams(board, streams)
+            else:
+                board.load(streams)
             yield step
 
     def include_torch(self) -> None:

@@ -19,3 +19,4 @@ IN_USE = "pure Python" if _chosen is loop_py else "compiled"
 
 step_rows, add_row, columns = _chosen.step_rows, _chosen.add_row, _chosen.columns
 publish, spin = _chosen.publish, _chosen.spin
+load_streams = _chosen.load_streams

@@ -35,7 +35,9 @@ typedef struct {
 
 #define NAMES(X) \
     X(carry_obs) X(copy) X(dtype) X(freeze_info) X(id) X(info_form) X(infos) X(metadata) \
-    X(packing) X(plain_env) X(record) X(row) X(runner) X(slot) X(step) X(waiting)
+    X(packing) X(plain_env) X(record) X(row) X(runner) X(slot) X(step) X(waiting) \
+    X(__dict__) X(acquire) X(loaded) X(lock) X(python_attributes) X(python_stream) X(release) \
+    X(saved) X(views)
 #define DECLARE(name) PyObject *name;
 static struct { NAMES(DECLARE) } names;
 
@@ -356,6 +358,66 @@ static PyObject *columns(PyObject *Py_UNUSED(module), PyObject *packed) {
     return result;
 }
 
+// Global random streams.
+
+// Copies each memoryview of one tuple to that of another. Returns 0, or -1 on an error.
+static int copy_views(PyObject *target, PyObject *target_name, PyObject *source,
+                      PyObject *source_name) {
+    PyObject *to = PyObject_GetAttr(target, target_name);
+    PyObject *from = to ? PyObject_GetAttr(source, source_name) : NULL;
+    for (Py_ssize_t index = 0; from && index < PyTuple_GET_SIZE(to); index++) {
+        Py_buffer *view = PyMemoryView_GET_BUFFER(ITEM(to, index));
+        memcpy(view->buf, PyMemoryView_GET_BUFFER(ITEM(from, index))->buf, (size_t)view->len);
+    }
+    int failed = !from;
+    Py_XDECREF(from);
+    Py_XDECREF(to);
+    return -failed;
+}
+
+// `target.<target_name> = source.<source_name>`. Returns 0, or -1 on an error.
+static int copy_attribute(PyObject *target, PyObject *target_name, PyObject *source,
+                          PyObject *source_name) {
+    PyObject *value = PyObject_GetAttr(source, source_name);
+    int failed = !value || PyObject_SetAttr(target, target_name, value);
+    Py_XDECREF(value);
+    return -failed;
+}
+
+// Returns 0, or -1 on an error.
+static int exchange_streams(PyObject *board, PyObject *new) {
+    PyObject *old = PyObject_GetAttr(board, names.loaded);
+    PyObject *stream = old ? PyObject_GetAttr(board, names.python_stream) : NULL;
+    int failed = !stream || copy_views(old, names.saved, board, names.views) ||
+                 copy_attribute(old, names.python_attributes, stream, names.__dict__) ||
+                 copy_views(board, names.views, new, names.saved) ||
+                 copy_attribute(stream, names.__dict__, new, names.python_attributes) ||
+                 PyObject_SetAttr(board, names.loaded, new);
+    Py_XDECREF(stream);
+    Py_XDECREF(old);
+    return -failed;
+}
+
+static PyObject *load_streams(PyObject *Py_UNUSED(module), PyObject *const *args,
+                              Py_ssize_t given) {
+    if (!has_arguments(given, 2)) return NULL;
+    PyObject *lock = PyObject_GetAttr(args[0], names.lock), *result = NULL;
+    PyObject *acquired = lock ? PyObject_CallMethodNoArgs(lock, names.acquire) : NULL;
+    if (acquired) {
+        PyObject *type, *error, *traceback;
+        int failed = exchange_streams(args[0], args[1]);
+        PyErr_Fetch(&type, &error, &traceback); // The lock is released after an error too.
+        result = PyObject_CallMethodNoArgs(lock, names.release);
+        if (failed) {
+            Py_CLEAR(result);
+            PyErr_Restore(type, error, traceback);
+        }
+    }
+    Py_XDECREF(acquired);
+    Py_XDECREF(lock);
+    return result;
+}
+
 // Signalling.
 
 static int all_are(const Py_buffer *marks, long value) {
@@ -409,7 +471,7 @@ static PyObject *spin(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(step_rows), FAST(add_row), FAST(publish), FAST(spin),
+    FAST(step_rows), FAST(add_row), FAST(publish), FAST(spin), FAST(load_streams),
     {"columns", columns, METH_O, NULL}, {NULL, NULL, 0, NULL},
 };
 static struct PyModuleDef definition = {

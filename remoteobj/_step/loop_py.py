@@ -200,6 +200,28 @@ def _is_like(found: Any, wanted: Any) -> bool:
     return bool(found == wanted) and found.metadata is None
 
 
+def load_streams(board: Any, new: Any) -> None:
+    """Save the global random streams to `board.loaded`, and put `new` in their place.
+
+    `board.views` are the memory of the streams, and `saved` has a copy of each. See
+    `_envs/global_rng.py`.
+    """
+    python, numpy, gaussian = board.views
+    # NumPy fills a large array without the GIL, but under this lock. No function is called inside,
+    # so neither Ctrl-C nor another thread can come between the lines.
+    with board.lock:
+        old = board.loaded
+        old.saved[0][:] = python
+        old.saved[1][:] = numpy
+        old.saved[2][:] = gaussian
+        old.python_attributes = board.python_stream.__dict__
+        python[:] = new.saved[0]
+        numpy[:] = new.saved[1]
+        gaussian[:] = new.saved[2]
+        board.python_stream.__dict__ = new.python_attributes
+        board.loaded = new
+
+
 def columns(data: bytes) -> tuple[Any, Any, Any]:
     """New arrays of the packed rows' rewards, `terminated` and `truncated`."""
     return rewards_in(data).copy(), having(TERMINATED, data), having(TRUNCATED, data)
