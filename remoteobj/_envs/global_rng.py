@@ -19,6 +19,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.random import mtrand
 
 from remoteobj._step.loop import load_streams
 from remoteobj._step.seeds import seed_global_streams
@@ -88,8 +89,8 @@ class _Switchboard:
         self.views = python_memory(), memory.twister, memory.gaussian
 
     def _set_bit_generator_aside(self) -> NumpyMemory:
-        self._set_aside = np.random.get_bit_generator()
-        np.random.set_bit_generator(np.random.MT19937(0))
+        self._set_aside = mtrand.get_bit_generator()
+        mtrand.set_bit_generator(np.random.MT19937(0))
         memory = numpy_memory()
         assert memory is not None
         return memory
@@ -101,7 +102,7 @@ class _Switchboard:
 
     def restore_bit_generator(self) -> None:
         if self._set_aside is not None and self.loaded is self.own:
-            np.random.set_bit_generator(self._set_aside)
+            mtrand.set_bit_generator(self._set_aside)
             self._set_aside = None
 
     def load(self, new: Streams) -> None:

@@ -18,7 +18,7 @@ from remoteobj._wire.modules import imported
 
 Seeds = dict[str, int]  # By the name of the module that has the stream.
 
-PYTHON_STREAM: Any = random._inst  # type: ignore[attr-defined]  # Behind `random.random` and so on.
+PYTHON_STREAM: Any = random._inst
 
 _TWISTER = struct.Struct("624Ii")  # NumPy's: the words, and the position among them.
 _PYTHON_TWISTER = struct.Struct("i624I")
@@ -100,7 +100,7 @@ class _Requests:
         waiting = attributes.get("gauss_next")
         is_marked = "gauss_next" not in attributes
         if waiting is None:
-            random.Random.gauss_next = None
+            random.Random.gauss_next = None  # type: ignore[attr-defined]
             attributes.pop("gauss_next", None)
         else:  # That number is needed, so it serves as the mark.
             is_marked = waiting is self._waiting_gaussian
