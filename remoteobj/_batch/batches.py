@@ -76,7 +76,7 @@ class AsyncBatch(_WholeBatch):
         backend: Where the workers run. By default, `ProcessBackend()`.
         timeout: Seconds that a worker may spend on one command before it is killed.
         on_crash: Whether a lost worker raises, or is rebuilt with its games and settings.
-        max_restarts: How often in a row, without a good step, a worker may be rebuilt; or `None`.
+        max_restarts: How often in a row, with no good command, a worker may be rebuilt; or `None`.
         copy: `False` returns observations as read-only views, valid until that env next steps.
         use_caller: Whether this process steps a share of the envs too, while the workers do.
         on_error: Whether an exception from an env's `step` is raised, or truncates its episode.

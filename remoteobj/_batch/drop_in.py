@@ -92,8 +92,14 @@ class DropInBatch(AsyncBatch):
         view = self if ids is None else self[ids]
         each = one_per_env(values, len(view), "values")
         arguments = map_distinct(lambda value: ((fn, value, name), {}), each)
-        commands = self._scheduler.commands("apply", name, arguments)
-        drive(self._scheduler.run(view._selection, commands, is_setting=True))
+        commands = self._scheduler.commands("apply", name, arguments, is_setting=True)
+        drive(self._scheduler.run(view._selection, commands))
+
+    def note_call(self, name: str, has_arguments: bool) -> None:
+        """Tell of a method that is called through `apply`, for the warning about a restart."""
+        if has_arguments:
+            for shard in self._scheduler.shards:
+                shard.worker.unrepeated_calls.add(name)
 
     def close_after(self, seconds: float | None) -> None:
         """`close`, but commands that are still running are interrupted after `seconds`."""

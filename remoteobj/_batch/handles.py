@@ -41,7 +41,7 @@ class EnvHandle(Proxy[Any]):
             (call := Call(self._worker, verb, path)).fail(error)
             return call
         check_blocks(self._worker)
-        return self._shard.run([self._env], commands.each, False, commands.loans, self._options)
+        return self._shard.run([self._env], commands.each, commands.loans, self._options)
 
     def _commands(self, verb: Verb, path: str, arguments: Arguments, keep: int) -> Commands:
         if verb in LIVE_VERBS and not self._worker.is_remote:  # As for a `LocalProxy`.

@@ -213,14 +213,14 @@ class Batch(Unique):
     def _run(
         self, verb: Verb, path: str, args: Args, kwargs: Kwargs, is_setting: bool = False
     ) -> Operation[list[Any]]:
-        one, loans = self._scheduler.commands(verb, path, [(args, kwargs)])
-        return self._scheduler.run(self._selection, Commands(one * len(self), loans), is_setting)
+        one, loans = self._scheduler.commands(verb, path, [(args, kwargs)], is_setting=is_setting)
+        return self._scheduler.run(self._selection, Commands(one * len(self), loans))
 
     def _run_each(self, verb: Verb, path: str, values: Any) -> Operation[list[Any]]:
         each = arguments.one_per_env(values, len(self), "values")
         pairs = map_distinct(lambda value: ((value,), {}), each)
-        commands = self._scheduler.commands(verb, path, pairs)
-        return self._scheduler.run(self._selection, commands, is_setting=True)
+        commands = self._scheduler.commands(verb, path, pairs, is_setting=True)
+        return self._scheduler.run(self._selection, commands)
 
 
 class View(Batch):

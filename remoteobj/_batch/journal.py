@@ -1,5 +1,7 @@
 """What must be remembered of an env in order to rebuild it in a new worker."""
 
+import copy
+
 from remoteobj._step.frozen import Frozen
 from remoteobj._step.messages import Effect, EnvCommand, SeedState
 from remoteobj._step.seeds import restart_seed
@@ -8,19 +10,28 @@ from remoteobj._workers.settings import Settings
 
 
 class Journal:
-    """A shallow copy is independent of it."""
-
-    settings = Settings[EnvCommand]()
     kept_options: Frozen = None
     derived_seed: int | None = None
     _rebuilds = 0
     _seed: SeedState | None = None
     _seed_on_its_way: tuple[int, Call] | None = None
 
-    def note_command(self, command: EnvCommand, effect: Effect | None, is_setting: bool) -> None:
+    def __init__(self) -> None:
+        self.settings = Settings[EnvCommand]()
+
+    def copy(self) -> "Journal":
+        """A journal that is the same now, and changes independently."""
+        other = copy.copy(self)
+        other.settings = self.settings.copy()
+        return other
+
+    def note_command(self, command: EnvCommand, effect: Effect | None) -> None:
+        """Remember a command that has succeeded, if it is a load or a setting."""
         # Repeating a seed, reset or step would replay the past instead of restoring a setting.
-        if effect == "load" or (effect is None and (is_setting or command.verb == "set")):
-            self.settings = self.settings.adding(command.path, command)
+        if effect == "load":
+            self.settings.replace(command._replace(topic=command.path, size=0))
+        elif effect is None and command.topic:
+            self.settings.add(command)
 
     def note_sent_seed(self, seed: int, call: Call) -> None:
         self._seed_on_its_way = seed, call

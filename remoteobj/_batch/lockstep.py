@@ -256,6 +256,7 @@ class Lockstep:
                         for shard in self._shards
                     ]
                 for call in step.calls:
+                    call.is_given_up = not step.is_wanted
                     if call.shard is not own and call.connection is None:
                         call.worker.connection.send(call)
                     elif call.shard is own and not call.done:

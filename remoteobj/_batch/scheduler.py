@@ -26,8 +26,8 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Arguments, Verb, describe
-from remoteobj._step.frozen import freeze, map_distinct
-from remoteobj._step.messages import EnvCommand, ResetArguments
+from remoteobj._step.frozen import map_distinct
+from remoteobj._step.messages import NO_ARGUMENTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
 from remoteobj._wire.random_streams import derive_seed, new_root_seeds
 from remoteobj._workers.call import NEW
@@ -35,9 +35,9 @@ from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.loans import Loan, collecting_loans
 from remoteobj._workers.options import SAME, USUAL, Options
+from remoteobj._workers.settings import size_of, topic_of_call
 from remoteobj._workers.wait import Operation, drive
 
-_NO_ARGUMENTS = freeze(((), {}))
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
 
 
@@ -60,6 +60,8 @@ class Scheduler:
     ) -> None:
         self.options = USUAL.changed(SAME, config.soft_timeout, SAME).check_possible(backend)
         advice = "" if max_restarts or use_caller else _RESTART_ADVICE
+        if config.truncates_on_error and max_restarts:
+            config = replace(config, reports_broken_envs=True)
         roots = new_root_seeds()
         if not (backend and backend._initializer):  # An initializer may seed a worker's streams.
             config = replace(config, stream_roots=roots)
@@ -149,23 +151,33 @@ class Scheduler:
         arguments: Sequence[Arguments],
         keep: int = 0,
         options: Options | None = None,
+        is_setting: bool = False,
     ) -> Commands:
+        """One for each of `arguments`. Settings and every `set` are repeated after a restart."""
         check_path(path)
         seconds = (options or self.options).soft_timeout
         command = partial(EnvCommand, verb, path, keep=keep, soft_timeout=seconds)
+        loans: dict[int, Loan] = {}
         if len(arguments) == 1 and not any(arguments[0]):
-            return Commands([command(_NO_ARGUMENTS)], {})
-        with collecting_loans() as loans:
-            frozen = self.reader.freeze_each(arguments, describe(verb, path))
-        return Commands(map_distinct(command, frozen), loans)
+            frozen = [NO_ARGUMENTS]
+        else:
+            with collecting_loans() as loans:
+                frozen = self.reader.freeze_each(arguments, describe(verb, path))
+        if not (is_setting or verb == "set"):
+            return Commands(map_distinct(command, frozen), loans)
+        if verb == "call":
+            topics = map_distinct(partial(topic_of_call, path), list(arguments))
+        else:  # It assigns an attribute, and so overwrites any earlier value.
+            topics = [f"{path}="] * len(arguments)
+        size = size_of(frozen)  # That of all the envs' arguments, so the bound is the batch's.
+        each = [command(own, topic=t, size=size) for own, t in zip(frozen, topics, strict=True)]
+        return Commands(each, loans)
 
-    def run(
-        self, selection: Selection, commands: Commands, is_setting: bool
-    ) -> Operation[list[Any]]:
-        """Run a generic command in each env. A setting is repeated after a restart."""
+    def run(self, selection: Selection, commands: Commands) -> Operation[list[Any]]:
+        """Run a generic command in each env."""
         self.group.check_open()
         shares = zip(selection.shares, selection.split(commands.each), strict=True)
-        calls = [shard.run(ids, own, is_setting, commands.loans) for (shard, ids, _), own in shares]
+        calls = [shard.run(ids, own, commands.loans) for (shard, ids, _), own in shares]
         return (yield from self._values(selection, calls[::-1]))
 
     def recycle(self, selection: Selection) -> Operation[None]:
@@ -175,6 +187,9 @@ class Scheduler:
                 raise ValueError(
                     f"{name_envs(shard.ids)} share a worker, and can only be recycled together"
                 )
+        for shard in selection.shards:
+            for flight in list(shard.in_flight.values()):
+                flight.call.is_given_up = True  # So the recycling does not wait long for it.
         self.first_ready.forget(selection)
         for shard in selection.shards:
             shard.recycle()

@@ -4,7 +4,6 @@ Its state changes as replies arrive, so it stays true whether or not anybody is 
 Ctrl-C, a cancelled task, or a future that was never collected.
 """
 
-import copy
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,11 +14,21 @@ from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.journal import Journal
 from remoteobj._batch.reader import Reader, readable
 from remoteobj._envs.shard import EnvShard
-from remoteobj._errors import SerializationError
+from remoteobj._errors import SerializationError, WorkerDied
 from remoteobj._host.paths import names_a_layer
 from remoteobj._host.verbs import describe
 from remoteobj._step.frozen import freeze, thaw
-from remoteobj._step.messages import Api, EnvCommand, EnvState, Phase, Progress, Report, SeedState
+from remoteobj._step.messages import (
+    NO_ARGUMENTS,
+    Api,
+    Effect,
+    EnvCommand,
+    EnvState,
+    Phase,
+    Progress,
+    Report,
+    SeedState,
+)
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
 from remoteobj._step.table import Invitation
@@ -47,7 +56,6 @@ class ShardCall(Call):
     rows: Rows
     errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
     commands: Sequence[EnvCommand] = ()  # For a generic call, one for each env.
-    is_setting = False  # They are to be repeated after a restart.
     is_single = False  # The value is one env's, not a dict by env.
     restarts = 0  # Those that it has taken to answer the step which this call finishes.
 
@@ -102,14 +110,14 @@ class ShardProxy:
         self,
         ids: list[int],
         commands: list[EnvCommand],
-        is_setting: bool,
         loans: dict[int, Loan],
         options: Options | None = None,
     ) -> ShardCall:
         """With `options`, it is the command of one env's proxy."""
         verb, path = commands[0].verb, commands[0].path
         call = ShardCall(self, ids, describe(verb, path), "run", ids, commands)
-        call.commands, call.is_setting, call.is_single = commands, is_setting, bool(options)
+        call.commands = commands
+        call.is_single = bool(options)
         call.use(options or USUAL)
         call.soft_timeout = math.inf  # The commands have it, each for itself.
         grant(call, loans)
@@ -137,14 +145,28 @@ class ShardProxy:
         if len(answer) == len(Rows._fields):
             self._note_rows(call, rows_from(answer))
             return None
-        self._note_states(call.ids, answer := Report(*answer))
+        answer = Report(*answer)
+        if answer.broken_env is not None:
+            return self._restart_for(call, answer.broken_env, answer.errors[answer.broken_env])
+        self._note_states(call.ids, answer)
         if answer.progress:
             return self._recycle_for(call, answer.progress)
         self._note_rows(call, rows_from(answer.rows))
         for env, command in zip(call.ids, call.commands, strict=False):
-            if env not in answer.errors and not call.loans:  # A loan cannot be repeated.
-                self.journals[env].note_command(command, answer.effects.get(env), call.is_setting)
+            if env not in answer.errors:
+                self._note_command(call, env, command, answer.effects.get(env))
+        if self.worker.restarts_in_a_row and not answer.errors and _is_real_work(call):
+            self.worker.restarts_in_a_row = 0
         return self._values(call, answer)
+
+    def _note_command(
+        self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
+    ) -> None:
+        if not call.loans:  # A loan ends with its call, so that call cannot be repeated.
+            self.journals[env].note_command(command, effect)
+        is_repeated = not call.loans and bool(effect or command.topic)
+        if command.verb == "call" and command.arguments is not NO_ARGUMENTS and not is_repeated:
+            self.worker.unrepeated_calls.add(command.path)
 
     def _note_rows(self, call: ShardCall, rows: Rows) -> None:
         call.rows = rows
@@ -212,7 +234,7 @@ class ShardProxy:
         """For a shard of one env, as its worker reports the fork."""
         (env,) = self.ids
         latest = readable(self._reader.latest_of(env))
-        return SavedEnv(latest, copy.copy(self.journals[env]))
+        return SavedEnv(latest, self.journals[env].copy())
 
     def restore(self, source: Worker, saved: SavedEnv) -> Replacement:
         return self._replace(Reason.RESTORE, partial(self._prepare_copy, saved), source)
@@ -226,9 +248,33 @@ class ShardProxy:
         return replacement
 
     def _recycle_for(self, call: ShardCall, progress: dict[int, Progress]) -> None:
-        if call.path == "collect":  # No env is running, so none needs its action.
-            call.path, call.arguments = "step", ((call.ids, [None] * len(call.ids), NO_SLOT), {})
-        self.worker.recycle_first(partial(self._prepare_new, Phase.RUNNING, handed_on=progress))
+        _make_repeatable(call)
+        prepare = partial(self._prepare_new, Phase.RUNNING, handed_on=progress)
+        self.worker.replace_first(Reason.RECYCLE, prepare)
+
+    def _restart_for(self, call: ShardCall, env: int, failure: Failure) -> Failure | None:
+        """Treat a worker with a broken env as crashed, and give `call` to the next worker.
+
+        The worker is still alive, so its envs are closed properly.
+        """
+        worker = self.worker
+        connection = worker.connection
+        message = (
+            f"env {env} kept failing, so its worker was given up. "
+            f"The last error, during {call}, was {failure.error!r}"
+        )
+        connection.first_loss = WorkerDied(message, ids=self.ids)
+        if not worker.may_restart():
+            connection.is_loss_known = True
+            connection.kill()
+            error = WorkerDied(message, ids=self.ids)
+            error.__cause__ = failure.error
+            add_note(error, f"Gave up after max_restarts={worker.max_restarts}.")
+            return Failure(error)
+        _make_repeatable(call)
+        worker.replace_first(Reason.CRASH, partial(self._prepare_new, Phase.RUNNING))
+        worker.log_restart(connection.first_loss, worker.restarts_in_a_row + 1)
+        return None
 
     def _prepare_new(
         self, phase: Phase, setup: Call, handed_on: dict[int, Progress] | None = None
@@ -253,7 +299,7 @@ class ShardProxy:
         now, then = self._latest.holding(env).row(env), saved.latest.row(*saved.latest.ids)
         row = then._replace(env=env, steps=now.steps, episodes=now.episodes, seconds=now.seconds)
         self._latest.note(latest := saved.latest.with_row(row._replace(flags=row.flags & ~COUNTED)))
-        self.journals = {env: copy.copy(saved.journal)}
+        self.journals = {env: saved.journal.copy()}
         self._prepare(setup, [EnvState(latest, [], None, None, False)])
 
     def _prepare(self, setup: Call, states: list[EnvState]) -> None:
@@ -263,3 +309,17 @@ class ShardProxy:
         setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, invitation),), {}
         setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
         setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))
+
+
+def _make_repeatable(call: ShardCall) -> None:
+    """A step that came by the table must go to a new worker by message."""
+    if call.path == "collect":  # No env there is running, so none needs its action.
+        # One statement, so that Ctrl-C cannot leave a step with the arguments of a `collect`.
+        call.path, call.arguments = "step", ((call.ids, [None] * len(call.ids), NO_SLOT), {})
+
+
+def _is_real_work(call: ShardCall) -> bool:
+    """Whether its success ends a run of restarts. For a step, the rows say so instead."""
+    if call.commands:  # A look-up through `live` comes before each call, which may always crash.
+        return call.commands[0].verb not in ("read", "operate")
+    return call.path in ("reset", "seed")

@@ -62,6 +62,7 @@ class EnvConfig:
     # From these, isolated streams begin. With `None`, they begin from those of the worker.
     stream_roots: Seeds | None = None
     truncates_on_error: bool = False
+    reports_broken_envs: bool = False  # Whether an env that keeps failing gets a new worker.
     soft_timeout: float = math.inf
     recycle_after: int | None = None
     in_caller: bool = False
@@ -115,7 +116,9 @@ class EnvRunner:
         self.context: Context | None = None
         self._kept_options: Frozen = None
         self._required: dict[str, None] | None = None  # Arguments of `reset`, once known.
-        self._rebuild_errors: dict[str, Exception] = {}  # By the path of a setting.
+        self._rebuild_errors: dict[str, Exception] = {}  # By the topic of a setting.
+        self._beginning: Effect | None = None  # A "load" or "reset" that has not succeeded yet.
+        self._has_failed = False  # A step or a reset has raised since its last good reset.
         self._ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
         self._no_reward: Frozen = 0.0
         self._use_dialect(dialect_of(env, config.dialect))
@@ -214,6 +217,7 @@ class EnvRunner:
             raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
         if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):
             self._enter(NEEDS_RESET)
+            self._beginning = effect
         if effect and self._streams:
             self._streams.include_torch()
         own_seed = kwargs.get("seed")
@@ -245,6 +249,7 @@ class EnvRunner:
     ) -> Any:
         value = result.box[0] if type(result) is Outcome else result
         if effect == "load":
+            self._beginning = None
             self._rebuild_errors.pop(path, None)  # The former game no longer matters.
             if self._dialect.forgets_seed_on_load:
                 self.seeder.note_forgotten()
@@ -282,18 +287,36 @@ class EnvRunner:
         self._use_dialect(self._dialect)
 
     def repeat(self, command: EnvCommand | None) -> Any:
-        """A setting of the former env's, if it had as many as its neighbours."""
+        """Apply one remembered setting to a rebuilt env. `None` pads a shard's shorter lists."""
         if command is None:
             return None
-        if command.verb == "set":  # An earlier one, which this replaced, may have created the name.
+        if command.verb == "set":  # An earlier one, now forgotten, may have created the name.
             (value, _), _ = thaw(command.arguments)
-            return set_path(self.env, command.path, value, create=True)
-        out, effect = RowWriter(self._local), self.effect_of(command.verb, command.path)
-        return then(self.run(out, command, effect), lambda _: None)
+            set_path(self.env, command.path, value, create=True)
+            return self._note_repeated(command, None)
+        effect = self.effect_of(command.verb, command.path)
+        result = self.run(RowWriter(self._local), command, effect)
+        return then(result, partial(self._note_repeated, command))
 
-    def note_rebuild_error(self, path: str, error: Exception) -> None:
-        add_note(error, f"Raised while repeating {path} after a restart.")
-        self._rebuild_errors[path] = error
+    def _note_repeated(self, command: EnvCommand, _result: Any) -> None:
+        # An earlier setting that this one overwrites may have needed a game that is gone.
+        self._rebuild_errors.pop(command.topic, None)
+
+    def note_rebuild_error(self, command: EnvCommand, error: Exception) -> None:
+        add_note(error, f"Raised while repeating {command.path} after a restart.")
+        self._rebuild_errors[command.topic] = error
+
+    def note_error(self) -> bool:
+        """Follow a command that has failed, and return whether the env is broken.
+
+        It is broken if it cannot begin an episode, after a step or a reset has already failed.
+        """
+        beginning = self._beginning
+        self._beginning = None
+        is_broken = self._has_failed and beginning is not None
+        if beginning == "reset":
+            self._has_failed = True
+        return is_broken
 
     def carry_on(self, state: EnvState) -> None:
         if state.progress is None:
@@ -330,6 +353,7 @@ class EnvRunner:
         if self._host.is_from_outside(error):
             raise error
         log.warning("step() of env %d raised, so its episode is truncated", self.id, exc_info=error)
+        self._has_failed = True
         rows, buffer = self.latest
         last = rows.only(self.id)
         if buffer and (slot := last.row(self.id).slot) != NO_SLOT:
@@ -374,6 +398,8 @@ class EnvRunner:
         if not self._is_native or type(result) is not tuple or len(result) != 2:
             result = self._dialect.read_reset(self.env, result)
         obs, info = result
+        self._beginning = None
+        self._has_failed = False
         if self.seeder.is_new or self.seeder.is_due:
             self.seeder.is_new, self.seeder.is_due, out.needs_report = False, False, True
         if self.api.name is None:
@@ -407,6 +433,7 @@ class EnvRunner:
     def _reset_env(self, options: Frozen) -> Any:
         if self._rebuild_errors:
             self._raise_rebuild_error()
+        self._beginning = "reset"
         if self._streams:
             self._streams.include_torch()
         if self.seeder.is_due:
@@ -471,10 +498,14 @@ class EnvRunner:
         return freeze(reward, self._local)
 
     def _raise_rebuild_error(self) -> None:
-        for error in self._rebuild_errors.values():
-            self._rebuild_errors = {}
-            self._enter(NEEDS_RESET)
-            raise error
+        if not self._rebuild_errors:
+            return
+        first, *others = self._rebuild_errors.values()
+        for other in others[:3]:
+            add_note(first, f"Another setting could not be repeated either: {other!r:.200}")
+        self._rebuild_errors = {}
+        self._enter(NEEDS_RESET)
+        raise first
 
 
 def _as_float(frozen: Frozen) -> float:

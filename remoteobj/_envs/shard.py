@@ -214,12 +214,14 @@ class EnvShard:
         self._instances = {env: runner.env for env, runner in self._runners.items()}
         for env, runner in self._runners.items():
             runner.renumber(env)
+        self._buffer = None  # A copy has its source's, which may be an older one.
+        self._slots = {}
         self.share(*shared)
         _check(self._each(ids, states, lambda runner, _, state: runner.take_over(state)))
         for commands in zip_longest(*(state.commands for state in states)):
             report = self._each(ids, commands, lambda runner, _, command: runner.repeat(command))
             for env, failure in report.errors.items():
-                self._runners[env].note_rebuild_error(commands[ids.index(env)].path, failure.error)
+                self._runners[env].note_rebuild_error(commands[ids.index(env)], failure.error)
         return _check(self._each(ids, states, lambda runner, _, state: runner.carry_on(state)))
 
     def env(self, env_id: int) -> Any:
@@ -366,6 +368,9 @@ class EnvShard:
             report.apis.setdefault(tuple(runner.api), env)
             if env in out.errors:
                 report.errors[env] = out.errors[env]
+                if self._config.reports_broken_envs and runner.note_error():
+                    report = report._replace(broken_env=env)
+                    self._host.is_spent = True
             if runner.phase is NEEDS_RESET:
                 report.needs_reset.append(env)
             if seeder.is_ignored:

@@ -1,35 +1,35 @@
 """`ProxyPool`: several replicas of one object, each in a worker of its own."""
 
-import math
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Container,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
 from typing import Any, Generic, NoReturn, Self, overload
 
 from remoteobj._backends.base import Backend, Factory
-from remoteobj._host.host import repeat_broadcast
+from remoteobj._errors import CallCancelled
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._proxy.broadcasts import Broadcast, Broadcasts
 from remoteobj._proxy.future import Future, T
 from remoteobj._proxy.interface import function_name
 from remoteobj._proxy.kept import note_success, send
 from remoteobj._proxy.mapping import Window
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
-from remoteobj._wire.serialize import (
-    PICKLING_ERRORS,
-    Sealed,
-    are_atoms,
-    dumps,
-    seal,
-    serialization_error,
-)
+from remoteobj._wire.serialize import are_atoms
 from remoteobj._workers import aio
 from remoteobj._workers.balancer import Balancer, LeaseRequest, PoolCall
-from remoteobj._workers.call import DONE, Call
+from remoteobj._workers.call import CANCELLED, NEW, Call, quiet
 from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit, started
-from remoteobj._workers.loans import check_not_in_callback, collecting_loans
+from remoteobj._workers.loans import check_not_in_callback
 from remoteobj._workers.options import SAME, USUAL
-from remoteobj._workers.settings import Settings
 from remoteobj._workers.wait import Operation, Wait, drive, until_done
-from remoteobj._workers.worker import Reason, pickle_now
+from remoteobj._workers.worker import Reason, Worker, pickle_now
 
 
 class Replica(WorkerProxy[T]):
@@ -39,17 +39,11 @@ class Replica(WorkerProxy[T]):
         name = self._worker.connection.label.name
         raise TypeError(f"{name} belongs to a pool; close the pool instead")
 
-
-class _Broadcasts:
-    """Apart from the pool, which its workers must not keep alive."""
-
-    def __init__(self, timeout: float | None) -> None:
-        self.settings, self._timeout = Settings[Sealed](), timeout or math.inf
-
-    def prepare(self, setup: Call) -> None:
-        commands = self.settings.commands()
-        setup.arguments = tuple((repeat_broadcast, command) for command in commands), {}
-        setup.time_limit = self._timeout * max(1, len(commands))
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
+        call = super()._submit(verb, path, args, kwargs, keep)
+        if verb == "call" and (args or kwargs):
+            self._worker.unrepeated_calls.add(path)
+        return call
 
 
 class ProxyPool(Unique, Closing, Generic[T]):
@@ -111,14 +105,19 @@ class ProxyPool(Unique, Closing, Generic[T]):
         self._group = group = start_group(factory, names, backend, timeout, limit)
         self._lease, self._balancer = Lease(group), Balancer(group)
         self._replicas = [Replica[T](group, self._lease, w, self._options) for w in group.workers]
-        self._broadcasts = _Broadcasts(timeout)
+        self._broadcasts = Broadcasts(timeout)
+        self._unrepeated_calls: set[str] = set()  # One for all, since any replica may get a call.
         for worker in group.workers:
+            worker.unrepeated_calls = self._unrepeated_calls
             worker.prepare, worker.balancer = self._broadcasts.prepare, self._balancer
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call the method at `path` in the first free replica, with `args` and `kwargs`."""
         check_path(path)
-        return Future(self._submit("call", path, args, kwargs), self._lease)
+        future: Future[Any] = Future(self._submit("call", path, args, kwargs), self._lease)
+        if args or kwargs:
+            self._unrepeated_calls.add(path)
+        return future
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `fn` beside the first free replica, with that and then `args` and `kwargs`."""
@@ -138,7 +137,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         return self._window(path).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Like `call`, in every replica. The last for each path is repeated after a restart.
+        """Like `call`, in every replica. A restarted replica gets each one again, in order.
 
         A replica that somebody else has leased gets it when that lease ends.
         """
@@ -226,42 +225,46 @@ class ProxyPool(Unique, Closing, Generic[T]):
         self, path: str, args: Args, kwargs: Kwargs, is_blocking: bool
     ) -> Operation[list[Any]]:
         check_path(path)
-        try:
-            with collecting_loans() as loans:
-                setting = seal(dumps((path, args, kwargs)))
-        except PICKLING_ERRORS as error:
-            raise serialization_error(f"pickle the arguments of {path}()", error) from error
-        group, broadcasts = self._group, self._broadcasts
-
-        def remember(call: Call, value: Any) -> Any:  # As replies arrive, even after Ctrl-C.
-            if not loans and all(each.state is not DONE for each in calls):
-                broadcasts.settings = broadcasts.settings.adding(path, setting)
-            return note_success(call, value)
-
+        broadcast = Broadcast.of(path, args, kwargs)
+        group = self._group
         self._check_usable()
         # An earlier call must not move to a replica that has had this, or crash one ahead of it.
         yield from until_done(self._balancer.unfinished())
         calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
         with group.mutex.lock:  # So that all replicas get broadcasts in one order.
             group.check_open()
-            leased = self._balancer.leased_by_others(is_blocking)
+            self._send_to_all(broadcast, calls, self._balancer.leased_by_others(is_blocking))
+        if broadcast is None:
+            self._unrepeated_calls.add(path)
+        yield from until_done(calls)
+        with group.mutex.lock:
+            self._broadcasts.settle()
+        for call in calls:
+            call.mark_read()
+        return [call.collect() for call in calls]
+
+    def _send_to_all(
+        self, broadcast: Broadcast | None, calls: list[Call], leased: Container[Worker]
+    ) -> None:
+        sent = 0
+        try:
+            if broadcast:
+                self._broadcasts.begin(broadcast, calls)
             for replica, call in zip(self._replicas, calls, strict=True):
                 replica._look_ahead()
-                call.on_reply = remember
+                call.on_reply = note_success
                 if call.worker not in leased:
                     self._balancer.send_held_back(call.worker)
                     send(call, self._options)
                 elif pickle_now(call):
                     call.use(self._options)
                     self._balancer.hold_back(call)
-        yield from until_done(calls)
-        # Another command may have restarted a replica meanwhile, without the setting.
-        for call in calls:
-            is_latest = broadcasts.settings.by_path.get(path) is setting
-            if is_latest and call.connection is not call.worker.connection:
-                send(Call(call.worker, "call", path, (args, kwargs)), self._options)
-            call.mark_read()
-        return [call.collect() for call in calls]
+                sent += 1
+        except BaseException:
+            for call in calls[sent:]:  # Or the broadcast would stay under way for ever.
+                if call.state is NEW:
+                    quiet(call).fail(CallCancelled(f"{call} was interrupted"), CANCELLED)
+            raise
 
 
 def _note_done(call: Call, value: Any) -> Any:

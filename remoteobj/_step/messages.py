@@ -15,7 +15,7 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from remoteobj._host.verbs import Verb
-from remoteobj._step.frozen import Frozen
+from remoteobj._step.frozen import Frozen, freeze
 from remoteobj._step.rows import Extras, Rows
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import plain
@@ -84,6 +84,8 @@ class Report(NamedTuple):
     findings: list[Finding]
     # Unless this is empty, the shard is spent: the command is for the one that replaces it.
     progress: dict[int, Progress]
+    # An env that keeps failing. The shard is then spent too, and is treated as if it had crashed.
+    broken_env: int | None = None
 
 
 class EnvCommand(NamedTuple):
@@ -94,6 +96,12 @@ class EnvCommand(NamedTuple):
     arguments: Frozen  # Positional and keyword ones, as a pair.
     keep: int = 0  # See `Call.keep`.
     soft_timeout: float = math.inf
+    # These two are for a setting: see `_workers/settings.py`. No other command has a topic.
+    topic: str = ""
+    size: int = 0
+
+
+NO_ARGUMENTS = freeze(((), {}))
 
 
 class ResetArguments(NamedTuple):

@@ -94,7 +94,7 @@ class ObsBuffer:
             self._columns[leaf.start] = np.ndarray(shape, leaf.dtype, data, leaf.start, strides)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ObsBuffer, self._arguments
+        return _map_if_room, self._arguments
 
     def whole(self, slot: int) -> Any:
         """For a layout that is one `Leaf`: a view of all envs' observations."""
@@ -138,6 +138,14 @@ class ObsBuffer:
     def read_one(self, slot: int, env: int, other_parts: list[Any] | None) -> Any:
         others = ([each] for each in other_parts or ())
         return self.read_each((slot % SLOTS, slice(env, env + 1)), others)[0]
+
+
+def _map_if_room(*arguments: Any) -> ObsBuffer | None:
+    """A worker that has no room for the buffer keeps its observations in its messages."""
+    try:
+        return ObsBuffer(*arguments)
+    except (OSError, MemoryError):
+        return None
 
 
 def _with_usual_dtypes(layout: Layout) -> Layout:

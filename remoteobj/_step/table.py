@@ -35,7 +35,7 @@ class Table:
         self._arguments = memory, envs, seats
         self._mail_bytes = max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * -(-envs // seats))
         sizes = [
-            *(1, 12, seats, 4 * seats, 4 * seats, ROW.size * envs),
+            *(1, 3 * 8, seats, 4 * seats, 4 * seats, ROW.size * envs),
             _NOTE_BYTES + max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * envs),
             self._mail_bytes * seats,
         ]
@@ -45,9 +45,9 @@ class Table:
         data = memoryview(memory.map(0, self.end))
         parts = (data[start : start + size] for start, size in zip(starts, sizes))
         self.turn, head, self.marks, mail_sizes, owners, self.rows, self._note, self._mail = parts
-        self._head, self.mail_sizes, self.owners = (
-            each.cast("i") for each in (head, mail_sizes, owners)
-        )
+        self._head = head.cast("q")  # With 64 bits, the note's number never comes round again.
+        self.mail_sizes = mail_sizes.cast("i")
+        self.owners = owners.cast("i")
         # The note is a list of frozen actions, or else says how to read the array that follows it.
         self._note_number, self._array = 0, _NO_ARRAY
 
@@ -95,7 +95,8 @@ class Table:
             return False
         head, self._array = self._head, _NO_ARRAY
         self._note[: len(data)] = data
-        head[_NOTE_SIZE], head[_NOTE_NUMBER] = len(data), head[_NOTE_NUMBER] % 2**30 + 1
+        head[_NOTE_SIZE] = len(data)
+        head[_NOTE_NUMBER] += 1
         return True
 
     def _view(self, code: str, shape: tuple[int, ...]) -> Any:
@@ -115,6 +116,6 @@ class Invitation(NamedTuple):
 def _marshalled(value: Frozen, most_bytes: int) -> bytes | None:
     try:
         data = marshal.dumps(value)
-    except ValueError:  # It stops at 2 GiB.
+    except (ValueError, MemoryError):  # It stops at 2 GiB, or when there is no room for a copy.
         return None
     return data if len(data) <= most_bytes else None

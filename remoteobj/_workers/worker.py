@@ -13,13 +13,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.host import Built
 from remoteobj._wire.serialize import PICKLING_ERRORS, Pickled, serialization_error
 from remoteobj._workers.call import CANCELLED, LOST, NEW, Call, quiet
-from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Connection
+from remoteobj._workers.connection import FINISH_SECONDS, USUAL_LIMITS, CloseLimits, Connection
 from remoteobj._workers.loans import check_not_in_callback, collecting_loans, grant
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Reason(Enum):
     START = auto()
     CRASH = auto()
     RESTART = auto()  # Commands that are still running are interrupted, as by `close`.
-    RECYCLE = auto()  # They may take their time.
+    RECYCLE = auto()  # They may take their time, unless nobody waits for them any more.
     RESTORE = auto()
 
 
@@ -72,6 +73,8 @@ class Replacement:
     setup: Call
     prepare: Prepare | None
     copy: "Worker | None"  # A spare whose process takes over, and which gets the former one.
+    held_up_by: Call | None = None  # The running command of the former's that nobody waits for,
+    held_up_since = 0.0  # and when that was first seen.
 
 
 class DroppedRef(weakref.ref[Any]):
@@ -95,6 +98,8 @@ class Worker:
         self.max_restarts: float = 0
         self.restarts = 0
         self.restarts_in_a_row = 0  # Cleared by whoever sees the new object do well.
+        # Methods that were called with arguments, and that a new object does not get again.
+        self.unrepeated_calls: set[str] = set()
         self.failed_starts = 0  # How many processes in a row, before this one, failed to start.
         self.dropped: deque[DroppedRef] = deque()  # Kept objects that it has yet to let go of.
         self.referenced: set[DroppedRef] = set()
@@ -187,20 +192,32 @@ class Worker:
         self.needs_poll = True
         self.queue.append(entry)
 
+    def may_restart(self) -> bool:
+        return self.restarts_in_a_row < self.max_restarts and not self._owner.closed
+
     def restart_if_lost(self) -> None:
         with self.mutex.lock:
             lost = self.connection
-            may_restart = self.restarts_in_a_row < self.max_restarts and not self._owner.closed
-            if lost.exit and may_restart and not self.queue:
+            if lost.exit and self.may_restart() and not self.queue:
                 self.poll()
                 self.replace(Reason.CRASH)
-                limit = f" of at most {self.max_restarts}" if self.max_restarts < math.inf else ""
-                count = f"{self.restarts_in_a_row}{limit} in a row"
-                log.warning("restarting a worker (%s): %s", count, lost.explain_loss())
+                self.log_restart(lost.explain_loss(), self.restarts_in_a_row)
 
-    def recycle_first(self, prepare: Prepare) -> None:
+    def log_restart(self, cause: Exception, in_a_row: int) -> None:
+        limit = f" of at most {self.max_restarts}" if self.max_restarts < math.inf else ""
+        advice = ""
+        if self.unrepeated_calls:
+            methods = ", ".join(f"{path}()" for path in sorted(self.unrepeated_calls))
+            advice = (
+                f"\nEarlier calls of {methods} are not repeated in the new worker. "
+                "If one of them is a setting, send it with broadcast(), which is repeated."
+            )
+        log.warning("restarting a worker (%d%s in a row): %s%s", in_a_row, limit, cause, advice)
+
+    def replace_first(self, reason: Reason, prepare: Prepare) -> None:
         """For `on_reply`, when the process has declined that command, and so all later ones."""
-        connection, replacement = self.connection, self._new_replacement(Reason.RECYCLE, prepare)
+        connection = self.connection
+        replacement = self._new_replacement(reason, prepare)
         again = [c for c in connection.pending if c.arguments is not None and c.verb != "close"]
         staying = deque(c for c in connection.pending if c.arguments is None or c.verb == "close")
         queue = deque[Call | Replacement]([replacement, *again, *self.queue])
@@ -283,7 +300,9 @@ class Worker:
         """Close the former object, whose port or lock the new one may need. Say if it is gone."""
         former = self.connection
         if replacement.reason is Reason.RECYCLE and former.pending and not former.ending:
-            return False
+            if not _is_held_up(replacement, former):
+                return False
+            former.close(self, CloseLimits(commands=0.0))
         # A copy needs nothing of the former's, but a step could still write where the copy does.
         if former.exit is None and (replacement.copy is None or former.pending):
             former.close(self)
@@ -330,6 +349,17 @@ class Worker:
     def _wake_all(self) -> None:
         for call in self.unanswered():
             call.wake()
+
+
+def _is_held_up(replacement: Replacement, former: Connection) -> bool:
+    """Whether a command that nobody waits for has had its time to finish, and may be stuck."""
+    running = former.pending[0]
+    if not (running.is_given_up or running.done):
+        return False
+    if replacement.held_up_by is not running:
+        replacement.held_up_since = monotonic()
+        replacement.held_up_by = running
+    return monotonic() - replacement.held_up_since > FINISH_SECONDS
 
 
 def pickle_now(call: Call) -> bool:

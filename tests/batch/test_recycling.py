@@ -1,4 +1,6 @@
 import asyncio
+import os
+import signal
 import socket
 import time
 from functools import partial
@@ -181,3 +183,40 @@ def test_a_recycling_that_is_given_up_lets_the_env_close(closing, tmp_path):
     batch.reset()
     asyncio.run(give_up())
     assert batch.reset().obs[0, EPISODE] == 1 and (tmp_path / "log").read_text() == "closed\n"
+
+
+@pytest.mark.matrix
+@pytest.mark.posix
+@pytest.mark.parametrize("way", ["step", "early", "send", "call"])
+def test_recycling_replaces_a_worker_that_is_stuck(closing, way):
+    batch = closing(AsyncBatch(echoes(9, 9)))
+    batch.broadcast("set_level", 3)
+    batch.reset()
+    batch.step([0, 0])
+    before = pids(batch)
+
+    def interrupt_and_hang(caller=os.getpid(), delay=0 if way == "early" else 0.3):  # noqa: B008
+        time.sleep(delay)
+        os.kill(caller, signal.SIGINT)
+        time.sleep(600)
+
+    if way == "send":
+        batch.send([0, partial(time.sleep, 600)])
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            if way == "call":
+                batch[1].apply(lambda _: interrupt_and_hang())
+            else:
+                batch.step([0, interrupt_and_hang])
+    batch.recycle()
+    assert all(map(is_gone, before)) and batch.get("level") == [3, 3]
+    assert batch.reset().obs[:, EPISODE].tolist() == [1, 1]
+
+
+def test_recycling_waits_for_a_slow_command_that_has_a_future(closing):
+    batch = closing(AsyncBatch(echoes(9)))
+    batch.reset()
+    batch.send([0])
+    slow = batch.envs[0].apply(lambda _: time.sleep(3) or "finished")
+    batch.recycle()
+    assert slow.result() == "finished"

@@ -11,9 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from remoteobj import AsyncBatch, ProcessBackend
+from remoteobj import AsyncBatch, ProcessBackend, SerializationError
+from remoteobj._step.table import _NOTE_NUMBER, Table
 from tests.support.compare import assert_same
 from tests.support.envs import ACTION, TIME, Recorder, echoes
+from tests.support.objects import SIGKILL
 from tests.support.processes import ROOT, eventually
 
 FORK = ProcessBackend(start="fork" if os.name == "posix" else "fresh")
@@ -162,3 +164,62 @@ def test_work_for_one_env_does_not_grow_with_the_batch():
             return [*counts, functions_called(lambda: batch.recv(1))]
 
     assert calls(3000) == calls(300)
+
+
+class Cramped:
+    """Its worker may take only `spare` more MiB of address space, as under `ulimit -v`."""
+
+    def __init__(self, spare, obs_bytes=1, info_bytes=0):
+        import resource  # Windows has none.
+
+        self.obs = np.zeros(obs_bytes, np.uint8)
+        self.blob = bytes(info_bytes)
+        limit = psutil.Process().memory_info().vms + spare * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+    def reset(self):
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs[0] += 1
+        return self.obs, 0.0, False, False, {"blob": self.blob} if action else {}
+
+
+@pytest.mark.posix
+def test_an_info_that_there_is_no_memory_to_send_fails_only_its_step(closing):
+    batch = closing(AsyncBatch([partial(Cramped, 50, info_bytes=100 * 2**20)] * 2))
+    batch.reset()
+    for _ in range(5):
+        batch.step([0, 0])
+    with pytest.raises(SerializationError, match="MemoryError"):
+        batch.step([1, 0])
+    assert batch.step([0, 0]).obs.tolist() == [[7], [7]]
+
+
+@pytest.mark.posix
+def test_a_worker_with_no_room_for_the_observation_buffer_can_be_replaced(closing):
+    env_fns = [partial(Cramped, 50, obs_bytes=4 * 2**20)] * 4
+    batch = closing(AsyncBatch(env_fns, on_crash="restart"))
+    batch.reset()
+    batch[0].recycle()
+    os.kill(batch.envs[1].pid, SIGKILL)
+    batch[0].reset()
+    assert batch.step([0] * 4).crashed.tolist() == [False, True, False, False]
+    batch[1].reset()
+    assert batch.step([0] * 4).obs[:, 0].tolist() == [2, 1, 2, 2]
+
+
+def test_an_old_array_of_actions_is_not_taken_for_the_current_ones():
+    class SameMemory:
+        data = bytearray(2**20)
+
+        def map(self, offset, size):
+            return self.data
+
+    caller, worker = (Table(SameMemory(), envs=1, seats=1) for _ in range(2))
+    caller.write_order(np.array([5]), 0)
+    assert worker.read_order(slice(1))[0].tolist() == [5]
+    for power in 30, 31, 32:  # As if that many lists of actions had come since.
+        caller._head[_NOTE_NUMBER] = 2**power
+        caller.write_order(["look"], 0)
+        assert worker.read_order(slice(1))[0] == ["look"]

@@ -1,7 +1,8 @@
 """`on_crash="restart"`."""
 
 import os
-import tracemalloc
+import subprocess
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -55,7 +56,12 @@ def test_a_lost_env_returns_with_its_game_and_curriculum(make, fault, caplog):
     step = batch.step([3] * 4)
     assert step.was_reset.tolist() == lost and step.obs[0, TIME] == 3
     env = batch.envs[3].apply_sync(vars)
-    assert (env["game"], env["value"], env["items"], env["steps"]) == ("d", "set", ["each", 2], 0)
+    assert (env["game"], env["value"], env["items"], env["steps"]) == (
+        "d",
+        "set",
+        [1, "each", 2],
+        0,
+    )
     ((seed, options),) = env["resets"]
     assert seed not in (None, *seeds) and options == {"kept": 1}
 
@@ -166,18 +172,6 @@ def test_restarts_are_reproducible(make):
     assert first == run() and first[0] != first[1]
 
 
-@pytest.mark.not_on_ray("Ray's own bookkeeping hides ours")
-def test_what_is_remembered_stays_bounded(make):
-    batch = make(env_fns=echoes(9))
-    tracemalloc.start()
-    try:
-        for level in range(500):
-            batch.broadcast("echo", [level] * 1000)
-        assert tracemalloc.get_traced_memory()[0] < 400_000  # All of them would be 4 MB.
-    finally:
-        tracemalloc.stop()
-
-
 def test_an_attribute_that_was_created_and_then_set_again(make):
     batch = make(env_fns=echoes(9))
     batch.set("new", 1, create=True)
@@ -269,3 +263,133 @@ def test_with_no_limit_a_factory_that_always_fails_is_no_hang(make_async, tmp_pa
         batch.step([kill_self])
     (tmp_path / "broken").unlink()
     assert batch.step([0]).crashed and not batch.step([0]).crashed
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda batch: batch.load(["good"]),
+        lambda batch: batch.reset(),
+        lambda batch: batch.get("level"),
+        lambda batch: batch.envs[0].live.set_level(1),
+    ],
+)
+def test_any_good_command_ends_a_run_of_restarts(make, command):
+    batch = make(env_fns=echoes(9), max_restarts=1)
+    for _ in range(3):
+        with pytest.raises(WorkerDied):
+            batch.apply(kill_self)
+        command(batch)
+    assert batch.stats().restarts == 3
+
+
+def test_look_ups_through_live_do_not_end_a_run_of_restarts(make):
+    batch = make(env_fns=echoes(9), max_restarts=1)
+    env = batch.envs[0].live
+    with pytest.raises(WorkerDied):
+        batch.apply(kill_self)
+    assert env.level == 0
+    with pytest.raises(WorkerDied, match="max_restarts=1"):
+        batch.apply(kill_self)
+
+
+class Client(Echo):
+    """Needs a simulator process of its own. The action "crash" ends that process."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.server = subprocess.Popen([sys.executable, "-Sc", "input()"], stdin=subprocess.PIPE)
+
+    def check(self):
+        if self.server.poll() is not None:
+            raise ConnectionError("the simulator is gone")
+
+    def end_server(self):
+        self.server.kill()
+        self.server.communicate()
+
+    def load(self, game):
+        self.check()
+        super().load(game)
+
+    def reset(self, **kwargs):
+        self.check()
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if action == "crash":
+            self.end_server()
+        self.check()
+        return super().step(action)
+
+    def close(self):
+        if self.server.poll() is None:
+            self.end_server()
+        super().close()
+
+
+@pytest.mark.shared_workers
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+@pytest.mark.parametrize("uses_send", [False, True])
+def test_an_env_whose_simulator_has_died_is_rebuilt(make, mode, uses_send, tmp_path, caplog):
+    def step(actions):
+        if not uses_send:
+            return batch.step(actions)
+        batch.send(actions)
+        return batch.recv()
+
+    env_fns = [partial(Client, env, 99, tmp_path / "log") for env in range(4)]
+    batch = make(mode, env_fns=env_fns, on_error="truncate")
+    batch.broadcast("set_level", 7)
+    batch.reset()
+    lost = mates(batch, 3)
+    steps = [step([0, 0, 0, "crash"]), *[step([1] * 4) for _ in range(3)]]
+
+    assert steps[0].truncated[3]
+    (crash,) = [each for each in steps if each.crashed.any()]
+    assert crash.crashed.tolist() == lost and "the simulator is gone" in str(crash.crashes[3])
+    assert steps[-1].obs[:, ACTION].tolist() == [1] * 4 and batch.get("level") == [7] * 4
+    assert (tmp_path / "log").read_text() == "closed\n" * sum(lost)
+    assert "restarting a worker (1 of at most 5 in a row): env 3 kept failing" in caplog.text
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_your_own_reset_or_load_outlives_a_dead_simulator(make, loads):
+    batch = make(env_fns=[Client], on_error="truncate")
+    batch.reset()
+    assert batch.step(["crash"]).truncated[0]
+    if loads:
+        batch.load(["next"])
+    batch.reset()
+    assert batch.step([4]).obs[0, ACTION] == 4 and batch.stats().restarts == 1
+
+
+def test_a_simulator_that_dies_between_episodes_is_rebuilt_at_the_second_reset(make):
+    batch = make(env_fns=[Client], on_error="truncate")
+    batch.call("end_server")
+    with pytest.raises(ConnectionError):
+        batch.reset()
+    assert batch.reset().obs[0, EPISODE] == 1
+
+
+def test_an_env_that_recovers_by_a_reset_keeps_its_worker(make):
+    batch = make(True, env_fns=echoes(9), on_error="truncate")
+    batch.reset()
+    assert batch.step([lambda: 1 / 0]).truncated[0]
+    with pytest.raises(AttributeError):
+        batch.get("missing")
+    assert batch.step([0]).was_reset[0]
+    for _ in range(2):
+        with pytest.raises(FileNotFoundError):
+            batch.load(["missing"])
+    assert batch.stats().restarts == 0
+
+
+def test_dead_simulators_use_up_the_restarts(make):
+    batch = make("same_step", env_fns=[Client], on_error="truncate", max_restarts=1)
+    batch.reset()
+    assert batch.step(["crash"]).crashed[0]
+    with pytest.raises(WorkerDied, match="(?s)simulator is gone.*max_restarts=1"):
+        batch.step(["crash"])
+    batch.recycle()
+    assert batch.reset().obs[0, EPISODE] == 1

@@ -1,0 +1,81 @@
+"""What a pool remembers of its broadcasts, so that a new replica gets each of them exactly once.
+
+A broadcast becomes a setting when all its calls are done, if it has succeeded in any replica. A
+replica may be rebuilt before that. Its own call then either still waits for the new object, or has
+ended with the former one and must be made up for.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from remoteobj._host.host import repeat_broadcast
+from remoteobj._host.verbs import Args, Kwargs
+from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, serialization_error
+from remoteobj._workers.call import DONE, LOST, Call
+from remoteobj._workers.loans import collecting_loans
+from remoteobj._workers.settings import Settings, size_of, topic_of_call
+from remoteobj._workers.worker import Worker
+
+
+class Broadcast(NamedTuple):
+    command: Sealed  # The path, and the positional and keyword arguments.
+    topic: str
+    size: int
+
+    @classmethod
+    def of(cls, path: str, args: Args, kwargs: Kwargs) -> "Broadcast | None":
+        """`None` if it has a loan, which ends with its call and so cannot be repeated."""
+        try:
+            with collecting_loans() as loans:
+                command = seal(dumps((path, args, kwargs)))
+        except PICKLING_ERRORS as error:
+            raise serialization_error(f"pickle the arguments of {path}()", error) from error
+        if loans:
+            return None
+        return cls(command, topic_of_call(path, (args, kwargs)), size_of(command))
+
+
+class _UnderWay(NamedTuple):
+    broadcast: Broadcast
+    calls: list[Call]  # One for each replica.
+
+    def is_done(self) -> bool:
+        return all(call.done for call in self.calls)
+
+    def has_succeeded(self) -> bool:
+        return any(call.state is DONE for call in self.calls)
+
+    def is_missed_by(self, worker: Worker) -> bool:
+        """Whether a new object in `worker` needs it, and will not get it by the call itself."""
+        (own,) = [call for call in self.calls if call.worker is worker]
+        may_yet_succeed = own.state is LOST and not self.is_done()
+        return own.done and (self.has_succeeded() or may_yet_succeed)
+
+
+class Broadcasts:
+    """Used under the pool's lock. It is apart from the pool, which workers must not keep alive."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.settings = Settings[Broadcast]()
+        self._under_way: deque[_UnderWay] = deque()
+        self._timeout = timeout or math.inf
+
+    def begin(self, broadcast: Broadcast, calls: list[Call]) -> None:
+        self.settle()
+        self._under_way.append(_UnderWay(broadcast, calls))
+
+    def settle(self) -> None:
+        """Make settings of the broadcasts that are done, in the order in which they were sent."""
+        while self._under_way and self._under_way[0].is_done():
+            if self._under_way[0].has_succeeded():
+                self.settings.add(self._under_way[0].broadcast)
+            self._under_way.popleft()
+
+    def prepare(self, setup: Call) -> None:
+        """Fill in the first call of a new replica."""
+        self.settle()
+        missed = [each.broadcast for each in self._under_way if each.is_missed_by(setup.worker)]
+        broadcasts = self.settings.commands() + missed
+        setup.arguments = tuple((repeat_broadcast, each.command) for each in broadcasts), {}
+        setup.time_limit = self._timeout * max(1, len(broadcasts))
