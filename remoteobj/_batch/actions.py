@@ -29,9 +29,21 @@ def per_env(actions: Any, count: int, space: Any) -> Any:
         return list(zip(*columns, strict=True))
     if kind is np.ndarray:
         actions = actions.tolist()  # Text commands as `str`.
+    elif isinstance(actions, np.ndarray) and not isinstance(actions, np.memmap):
+        pass  # The rows of a subclass carry more than their numbers, such as a mask or a unit.
     elif hasattr(kind, "__array__"):  # A tensor, say.
-        return per_env(np.asarray(actions), count, space)
+        return per_env(_as_array(actions), count, space)
     return one_per_env(actions, count, "actions")
+
+
+def _as_array(tensor: Any) -> Any:
+    try:
+        return np.asarray(tensor)
+    except TypeError:
+        if not (hasattr(tensor, "is_floating_point") and tensor.is_floating_point()):
+            raise
+    # NumPy lacks torch's bfloat16 and float8, and float32 holds each of their values exactly.
+    return np.asarray(tensor.float())
 
 
 def _is_tuple_of_columns(actions: tuple[Any, ...], count: int, space: Any) -> bool:

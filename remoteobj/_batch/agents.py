@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._step.collate import DICTS, OnMixed, float_array, stack
+from remoteobj._step.collate import DICTS, OnMixed, stack
 from remoteobj._step.spaces import is_a
 
 AgentMask = dict[Any, NDArray[np.bool_]]
@@ -46,11 +46,11 @@ class Agents:
         return stacked
 
 
-def by_agent(values: Sequence[Any], mask: AgentMask, dtype: Any) -> dict[Any, Any]:
-    """From each env's dict of rewards or flags, an array for each agent."""
-    dicts = [value or {} for value in values]  # A reset has none.
+def flags_by_agent(flags: Sequence[Any], mask: AgentMask) -> AgentMask:
+    """From each env's dict of flags, an array for each agent."""
+    dicts = [each or {} for each in flags]  # A reset has none.
     agents = dict.fromkeys([*mask, *(agent for each in dicts for agent in each)])
-    return {a: float_array([each.get(a, 0) for each in dicts]).astype(dtype) for a in agents}
+    return {agent: np.array([each.get(agent, False) for each in dicts], bool) for agent in agents}
 
 
 def _zeros_like(value: Any) -> Any:

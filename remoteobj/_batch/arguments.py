@@ -59,7 +59,21 @@ def options_for(options: Any, count: int) -> list[Any]:
     each = one_per_env(options, count, "dicts of options")
     if not all(item is None or isinstance(item, Mapping) for item in each):
         raise TypeError(f"options must be one dict, or one for each env, not {options!r:.80}")
+    if any(item and "reset_mask" in item for item in each):
+        raise ValueError("reset_mask goes in one dict of options for all envs, not in an env's own")
     return each
+
+
+def split_reset_mask(options: Any, count: int) -> tuple[list[bool] | None, Any]:
+    """Gymnasium's `reset_mask`, which says which envs to reset, and the other options."""
+    if not isinstance(options, Mapping) or "reset_mask" not in options:
+        return None, options
+    others = dict(options)
+    mask = np.asarray(others.pop("reset_mask"))
+    if mask.dtype != np.bool_ or mask.ndim != 1:
+        raise TypeError(f"reset_mask must have a bool for each env, not {mask!r:.80}")
+    check_count(len(mask), count, "flags in reset_mask")
+    return mask.tolist(), others or None
 
 
 def seeds_for(seed: Any, ids: Sequence[int]) -> list[Any]:
@@ -157,10 +171,7 @@ def spread(envs: int, shards: int) -> list[range]:
 def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[int]:
     """The envs that `key` picks from `ids`. Numbers are ids in the whole batch of `total`."""
     if isinstance(key, slice):
-        wanted = range(total)[key]
-        if len(wanted) > len(ids):  # Go through the shorter.
-            return sorted(filter(wanted.__contains__, ids), reverse=wanted.step < 0)
-        return [env for env in wanted if env in members]
+        return _select_slice(key, ids, members, total)
     if type(key) is list and {*map(type, key)} == {int} and len(members & {*key}) == len(key):
         return key  # The usual case, quickly.
     if type(key) is tuple and len(key) == 1:  # As from `np.where`.
@@ -175,6 +186,19 @@ def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"an env id is repeated in {chosen}")
     return chosen
+
+
+def _select_slice(key: slice, ids: Sequence[int], members: Set[int], total: int) -> list[int]:
+    if key in (slice(None), slice(None, None, -1)):
+        return sorted(ids)[key]
+    wanted = range(total)[key]
+    for env in wanted:
+        if env not in members:
+            raise IndexError(
+                f"the slice has env {env}, which is not in the view of {name_envs(ids)}. Its "
+                "bounds are ids in the whole batch, not positions in the view."
+            )
+    return list(wanted)
 
 
 def env_id(item: Any, ids: Set[int], total: int) -> int:

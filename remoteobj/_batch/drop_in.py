@@ -10,7 +10,13 @@ from remoteobj._batch.batches import AsyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.stats import Stats
-from remoteobj._envs.dialects import EitherGym, SeededByReset
+from remoteobj._envs.dialects import (
+    DropInGymnasium,
+    DropInTextWorld,
+    EitherGym,
+    ResetKeywords,
+    SeededByReset,
+)
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
@@ -23,12 +29,15 @@ from remoteobj._workers.wait import Started, deadline_after, drive
 __all__ = [
     "Backend",
     "Batch",
+    "BatchMethods",
     "DropInBatch",
+    "DropInGymnasium",
     "DropInProxy",
+    "DropInTextWorld",
     "EitherGym",
-    "HasStats",
     "OnCrash",
     "Proxy",
+    "ResetKeywords",
     "SeededByReset",
     "Started",
     "Workers",
@@ -44,10 +53,17 @@ __all__ = [
 ]
 
 
-class HasStats:
-    """For a drop-in of a batch."""
+class BatchMethods:
+    """What every drop-in for a batch has beyond its original."""
 
     _batch: Batch
+
+    def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method at `path` in each env, with `args` and `kwargs`.
+
+        The call is repeated after a restart, so use this for settings such as a curriculum.
+        """
+        return self._batch.broadcast(path, *args, **kwargs)
 
     def stats(self) -> Stats:
         """Each env's steps, episodes, returns, speed and memory, as a batch gives them."""
@@ -128,10 +144,16 @@ class DropInBatch(AsyncBatch):
                 return step
 
     def needing_reset(self) -> list[int]:
-        """The envs that have had no successful reset since the start or a load."""
+        """The envs whose last reset has failed, or that have loaded a game since."""
         if self._scheduler.stepper.lockstep.is_settled():
             return []
         return sorted([env for shard in self._scheduler.shards for env in shard.needs_reset])
+
+    def without_result(self) -> list[int]:
+        """The envs that have been neither reset nor stepped."""
+        table = self._scheduler.reader.latest.table(self._selection.ids)
+        is_blank = (table["flags"] == 0) & (table["steps"] == 0)
+        return is_blank.nonzero()[0].tolist()  # type: ignore[no-any-return]
 
     def ended(self) -> list[int]:
         """The envs whose latest row is done."""

@@ -1,6 +1,7 @@
 """`Batch`: the methods that whole batches and views of them share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 from remoteobj._batch import arguments, snapshots
@@ -44,7 +45,8 @@ class Batch(Unique):
 
         Args:
             seed: An integer from which each env's is derived, or a list with one for each env.
-            options: One dict for the envs' `reset`, or one for each env.
+            options: One dict for the envs' `reset`, or one for each env. As in Gymnasium, a
+                `reset_mask` in it picks the envs to reset. The others show their last observation.
             keep_options: Whether automatic resets get those too, until the next explicit one.
         """
         return drive(self._reset(seed, options, keep_options))
@@ -202,8 +204,19 @@ class Batch(Unique):
     def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
         ids = self._selection.ids
         seeds = [None] * len(ids) if seed is None else arguments.seeds_for(seed, ids)
+        mask, options = arguments.split_reset_mask(options, len(ids))
+        if mask is not None:
+            return self._reset_masked(mask, seeds, options, keep_options)
         each = arguments.options_for(options, len(ids))
         return self._scheduler.reset(self._selection, seeds, each, keep_options)
+
+    def _reset_masked(
+        self, mask: list[bool], seeds: list[Any], options: Any, keep_options: bool
+    ) -> Operation[Reset]:
+        chosen = self._select(mask)
+        seeds = list(compress(seeds, mask))
+        yield from self._scheduler.reset(chosen, seeds, [options] * len(seeds), keep_options)
+        return self._scheduler.reader.make_partial_reset(self._selection.ids, chosen.ids)
 
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._batch.agents import AgentMask, Agents, by_agent
+from remoteobj._batch.agents import AgentMask, Agents
 from remoteobj._batch.latest import Latest
 from remoteobj._batch.results import Reset, Step
+from remoteobj._batch.rewards import stack_by_agent, stack_rewards
 from remoteobj._errors import ClosedError, SerializationError
-from remoteobj._step.collate import DICTS, float_array, read_only, stack
+from remoteobj._step.collate import DICTS, read_only, stack
 from remoteobj._step.frozen import Frozen, freeze, freeze_each, thaw
 from remoteobj._step.layout import Leaf
 from remoteobj._step.loop import columns
@@ -104,7 +105,8 @@ class Reader:
         try:
             return thaw(frozen)
         except SerializationError as error:
-            self.warn_once(f"{name}_space", f"single_{name}_space is None, for we {error}")
+            message = f"single_{name}_space is None, because the space could not be read: {error}"
+            self.warn_once(f"{name}_space", message)
             return None
 
     def make_reset(self, rows: Rows) -> Reset:
@@ -115,6 +117,12 @@ class Reader:
             return Reset(rows, obs, mask)
         except SerializationError as error:
             raise _blame(rows, error) from error.__cause__
+
+    def make_partial_reset(self, ids: list[int], fresh: Iterable[int]) -> Reset:
+        """The latest observation of each env in `ids`, and the infos of those that are `fresh`."""
+        rows = join(map(self.latest_of, ids))
+        infos = {env: rows.infos[env] for env in fresh if env in rows.infos}
+        return self.make_reset(rows._replace(infos=infos))
 
     def make_step(self, rows: Rows, is_new: bool = True) -> Step:
         ids, data, _, _, extras = rows
@@ -128,7 +136,7 @@ class Reader:
                     self._count_misses(rows)
             rewards, terminated, truncated = columns(data)
             if mask is not None or (extras and any("reward" in each for each in extras.values())):
-                rewards = self._unusual_rewards(rows, mask)
+                rewards = self._unusual_rewards(rows, mask, is_new)
             return Step(rows, obs, mask, rewards, terminated, truncated, self.api.tells_truncation)
         except SerializationError as error:
             raise _blame(rows, error) from error.__cause__
@@ -192,7 +200,7 @@ class Reader:
         except IndexError:
             raise ClosedError("the batch was closed before this result was read") from None
 
-    def _unusual_rewards(self, rows: Rows, mask: AgentMask | None) -> Any:
+    def _unusual_rewards(self, rows: Rows, mask: AgentMask | None, is_new: bool) -> Any:
         rewards = rows.own_rewards()
         for env, own in zip(rows.ids, rewards, strict=True):
             for reward in own.values() if type(own) is dict else [own]:
@@ -202,7 +210,15 @@ class Reader:
                         f"env {env} returned the reward {reward!r}, which is not a number and "
                         f"counts as {np.asarray(reward, FLOAT)}. Make its step() return a float.",
                     )
-        return float_array(rewards) if mask is None else by_agent(rewards, mask, np.float64)
+        try:
+            if mask is None:
+                return stack_rewards(rows, rewards)
+            return stack_by_agent(rows.ids, rewards, mask)
+        except ValueError as error:
+            if is_new:
+                add_note(error, "The step has happened, and its results are in batch.last.")
+                raise
+        return np.fromiter(rewards, object, len(rewards))  # `last` must work after any error.
 
     def _count_misses(self, rows: Rows) -> None:
         """The first observation need not be the usual kind: `reset` often has another dtype."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from remoteobj._batch.agents import AgentMask, by_agent
+from remoteobj._batch.agents import AgentMask, flags_by_agent
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._step.collate import dict_of_lists
 from remoteobj._step.frozen import join_records, thaw
@@ -145,7 +145,7 @@ class Step(_Result):
             self._unpacks_as = _FOUR_FIELDS
         if agent_mask is not None:
             for name in "terminated", "truncated":
-                setattr(self, name, by_agent(self._extra(name), agent_mask, np.bool_))
+                setattr(self, name, flags_by_agent(self._extra(name), agent_mask))
 
     @cached_property
     def dones(self) -> NDArray[np.bool_]:

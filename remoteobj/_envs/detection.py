@@ -12,10 +12,12 @@ from remoteobj._envs.dialects import (
     DIALECTS,
     Dialect,
     DmEnv,
+    DropInGymnasium,
+    DropInOldGym,
     EitherGym,
+    ForDropIn,
     Gym,
     PettingZoo,
-    SeededByReset,
     Smac,
     TextWorld,
     Transition,
@@ -25,6 +27,22 @@ from remoteobj._envs.dialects import (
 )
 from remoteobj._host.paths import has_path, layers
 from remoteobj._step.messages import Api
+
+# By package and name.
+_VECTOR_ENVS = {
+    ("gymnasium", "VectorEnv"),
+    ("gym", "VectorEnv"),
+    ("gym", "VectorEnvWrapper"),
+    ("stable_baselines3", "VecEnv"),
+    ("baselines", "VecEnv"),
+    ("tianshou", "BaseVectorEnv"),
+    ("torch_ac", "ParallelEnv"),
+    ("textworld", "AsyncBatchEnv"),
+    ("textworld", "SyncBatchEnv"),
+    ("textworld", "TextworldBatchGymEnv"),
+    ("remoteobj", "Batch"),
+    ("remoteobj", "BatchMethods"),
+}
 
 
 def check_api(api: Any) -> type[Dialect] | None:
@@ -38,10 +56,19 @@ def check_api(api: Any) -> type[Dialect] | None:
 def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
     """Go by the outermost layer, since a wrapper may well translate between APIs."""
     bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
-    if asked in (Dialect, SeededByReset) and ("gym", "Env") in bases:
+    if asked is None or asked in DIALECTS.values() or issubclass(asked, ForDropIn):
+        _refuse_vector_env(env, bases)  # A user's own dialect may know what to do with one.
+    if asked in (None, PettingZoo) and ("pettingzoo", "AECEnv") in bases:
+        raise TypeError(
+            "this is a turn-based PettingZoo env, and a batch needs a parallel one. Return its "
+            "module's parallel_env(), or if there is none, "
+            "pettingzoo.utils.turn_based_aec_to_parallel(env)."
+        )
+    is_drop_in = asked is not None and issubclass(asked, DropInGymnasium)
+    if (asked is Dialect or is_drop_in) and ("gym", "Env") in bases:
         if not has_path(env, "render_mode"):  # Which the drop-ins read.
             layers(env)[-1].render_mode = None
-        return EitherGym()
+        return DropInOldGym() if is_drop_in else EitherGym()
     if asked:
         return asked()
     if not (has_path(env, "reset") and has_path(env, "step")):
@@ -49,8 +76,6 @@ def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
             f"the factory returned {env!r:.80}, which lacks reset() or step(). It must return the "
             "env; for one whose methods have other names, pass a Dialect subclass as api=."
         )
-    if ("pettingzoo", "AECEnv") in bases:
-        raise TypeError("this is a turn-based PettingZoo env; a batch needs its parallel_env()")
     if ("gymnasium", "Env") in bases:
         return Dialect()
     if ("dm_env", "Environment") in bases:
@@ -64,6 +89,16 @@ def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
     if "possible_agents" in dir(env):
         return PettingZoo()
     return Undecided()
+
+
+def _refuse_vector_env(env: Any, bases: set[tuple[str, str]]) -> None:
+    """Its envs end and reset one by one, which the single row of an env cannot show."""
+    is_single_game = ("textworld", "TextworldGymEnv") in bases  # Which extends the batch's class.
+    if not bases.isdisjoint(_VECTOR_ENVS) and not is_single_game:
+        raise TypeError(
+            f"the factory returned a {type(env).__name__}, which is itself a vector env. Pass a "
+            "factory for each single env, and use workers= to put several in one process."
+        )
 
 
 class Undecided(Dialect):
@@ -106,7 +141,7 @@ class Undecided(Dialect):
 
 
 def api_of(dialect: Dialect, env: Any) -> Api:
-    kind = Dialect if isinstance(dialect, SeededByReset) else type(dialect)
+    kind = Dialect if isinstance(dialect, (DropInGymnasium, EitherGym)) else type(dialect)
     name = next((name for name, each in DIALECTS.items() if each is kind), kind.__name__)
     by_agent = isinstance(dialect, PettingZoo)
     is_async = inspect.iscoroutinefunction(getattr(env, "step", None))

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
+from remoteobj._envs.signatures import (
+    ANY_KEYWORD,
+    has_seed_method,
+    own_reset_parameters,
+    required_by_reset,
+    reset_parameters,
+    takes_options_by_name,
+)
+from remoteobj._envs.textworld_limit import StepLimits
 from remoteobj._host.paths import get_path, has_path, layers
+from remoteobj._step.spaces import is_a, part
 
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
 _FLOATS = (float, np.floating)
+
+
+class ResetKeywords(dict[str, Any]):
+    """Options that are the very keyword arguments which a drop-in's original gives to `reset`."""
 
 
 class Dialect:
@@ -34,19 +48,27 @@ class Dialect:
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
         """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
-        names = _reset_parameters(env, "seed")
+        if has_seed_method(env):
+            # A wrapper that names `seed` only passes it on, to a `**kwargs` that may ignore it.
+            innermost = own_reset_parameters(layers(env)[-1])
+            if ANY_KEYWORD in innermost and "seed" not in innermost:
+                return "seed"
+        names = reset_parameters(env, "seed")
         if "seed" in names:
             return "reset"
-        return "seed" if _has_seed_method(env) else "reset" if "**" in names else None
+        if has_seed_method(env):
+            return "seed"
+        return "reset" if ANY_KEYWORD in names else None
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
         """Start an episode of `env`. `kwargs` has `seed` and `options` unless they are `None`."""
-        if (options := kwargs.get("options")) is not None:
-            names = _reset_parameters(env, "options")
-            if "options" in names or "**" in names:
-                kwargs = _named_options(env, options) | kwargs
-            else:
-                kwargs |= kwargs.pop("options")
+        options = kwargs.get("options")
+        if isinstance(options, ResetKeywords):
+            del kwargs["options"]
+            kwargs = required_by_reset(env) | options | kwargs
+        elif options is not None and takes_options_by_name(env, options):
+            del kwargs["options"]
+            kwargs = required_by_reset(env) | kwargs | dict(options)
         return env.reset(**kwargs)
 
     def step(self, env: Any, action: Any) -> Any:
@@ -55,18 +77,26 @@ class Dialect:
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
         """Return `obs, info` from the `result` of a reset of `env`."""
-        return expect(result, 2, "reset")  # type: ignore[no-any-return]
+        return expect(self, result, 2, "reset")  # type: ignore[no-any-return]
 
     def read_step(self, env: Any, result: Any) -> Transition:
         """Return `obs, reward, terminated, truncated, info` from a `result` of stepping `env`."""
-        return expect(result, 5, "step")  # type: ignore[no-any-return]
+        return expect(self, result, 5, "step")  # type: ignore[no-any-return]
 
 
-class SeededByReset(Dialect):
-    """For the drop-ins, whose originals give the seed to `reset(**kwargs)`."""
+class ForDropIn:
+    """Marks the dialect of a drop-in, whose users cannot pass `api=`."""
+
+
+class DropInGymnasium(Dialect, ForDropIn):
+    """As in the originals, a step reaches the env before its first reset, and after an ending."""
+
+
+class SeededByReset(DropInGymnasium):
+    """For the drop-ins whose originals give every seed to `reset`."""
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
-        return "reset" if "**" in _reset_parameters(env, "seed") else super().seeded_by(env)
+        return "reset"
 
 
 class Gym(Dialect):
@@ -74,13 +104,13 @@ class Gym(Dialect):
     is_guess = False  # It was detected, and not asked for.
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
-        return "seed" if _has_seed_method(env) else super().seeded_by(env)
+        return "seed" if has_seed_method(env) else super().seeded_by(env)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
         return result, {}
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        obs, reward, done, info = expect(result, 4, "step")
+        obs, reward, done, info = expect(self, result, 4, "step")
         if done is False:
             return obs, reward, False, False, info
         has_discount = isinstance(done, _FLOATS) and isinstance(info, np.ndarray)
@@ -91,28 +121,73 @@ class Gym(Dialect):
         return obs, reward, done and not cut, cut, info
 
 
-class EitherGym(SeededByReset):
+class EitherGym(Dialect):
     """For an env of old Gym's class, which may have either API, where Gymnasium's is asked for."""
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
-        return result if is_pair(result) else (result, {})
+        if not is_pair(result):
+            return result, {}
+        # The observation itself may be a pair that ends in a dict.
+        space = getattr(env, "observation_space", None)
+        if is_a(part(space, 1), "Dict") and not is_pair(result[0]):
+            return result, {}
+        return result[0], result[1]
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        is_old = isinstance(result, _SEQUENCES) and len(result) == 4
-        return (Gym() if is_old else Dialect()).read_step(env, result)
+        if isinstance(result, _SEQUENCES) and len(result) == 4:
+            return Gym().read_step(env, result)
+        return super().read_step(env, result)
+
+
+class DropInOldGym(EitherGym, DropInGymnasium):
+    """As in Stable-Baselines3, an env whose own `reset` names no seed has the API of Gym 0.21."""
+
+    def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
+        if "seed" not in own_reset_parameters(layers(env)[-1]) and has_seed_method(env):
+            return "seed"
+        return super().seeded_by(env)
+
+    def reset(self, env: Any, **kwargs: Any) -> Any:
+        options = kwargs.pop("options", {}).get("options")
+        names = own_reset_parameters(layers(env)[-1])
+        if "seed" in names:
+            kwargs.setdefault("seed", None)
+        if self.seeded_by(env) != "reset":
+            if options is not None:
+                message = f"the reset() of Gym 0.21 takes no options, and is not given {options!r}"
+                warnings.warn(message, stacklevel=1)
+        elif options is not None or "options" in names:
+            kwargs["options"] = options
+        return env.reset(**kwargs)
 
 
 class TextWorld(Gym):
     forgets_seed_on_load = reward_is_total = True
+    _limits: StepLimits | None = None
+
+    def step(self, env: Any, action: Any) -> Any:
+        return (self._limits or self._find_limits(env)).step(env, action)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
         if isinstance(result, dict):  # A raw env's GameState.
             return result, {}
-        return expect(result, 2, "reset")  # type: ignore[no-any-return]
+        return expect(self, result, 2, "reset")  # type: ignore[no-any-return]
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        raw = isinstance(result, tuple) and len(result) == 3
-        return super().read_step(env, (*result, {}) if raw else result)
+        if isinstance(result, tuple) and len(result) == 3:  # From a raw env.
+            result = (*result, {})
+        obs, score, terminated, truncated, info = super().read_step(env, result)
+        if terminated and (self._limits or self._find_limits(env)).have_cut_episode():
+            return obs, score, False, True, info
+        return obs, score, terminated, truncated, info
+
+    def _find_limits(self, env: Any) -> StepLimits:
+        self._limits = StepLimits(env)
+        return self._limits
+
+
+class DropInTextWorld(TextWorld, ForDropIn):
+    pass
 
 
 class PettingZoo(Dialect):
@@ -126,7 +201,7 @@ class PettingZoo(Dialect):
         return env.step({agent: action[agent] for agent in env.agents if agent in action})
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        obs, rewards, terminated, truncated, infos = expect(result, 5, "step")
+        obs, rewards, terminated, truncated, infos = expect(self, result, 5, "step")
         return dict(obs), dict(rewards), dict(terminated), dict(truncated), dict(infos)
 
 
@@ -140,7 +215,7 @@ class Smac(Dialect):
         return self._observe(env), {}
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        reward, done, info = expect(result, 3, "step")
+        reward, done, info = expect(self, result, 3, "step")
         cut = bool(done and info and (info.get("episode_limit") or info.get("TimeLimit.truncated")))
         return self._observe(env), reward, bool(done) and not cut, cut, info
 
@@ -159,11 +234,11 @@ class DmEnv(Dialect):
         return super().reset(env, **kwargs)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
-        *_, obs = expect(result, 4, "reset")
+        *_, obs = expect(self, result, 4, "reset")
         return obs, {}
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        step_type, reward, discount, obs = expect(result, 4, "step")
+        step_type, reward, discount, obs = expect(self, result, 4, "step")
         is_last = bool(step_type == 2)
         terminated = is_last and not np.any(discount)
         reward = 0.0 if reward is None else reward
@@ -180,10 +255,27 @@ DIALECTS: dict[str, type[Dialect]] = {
 }
 
 
-def expect(result: Any, count: int, method: str) -> Any:
-    if not isinstance(result, _SEQUENCES) or len(result) != count:
-        raise wrong_api(f"{method}() returned {shape_of(result)}, where its API has {count} values")
-    return result
+def expect(dialect: Dialect, result: Any, count: int, method: str) -> Any:
+    if isinstance(result, _SEQUENCES) and len(result) == count:
+        return result
+    finding = f"{method}() returned {shape_of(result)}, where its API has {count} values"
+    if isinstance(dialect, ForDropIn):
+        raise TypeError(
+            f"{finding}. Wrap the env so that it returns those, or use remoteobj.AsyncBatch, "
+            "which takes envs of other APIs."
+        )
+    raise wrong_api(finding)
+
+
+def check_flags(dialect: Dialect, terminated: Any, truncated: Any) -> None:
+    """Refuse flags of which one bool would lose some. A batch takes lists by agent."""
+    for flag in terminated, truncated:
+        is_many = isinstance(flag, (*_SEQUENCES, np.ndarray)) and np.size(flag) != 1
+        if isinstance(flag, Mapping) or (is_many and isinstance(dialect, ForDropIn)):
+            raise TypeError(
+                f"step() returned {flag!r:.80} for terminated or truncated. Wrap the env so that "
+                "it returns one bool for each, which says whether its whole episode is over."
+            )
 
 
 def shape_of(result: Any) -> str:
@@ -215,63 +307,3 @@ def _array_if_regular(value: Any) -> Any:
         return np.asarray(value)
     except ValueError:  # Agents of different shapes.
         return tuple(map(np.asarray, value))
-
-
-def _parameters(function: Any) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Compiled code may not say.
-        return ["seed", "options"]
-    return ["**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
-
-
-def _reset_parameters(env: Any, keyword: str) -> list[str]:
-    """Those of the `reset` that `keyword` would reach, as a wrapper's `**kwargs` passes it on."""
-    names = []
-    for layer in layers(env):
-        names = _parameters(layer.reset) if hasattr(layer, "reset") else []
-        if keyword in names or "**" not in names:
-            break
-    return names
-
-
-def required_by_reset(env: Any) -> dict[str, None]:
-    """`None` for each of `seed` and `options` that the env's `reset` has without a default."""
-    required: dict[str, None] = {}
-    for layer in layers(env):
-        try:
-            parameters = inspect.signature(layer.reset).parameters.values()
-        except (AttributeError, TypeError, ValueError):
-            break
-        names = (each.name for each in parameters if each.default is each.empty)
-        required |= dict.fromkeys({"seed", "options"}.intersection(names))
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            break
-    return required
-
-
-def _named_options(env: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those for which a `reset` has a parameter, when it has `**kwargs` in place of `options`."""
-    named = set()
-    for layer in layers(env):
-        names = _parameters(layer.reset) if hasattr(layer, "reset") else []
-        if "options" in names or "**" not in names:
-            break
-        named.update(names)
-    return {name: options[name] for name in named if name in options}
-
-
-def may_ignore_seed(dialect: Dialect, env: Any) -> bool:
-    """Whether a seed for `reset` ends up in a `**kwargs`, in an env that also has `seed()`."""
-    if type(dialect).seeded_by not in (Dialect.seeded_by, SeededByReset.seeded_by):
-        return False
-    names = _parameters(layers(env)[-1].reset)
-    return "**" in names and "seed" not in names and _has_seed_method(env)
-
-
-def _has_seed_method(env: Any) -> bool:
-    return (
-        has_path(env, "seed")
-        and callable(seed := get_path(env, "seed"))
-        and bool(_parameters(seed))
-    )

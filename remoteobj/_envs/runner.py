@@ -16,9 +16,10 @@ import numpy as np
 
 from remoteobj._envs.awaiting import settled, then
 from remoteobj._envs.detection import Undecided, api_of, dialect_of
-from remoteobj._envs.dialects import Dialect, Transition, expect, required_by_reset
+from remoteobj._envs.dialects import Dialect, DropInGymnasium, Transition, check_flags, expect
 from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.seeding import Seeder
+from remoteobj._envs.signatures import required_by_reset
 from remoteobj._envs.soft_limit import SoftLimit
 from remoteobj._envs.writer import RowWriter, as_dict
 from remoteobj._errors import WorkerDied
@@ -71,6 +72,7 @@ class EnvConfig:
 
 NEEDS_RESET, RUNNING, ENDING, ENDED = Phase  # Looking a member up is slow.
 _NUMBERS = frozenset(REWARD_TYPES)
+_BOOLS = frozenset([bool, np.bool_])
 _FLAGS = {
     (False, False): 0,
     (True, False): DONE | TERMINATED,
@@ -122,6 +124,8 @@ class EnvRunner:
         self._ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
         self._no_reward: Frozen = 0.0
         self._use_dialect(dialect_of(env, config.dialect))
+        if isinstance(self._dialect, DropInGymnasium):  # The env may be in mid-episode.
+            self._enter(RUNNING)
 
     def own_context(self, given: Context | None = None) -> Context:
         """Once it is known to be async, all of an env's code runs in a context of its own."""
@@ -148,7 +152,7 @@ class EnvRunner:
             if type(result := self._reset_env(self._kept_options)) is CoroutineType:
                 return then(result, partial(self._begin, out))
             return self._begin(out, result)
-        if self.phase is not RUNNING:
+        if self.phase is not RUNNING and not self._go_past_ending():
             return self._give_ending(out)
         start = perf_counter()
         try:
@@ -336,6 +340,15 @@ class EnvRunner:
         is_plain = phase is RUNNING and self._is_plain
         self.phase, self._ending, self.plain_env = phase, ending, self.env if is_plain else None
 
+    def _go_past_ending(self) -> bool:
+        """A drop-in does not replay an ending, unless the env was lost with its worker."""
+        if self.phase is not ENDED or not isinstance(self._dialect, DropInGymnasium):
+            return False
+        if self._ending and self._ending.flags & CRASHED:
+            return False
+        self._enter(RUNNING)
+        return True
+
     def _give_ending(self, out: RowWriter) -> Any:
         if (ending := self._ending) is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
@@ -458,7 +471,7 @@ class EnvRunner:
         transition = tuple(self._dialect.read_step(self.env, result))
         if self.api.name is None:
             self._learn_dialect(out)
-        return expect(transition, 5, "step")  # type: ignore[no-any-return]
+        return expect(self._dialect, transition, 5, "step")  # type: ignore[no-any-return]
 
     def _learn_dialect(self, out: RowWriter) -> None:
         assert isinstance(self._dialect, Undecided)
@@ -481,6 +494,8 @@ class EnvRunner:
                 terminated=freeze({a: bool(flag) for a, flag in terminated.items()}, self._local),
                 truncated=freeze({a: bool(flag) for a, flag in truncated.items()}, self._local),
             )
+        if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
+            check_flags(self._dialect, terminated, truncated)
         if isinstance(terminated, (list, tuple, np.ndarray)):  # An old multi-agent env.
             if not np.logical_or(terminated, truncated).all():
                 return 0, {}

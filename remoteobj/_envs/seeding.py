@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import CoroutineType
 from typing import Any
 
-from remoteobj._envs.dialects import Dialect, may_ignore_seed
+from remoteobj._envs.dialects import Dialect
 from remoteobj._envs.global_rng import IsolatedStreams
 from remoteobj._host.paths import get_path
 from remoteobj._host.verbs import Kwargs
@@ -56,25 +56,23 @@ class Seeder:
             return {}
         self.seed_streams_if_due()
         route = dialect.seeded_by(self._env)
-        kwargs = {"seed": self.last} if route == "reset" else {}
-        if route == "seed" or (kwargs and may_ignore_seed(dialect, self._env)):
-            with self._seeding(is_only_way=not kwargs):
-                if type(rest := get_path(self._env, "seed")(self.last)) is CoroutineType:
-                    return self._await_seed(rest, kwargs)
-        return kwargs
+        if route == "reset":
+            return {"seed": self.last}
+        if route == "seed":
+            with self._noting_refusal():
+                rest = get_path(self._env, "seed")(self.last)
+                if type(rest) is CoroutineType:
+                    return self._await_seed(rest)
+        return {}
 
-    async def _await_seed(self, coroutine: Any, kwargs: Kwargs) -> Kwargs:
-        with self._seeding(is_only_way=not kwargs):
+    async def _await_seed(self, coroutine: Any) -> Kwargs:
+        with self._noting_refusal():
             await coroutine
-        return kwargs
+        return {}
 
     @contextmanager
-    def _seeding(self, is_only_way: bool) -> Iterator[None]:
-        """Beside a seed for `reset`, `seed()` may be a leftover that no longer works."""
+    def _noting_refusal(self) -> Iterator[None]:
         try:
             yield
         except NotImplementedError:
-            self.is_ignored = is_only_way
-        except Exception:
-            if is_only_way:
-                raise
+            self.is_ignored = True

@@ -64,14 +64,3 @@ def read_only(value: Any) -> Any:
 def dict_of_lists(infos: Sequence[dict[Any, Any]]) -> dict[Any, list[Any]]:
     keys = dict.fromkeys(chain.from_iterable(infos))
     return {key: list(map(dict.get, infos, repeat(key))) for key in keys}
-
-
-def float_array(rewards: Sequence[Any]) -> Any:
-    """Rewards as float64. Where an env gives one for each agent, zeros fill shorter rows."""
-    arrays = [np.asarray(reward, np.float64) for reward in rewards]
-    if all(array.shape == arrays[0].shape for array in arrays):
-        return np.array(arrays)
-    filled = np.zeros((len(arrays), max(array.size for array in arrays)))
-    for row, array in zip(filled, arrays):
-        row[: array.size] = array.ravel()
-    return filled

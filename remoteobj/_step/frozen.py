@@ -102,7 +102,7 @@ def by_reference(value: Any) -> Frozen:
 def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
     """`freeze`, for a dict that others like it will be thawed with, by `join_records`."""
     values = [*info.values()]
-    signature = *info, *map(type, values)
+    signature = *info, *map(type, info), *map(type, values)  # A StrEnum key equals its text.
     try:
         form = known_forms[signature]
     except KeyError:
@@ -170,7 +170,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
                 new[key] = _copy(item, copies)
         return new
     if kind is tuple:
-        return tuple(_copy(item, copies) for item in value)
+        return copies.setdefault(id(value), tuple([_copy(item, copies) for item in value]))
     if kind is _NDARRAY and not value.dtype.hasobject:
         return copies.setdefault(id(value), value.copy())
     try:  # Several times as fast as deepcopy.

@@ -115,6 +115,10 @@ static int has_keys(PyObject *value, PyObject *keys) {
     if (PyTuple_Check(value)) return PyTuple_GET_SIZE(value) == PyTuple_GET_SIZE(keys);
     PyObject *found = PySequence_Tuple(value);
     int fits = found ? PyObject_RichCompareBool(found, keys, Py_EQ) : -1;
+    // Equal keys may differ in type, as a StrEnum and its text do.
+    for (Py_ssize_t index = 0; fits == 1 && index < PyTuple_GET_SIZE(keys); index++) {
+        fits = Py_TYPE(ITEM(found, index)) == Py_TYPE(ITEM(keys, index));
+    }
     Py_XDECREF(found);
     return fits;
 }

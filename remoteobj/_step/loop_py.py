@@ -175,7 +175,7 @@ def _store(layout: Any, value: Any, memory: memoryview, base: int, others: list[
         return False
     if len(layout) == 3:
         kind, keys, parts = layout
-        if len(value) != len(keys) or (kind is not tuple and tuple(value) != keys):
+        if len(value) != len(keys) or (kind is not tuple and not _has_keys(value, keys)):
             return False
         for key, part in zip(keys, parts):  # noqa: SIM110  # A generator is slower.
             if not _store(part, value[key], memory, base, others):
@@ -194,6 +194,11 @@ def _store(layout: Any, value: Any, memory: memoryview, base: int, others: list[
     else:
         _NDARRAY(shape, dtype, memory, start)[...] = value
     return True
+
+
+def _has_keys(value: Any, keys: tuple[Any, ...]) -> bool:
+    """Equal keys may differ in type, as a StrEnum and its text do."""
+    return tuple(value) == keys and [*map(type, value)] == [*map(type, keys)]
 
 
 def _is_like(found: Any, wanted: Any) -> bool:

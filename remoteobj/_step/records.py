@@ -77,7 +77,7 @@ class Form:
 
 
 form_of_schema = lru_cache(_MOST_FORMS)(Form)
-# By a dict's keys and the types of its values. Its arrays are taken to be like the first seen.
+# By a dict's keys, and the types of its keys and values. Arrays are taken to be like the first.
 known_forms: dict[tuple[Any, ...], Form | None] = {}
 
 

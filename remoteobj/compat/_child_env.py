@@ -12,6 +12,7 @@ from remoteobj._batch.drop_in import (
     DropInBatch,
     OnCrash,
     Proxy,
+    ResetKeywords,
     SeededByReset,
     Workers,
     env_rewards,
@@ -28,8 +29,9 @@ from remoteobj.compat._beside_env import (
 class ChildEnv(Env[Any, Any]):
     """A `gymnasium.Env` that runs `env_fn()` in a worker. `proxy` reaches the rest of it.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`. With
-    `on_crash="restart"`, a crash ends the episode as truncated, with `info["crashed"]`.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`. With `on_crash="restart"`, a crash ends the episode as truncated, with
+    `info["crashed"]`.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class ChildEnv(Env[Any, Any]):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
         self._batch = DropInBatch(
             [env_fn],
@@ -51,6 +54,7 @@ class ChildEnv(Env[Any, Any]):
             timeout=timeout,
             on_crash=on_crash,
             use_caller=use_caller,
+            isolate_rng=isolate_rng,
         )
         self.proxy: Proxy = self._batch.envs[0]
         names = "observation_space", "action_space", "metadata", "render_mode"
@@ -59,7 +63,8 @@ class ChildEnv(Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        result = self._batch.reset(seed=[seed], options=options)
+        keywords = None if options is None else ResetKeywords(options=options)
+        result = self._batch.reset(seed=[seed], options=keywords)
         return result.obs[0], result.env_infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:

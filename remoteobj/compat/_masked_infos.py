@@ -39,16 +39,30 @@ def with_full_masks(arrays: dict[str, Any], envs: int) -> dict[str, Any]:
 
 
 def _stack_numbers(values: list[Any], kinds: set[type]) -> Any:
-    """One array of a dtype that holds all `values`, or `None`."""
-    for kind in kinds:
-        if kind not in (int, float, bool) and not issubclass(kind, (np.number, np.ndarray)):
-            return None
+    """One array of a dtype that holds all `values` exactly, or `None`."""
+    if not all(map(_is_numeric, kinds)):
+        return None
     if len(kinds) == 1 and not isinstance(values[0], np.ndarray):
-        return np.array(values)
+        stacked = np.array(values)
+        # NumPy makes floats of integers that are on both sides of 2**63.
+        return None if int in kinds and stacked.dtype.kind not in "iu" else stacked
     arrays = values if kinds == {np.ndarray} else list(map(np.asarray, values))
     dtypes = set(map(_dtype_of, arrays))
     if len(set(map(_shape_of, arrays))) > 1:
         return None
-    if len(dtypes) == 1 or all(dtype.kind in "biufc" for dtype in dtypes):
+    if len(dtypes) == 1:
         return np.array(arrays)
-    return None
+    if not all(dtype.kind in "biufc" for dtype in dtypes):
+        return None
+    stacked = np.array(arrays)
+    for array, row in zip(arrays, stacked, strict=True):
+        # Python compares an integer with a float exactly, and NumPy does not.
+        if array.dtype.kind in "iu" and array.tolist() != row.tolist():
+            return None
+    return stacked
+
+
+def _is_numeric(kind: type) -> bool:
+    if kind in (int, float, bool, np.ndarray) or issubclass(kind, (np.number, np.bool_)):
+        return True
+    return issubclass(kind, np.ndarray) and not issubclass(kind, np.ma.MaskedArray)

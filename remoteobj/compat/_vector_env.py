@@ -25,9 +25,10 @@ from gymnasium.vector.utils import (
 from remoteobj import Reset, Step
 from remoteobj._batch.drop_in import (
     Backend,
+    BatchMethods,
     DropInBatch,
-    HasStats,
     OnCrash,
+    ResetKeywords,
     SeededByReset,
     Started,
     Workers,
@@ -39,7 +40,7 @@ from remoteobj._batch.drop_in import (
     unusual_rows,
 )
 from remoteobj.compat._beside_env import call_or_get, get_all, set_attribute
-from remoteobj.compat._by_space import ARRAY_SPACES, batch_by_space
+from remoteobj.compat._by_space import ARRAY_SPACES, NOT_YET_RESET, batch_by_space
 from remoteobj.compat._masked_infos import masked_infos, with_full_masks
 
 _AUTO_RESET: dict[AutoresetMode, Any] = {
@@ -57,25 +58,34 @@ if TYPE_CHECKING:
     _Original = async_vector_env.AsyncVectorEnv[ObsType, ActType]
 else:
 
-    class _Original(async_vector_env.AsyncVectorEnv):
-        """Takes type arguments, whether or not this version of Gymnasium does."""
+    class _Original:
+        """Subscripting this gives the original, which only some Gymnasiums make generic.
 
-        __class_getitem__ = classmethod(GenericAlias)
+        The original must be a direct base, because that is how skrl recognises a vector env.
+        """
+
+        def __class_getitem__(cls, _):
+            return async_vector_env.AsyncVectorEnv
 
     ObsType = ActType = Any
 
 
-class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
+class AsyncVectorEnv(_Original[ObsType, ActType], BatchMethods):
     """Gymnasium's `AsyncVectorEnv`.
 
     `env_fns`, `copy`, `context`, `observation_mode` and `autoreset_mode` are as in the original,
-    and `worker` is refused. `shared_memory`, `daemon` and `max_concurrency` change nothing:
-    observations use shared memory whenever they can, and envs may start processes.
+    and `worker` is refused. `daemon` and `max_concurrency` change nothing: envs may start
+    processes. Observations use shared memory whenever they can. As in the original, they may differ
+    from their space by axes of length 1 only if `shared_memory` is true.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`.
     """
 
     _batch: DropInBatch
+
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)
 
     def __init__(
         self,
@@ -94,6 +104,7 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -127,6 +138,7 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
             timeout=timeout,
             on_crash=on_crash,
             use_caller=use_caller,
+            isolate_rng=isolate_rng,
             copy=copy,
         )
         self.num_envs = len(self._batch)
@@ -186,14 +198,22 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
         if options is not None and "reset_mask" in options:
             options = dict(options)
             ids = self._ids_in(options.pop("reset_mask"))
-        self._pending = "reset", self._batch.start_reset(ids, [seeds[env] for env in ids], options)
+        seeds = [seeds[env] for env in ids]
+        keywords = ResetKeywords(seed=None, options=options)
+        self._pending = "reset", self._batch.start_reset(ids, seeds, keywords)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         result: Reset = self._finish("reset", timeout)
-        obs = result.obs if len(result.ids) == self.num_envs else self._batch.last.obs
+        obs = result.obs if len(result.ids) == self.num_envs else self._latest_obs()
         by_env = dict(zip(result.ids.tolist(), result.env_infos, strict=True))
         infos = masked_infos([by_env.get(env, {}) for env in range(self.num_envs)])
-        return batch_by_space(obs, self.single_observation_space), infos
+        return batch_by_space(obs, self.single_observation_space, self.shared_memory), infos
+
+    def _latest_obs(self) -> Any:
+        obs = self._batch.last.obs
+        if blank := set(self._batch.without_result()):
+            return [NOT_YET_RESET if env in blank else each for env, each in enumerate(obs)]
+        return obs
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -214,7 +234,7 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step: Step = self._finish("step", timeout)
-        obs = batch_by_space(step.obs, self.single_observation_space)
+        obs = batch_by_space(step.obs, self.single_observation_space, self.shared_memory)
         return obs, step.rewards, step.terminated, step.truncated, self._infos(step)
 
     def _infos(self, step: Step) -> dict[str, Any]:
@@ -243,6 +263,10 @@ class AsyncVectorEnv(_Original[ObsType, ActType], HasStats):
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._finish("call", timeout))
+
+    def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        self._check_idle("broadcast")
+        return super().broadcast(path, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)

@@ -17,9 +17,10 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 from remoteobj._batch.drop_in import (
     Backend,
     Batch,
+    BatchMethods,
     DropInBatch,
-    HasStats,
     OnCrash,
+    ResetKeywords,
     SeededByReset,
     Workers,
     env_rewards,
@@ -34,15 +35,16 @@ from remoteobj.compat._beside_env import (
     is_wrapped,
     set_attribute,
 )
-from remoteobj.compat._by_space import as_rows
+from remoteobj.compat._by_space import as_rows, column, refuse_none
 
 __all__ = ["SubprocVecEnv"]
 
 
-class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
+class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, BatchMethods):
     """Stable-Baselines3's `SubprocVecEnv`, with its `env_fns` and `start_method`.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`.
     """
 
     _batch: DropInBatch
@@ -57,6 +59,7 @@ class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
         self.waiting = self.closed = False
         self._batch = batch = DropInBatch(
@@ -69,12 +72,18 @@ class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
             timeout=timeout,
             on_crash=on_crash,
             use_caller=use_caller,
+            isolate_rng=isolate_rng,
         )
-        VecEnv.__init__(self, len(batch), batch.single_observation_space, batch.single_action_space)
+        observation_space = _gymnasium_space(batch.single_observation_space)
+        action_space = _gymnasium_space(batch.single_action_space)
+        VecEnv.__init__(self, len(batch), observation_space, action_space)
 
     def reset(self) -> Any:
         self.waiting = False
-        options = [each or None for each in self._options]
+        options = [
+            ResetKeywords(seed=None, options=each) if each else ResetKeywords(seed=None)
+            for each in self._options
+        ]
         result = self._batch.reset(seed=self._seeds, options=options)
         self.reset_infos = result.env_infos
         self._reset_seeds()
@@ -162,7 +171,41 @@ class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, HasStats):
 def _as_arrays(obs: Any, space: Any) -> Any:
     """Stable-Baselines3 stacks everything, text and mixed dtypes included."""
     if isinstance(space, spaces.Dict):
-        return {key: np.stack([each[key] for each in obs]) for key in space.spaces}
+        return {key: _stack(column(obs, key)) for key in space.spaces}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(np.stack, zip(*obs, strict=True)))
-    return obs if isinstance(obs, np.ndarray) else np.stack(obs)
+        return tuple(_stack(column(obs, index)) for index in range(len(space.spaces)))
+    return obs if isinstance(obs, np.ndarray) else _stack(obs)
+
+
+def _stack(obs: Sequence[Any]) -> Any:
+    try:
+        stacked = np.stack(obs)
+    except ValueError:
+        refuse_none(obs, range(len(obs)))
+        shapes = list(map(np.shape, obs))
+        env = next(env for env, shape in enumerate(shapes) if shape != shapes[0])
+        raise ValueError(
+            f"the observation of env {env} has the shape {shapes[env]}, and that of env 0 has "
+            f"{shapes[0]}. Make reset() and step() return the shape of the observation_space."
+        ) from None
+    if stacked.dtype.hasobject:
+        refuse_none(obs, range(len(obs)))
+    return stacked
+
+
+def _gymnasium_space(space: Any) -> Any:
+    """The algorithms take only Gymnasium's spaces, so the original converts those of old Gym."""
+    names = {cls.__name__ for cls in type(space).__mro__ if cls.__module__.startswith("gym.")}
+    if "Box" in names:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in names:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in names:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in names:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in names:
+        return spaces.Tuple(map(_gymnasium_space, space.spaces))
+    if "Dict" in names:
+        return spaces.Dict({key: _gymnasium_space(part) for key, part in space.spaces.items()})
+    return space

@@ -13,8 +13,9 @@ from textworld.gym.envs.textworld_batch import TextworldBatchGymEnv, _make_env
 from remoteobj import AsyncBatch, Stats, SyncBatch, WorkerDied
 from remoteobj._batch.drop_in import (
     Backend,
+    BatchMethods,
     DropInBatch,
-    HasStats,
+    DropInTextWorld,
     OnCrash,
     Workers,
     env_rewards,
@@ -27,7 +28,7 @@ _Infos = dict[str, list[Any]]
 _Column = tuple[Any, ...]
 
 
-class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
+class _BatchEnv(textworld.Environment, BatchMethods):  # type: ignore[misc]
     def __init__(
         self, kind: Any, env_fns: Iterable[Callable[[], Any]], auto_reset: bool, **options: Any
     ) -> None:
@@ -35,7 +36,7 @@ class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
         self.auto_reset = auto_reset
         self.batch_size = len(self.env_fns)
         self._batch: AsyncBatch | SyncBatch = kind(
-            self.env_fns, bool(auto_reset), api="textworld", stack=False, **options
+            self.env_fns, bool(auto_reset), api=DropInTextWorld, stack=False, **options
         )
         self._is_shut_down = False
 
@@ -78,7 +79,8 @@ class _BatchEnv(textworld.Environment, HasStats):  # type: ignore[misc]
 class AsyncBatchEnv(_BatchEnv):
     """TextWorld's `AsyncBatchEnv`, with its `env_fns` and `auto_reset`.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`.
     """
 
     def __init__(
@@ -91,15 +93,26 @@ class AsyncBatchEnv(_BatchEnv):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
-        options = {"workers": workers, "backend": backend, "timeout": timeout, "on_crash": on_crash}
-        super().__init__(DropInBatch, env_fns, auto_reset, use_caller=use_caller, **options)
+        super().__init__(
+            DropInBatch,
+            env_fns,
+            auto_reset,
+            workers=workers,
+            backend=backend,
+            timeout=timeout,
+            on_crash=on_crash,
+            use_caller=use_caller,
+            isolate_rng=isolate_rng,
+        )
         self.envs = list(self._batch.envs)
 
 
 class SyncBatchEnv(_BatchEnv):
     """TextWorld's `SyncBatchEnv`, with its `env_fns` and `auto_reset`.
 
+    `isolate_rng` is as for `AsyncBatch`.
     It ignores `workers`, `backend`, `timeout`, `on_crash` and `use_caller`.
     """
 
@@ -113,8 +126,9 @@ class SyncBatchEnv(_BatchEnv):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
-        super().__init__(SyncBatch, env_fns, auto_reset)
+        super().__init__(SyncBatch, env_fns, auto_reset, isolate_rng=isolate_rng)
         self.envs = self._batch.apply(lambda env: env)
 
 
@@ -132,13 +146,15 @@ def make_gym_env(
     timeout: float | None = None,
     on_crash: OnCrash = "raise",
     use_caller: bool = False,
+    isolate_rng: bool = True,
 ) -> Any:
     """Return a `TextworldBatchGymEnv` that runs on remoteobj. Its `close` ends the workers.
 
     `gamefiles`, `request_infos`, `batch_size`, `asynchronous`, `auto_reset`, `max_episode_steps`
     and `wrappers` are as in the original.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`.
     """
     if isinstance(gamefiles, str | os.PathLike) or not len(gamefiles):
         raise TypeError(f"gamefiles must be a list of one or more files, not {gamefiles!r}")
@@ -154,12 +170,16 @@ def make_gym_env(
         timeout=timeout,
         on_crash=on_crash,
         use_caller=use_caller,
+        isolate_rng=isolate_rng,
     )
     return env
 
 
 class _GymEnv(TextworldBatchGymEnv):  # type: ignore[misc]
     batch_env: _BatchEnv
+
+    def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self.batch_env.broadcast(path, *args, **kwargs)
 
     def stats(self) -> Stats:
         return self.batch_env.stats()

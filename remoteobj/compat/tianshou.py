@@ -1,7 +1,6 @@
 """Drop-ins for Tianshou's `SubprocVectorEnv` and `ShmemVectorEnv`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from remoteobj import Step
 from remoteobj._batch.drop_in import (
     Backend,
     Batch,
+    BatchMethods,
     DropInBatch,
+    DropInGymnasium,
     EitherGym,
-    HasStats,
     OnCrash,
     Workers,
     env_rewards,
@@ -24,16 +24,17 @@ from remoteobj._batch.drop_in import (
     unusual_rows,
 )
 from remoteobj.compat._beside_env import set_unwrapped
+from remoteobj.compat._by_space import fit, fit_all, part_of, refuse_none
 
 __all__ = ["ShmemVectorEnv", "SubprocVectorEnv"]
 
 
-class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
+class SubprocVectorEnv(venvs.SubprocVectorEnv, BatchMethods):
     """Tianshou's `SubprocVectorEnv`.
 
     `env_fns`, `wait_num`, `timeout`, `share_memory` and `context` are as in the original.
-    `workers`, `backend`, `on_crash` and `use_caller` are as for `AsyncBatch`, and `call_timeout` is
-    what that calls its timeout: how long a worker may take before it is killed.
+    `workers`, `backend`, `on_crash`, `use_caller` and `isolate_rng` are as for `AsyncBatch`.
+    `call_timeout` is its `timeout`: how long a worker may take before it is killed.
     """
 
     _batch: DropInBatch
@@ -51,6 +52,7 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
         call_timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool = False,
+        isolate_rng: bool = True,
     ) -> None:
         self.env_num = len(env_fns)
         self.wait_num, self.timeout = wait_num or self.env_num, timeout
@@ -61,13 +63,14 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
         self.is_async, self.is_closed = self.wait_num != self.env_num or timeout is not None, False
         self._batch = DropInBatch(
             env_fns,
-            api="gymnasium",
+            api=DropInGymnasium,
             workers=workers,
             backend=backend,
             start_method=context.get_start_method() if hasattr(context, "Pipe") else context,
             timeout=call_timeout,
             on_crash=on_crash,
             use_caller=use_caller,
+            isolate_rng=isolate_rng,
         )
         self._all_ids = list(range(self.env_num))
         # Each id as the user last passed it, in the order in which the envs last answered.
@@ -111,7 +114,7 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
         obs = self._fitted(obs, ids)
         if isinstance(obs[0], tuple):
             raise TypeError("Tianshou takes no tuple observations; make them an array or a dict")
-        return _stacked(obs), _objects(infos)
+        return _stacked(obs, ids), _objects(infos)
 
     def step(self, action: Any, id: Any = None) -> Any:
         if isinstance(action, Mapping):  # Its keys are positions, and not the actions.
@@ -192,7 +195,8 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
         for row in unusual_rows(step):
             if step.crashed[row]:
                 infos[row]["crashed"] = True
-        obs, rewards = _stacked(self._fitted(step.obs, ids)), np.array(env_rewards(step))
+        obs = _stacked(self._fitted(step.obs, ids), ids)
+        rewards = np.array(env_rewards(step))
         return obs, rewards, step.terminated, step.truncated, _objects(infos)
 
     def _fitted(self, obs: Any, ids: list[int]) -> Any:
@@ -201,8 +205,10 @@ class SubprocVectorEnv(venvs.SubprocVectorEnv, HasStats):
             return obs
         dtype, shape = self._common_layout
         if isinstance(obs, np.ndarray) and obs.shape[1:] == shape:
-            return obs.astype(dtype, copy=False)
-        return [_cast(each, self._spaces[env]) for each, env in zip(obs, ids, strict=True)]
+            if obs.dtype == dtype:
+                return obs
+            return fit_all(obs, self._spaces[0], ids, ignores_unit_axes=True)
+        return [_fit(each, self._spaces[env], env) for each, env in zip(obs, ids, strict=True)]
 
 
 class ShmemVectorEnv(SubprocVectorEnv, venvs.ShmemVectorEnv):
@@ -221,10 +227,13 @@ class ShmemVectorEnv(SubprocVectorEnv, venvs.ShmemVectorEnv):
         super().__init__(env_fns, wait_num, timeout, share_memory=True, **options)
 
 
-def _stacked(obs: Any) -> Any:
+def _stacked(obs: Any, ids: list[int]) -> Any:
     """`obs` is one array already, or else has an item for each env."""
+    if isinstance(obs, np.ndarray):
+        return obs
+    refuse_none(obs, ids)
     try:
-        return obs if isinstance(obs, np.ndarray) else np.stack(obs)
+        return np.stack(obs)
     except ValueError:  # They differ in shape.
         return _objects(obs)
 
@@ -237,13 +246,12 @@ def _objects(items: Sequence[Any]) -> Any:
     return np.fromiter(items, object, len(items))
 
 
-def _cast(obs: Any, space: Any) -> Any:
+def _fit(obs: Any, space: Any, env: int) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _cast(obs[key], part) for key, part in space.items()}
+        return {key: _fit(part_of(obs, key, env), part, env) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(_cast, obs, space.spaces))
-    if space is None:
+        parts = enumerate(space.spaces)
+        return tuple(_fit(part_of(obs, index, env), part, env) for index, part in parts)
+    if getattr(space, "shape", None) is None:
         return obs
-    dtype, shape = _layout(space)
-    array = np.asarray(obs, dtype)
-    return array.reshape(shape) if shape is not None and array.size == prod(shape) else array
+    return fit(obs, space, env, ignores_unit_axes=True)

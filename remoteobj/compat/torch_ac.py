@@ -10,8 +10,9 @@ from gymnasium import Env
 
 from remoteobj._batch.drop_in import (
     Backend,
+    BatchMethods,
     DropInBatch,
-    HasStats,
+    DropInGymnasium,
     OnCrash,
     Workers,
     env_rewards,
@@ -23,12 +24,12 @@ from remoteobj.compat._by_space import as_rows
 __all__ = ["ParallelEnv"]
 
 
-class ParallelEnv(Env[Any, Any], HasStats):
+class ParallelEnv(Env[Any, Any], BatchMethods):
     """torch-ac's `ParallelEnv`, over the instances in `envs`.
 
-    `workers`, `backend`, `timeout`, `on_crash` and `use_caller` are as for `AsyncBatch`. As in the
-    original, workers are forks of this process, and env 0 stays here: `use_caller` is true by
-    default, unless `timeout` or `on_crash` needs every env in a worker.
+    `workers`, `backend`, `timeout`, `on_crash`, `use_caller` and `isolate_rng` are as for
+    `AsyncBatch`. As in the original, workers are forks of this process, and env 0 stays here:
+    `use_caller` is true by default, unless `timeout` or `on_crash` needs every env in a worker.
     """
 
     _batch: DropInBatch
@@ -42,6 +43,7 @@ class ParallelEnv(Env[Any, Any], HasStats):
         timeout: float | None = None,
         on_crash: OnCrash = "raise",
         use_caller: bool | None = None,
+        isolate_rng: bool = True,
     ) -> None:
         for index, env in enumerate(envs):
             if isinstance(env, type) or not hasattr(env, "step"):
@@ -53,7 +55,7 @@ class ParallelEnv(Env[Any, Any], HasStats):
         self._batch = DropInBatch(
             [partial(Borrowed, env, os.getpid()) for env in envs],
             "same_step",
-            api="gymnasium",
+            api=DropInGymnasium,
             stack=False,
             workers=workers,
             backend=backend,
@@ -61,6 +63,7 @@ class ParallelEnv(Env[Any, Any], HasStats):
             timeout=timeout,
             on_crash=on_crash,
             use_caller=use_caller,
+            isolate_rng=isolate_rng,
         )
         self.envs, self._has_first_env = envs, use_caller
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space

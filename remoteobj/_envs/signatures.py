@@ -1,0 +1,71 @@
+"""What an env's `reset` and `seed` can take, read from their signatures."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from remoteobj._host.paths import get_path, has_path, layers
+
+ANY_KEYWORD = "**"  # Stands for `**kwargs` among the names of parameters.
+
+
+def own_reset_parameters(layer: Any) -> list[str]:
+    """The parameters of this layer's `reset`, whatever it wraps."""
+    return _parameters(layer.reset) if hasattr(layer, "reset") else []
+
+
+def reset_parameters(env: Any, keyword: str) -> list[str]:
+    """The parameters of the `reset` that `keyword` would reach through wrappers' `**kwargs`."""
+    names = []
+    for layer in layers(env):
+        names = own_reset_parameters(layer)
+        if keyword in names or ANY_KEYWORD not in names:
+            break
+    return names
+
+
+def takes_options_by_name(env: Any, options: Mapping[str, Any]) -> bool:
+    """Whether `reset` names all of `options`, or has no way to take them as one argument."""
+    named = set()
+    for layer in layers(env):
+        names = own_reset_parameters(layer)
+        named.update(names)
+        if "options" in names or ANY_KEYWORD not in names:
+            break
+    if "options" not in names and ANY_KEYWORD not in names:
+        return True
+    # An option that is called "seed" must not take the place of the env's seed.
+    named -= {"seed", "options", ANY_KEYWORD}
+    return bool(options) and named.issuperset(options)
+
+
+def required_by_reset(env: Any) -> dict[str, None]:
+    """`None` for each of `seed` and `options` that the env's `reset` has without a default."""
+    required: dict[str, None] = {}
+    for layer in layers(env):
+        try:
+            parameters = inspect.signature(layer.reset).parameters.values()
+        except (AttributeError, TypeError, ValueError):
+            break
+        names = (each.name for each in parameters if each.default is each.empty)
+        required |= dict.fromkeys({"seed", "options"}.intersection(names))
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return required
+
+
+def has_seed_method(env: Any) -> bool:
+    if not has_path(env, "seed"):
+        return False
+    seed = get_path(env, "seed")
+    return callable(seed) and bool(_parameters(seed))
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Compiled code may not say.
+        return ["seed", "options"]
+    return [ANY_KEYWORD if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
