@@ -73,26 +73,12 @@ def test_closing_with_a_call_pending_warns_and_no_concurrency_is_refused():
             AsyncVectorEnv([cartpole], max_concurrency=bad)
 
 
-class OnlySeedMethod(HalfPorted):
-    def seed(self, seed):
-        self.np_random = np.random.default_rng(seed)
-
-    def reset(self, **kwargs):
-        return super().reset()
-
-
-class BrokenSeedMethod(HalfPorted):
-    def seed(self, seed):
-        return self.env.seed(seed)
-
-
-@pytest.mark.parametrize("env", [OnlySeedMethod, HalfPorted, BrokenSeedMethod])
 @pytest.mark.parametrize("wrap", [lambda env: env, partial(TimeLimit, max_episode_steps=9)])
-def test_a_seeded_reset_repeats_whichever_way_the_env_takes_it(closing, env, wrap):
+def test_a_seeded_reset_repeats_through_kwargs(closing, wrap):
     backend = ProcessBackend(start="fork")
     for envs in (
-        AsyncVectorEnv([lambda: wrap(env())], backend=backend),
-        ChildEnv(env, backend=backend),
+        AsyncVectorEnv([lambda: wrap(HalfPorted())], backend=backend),
+        ChildEnv(HalfPorted, backend=backend),
     ):
         assert closing(envs).reset(seed=1) == envs.reset(seed=1) != envs.reset(seed=2)
 

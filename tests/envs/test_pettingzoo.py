@@ -42,3 +42,16 @@ def test_set_passes_pettingzoos_wrappers(make_batch):
 def test_a_turn_based_env_is_explained():
     with pytest.raises(TypeError, match="parallel_env"):
         SyncBatch([simple_adversary_v3.env])
+
+
+def test_the_remedy_for_a_turn_based_game_works():
+    from pettingzoo.classic import tictactoe_v3
+    from pettingzoo.utils import turn_based_aec_to_parallel
+
+    with pytest.raises(TypeError, match="turn_based_aec_to_parallel"):
+        SyncBatch([tictactoe_v3.env], api="pettingzoo")
+    batch = SyncBatch([lambda: turn_based_aec_to_parallel(tictactoe_v3.env())])
+    batch.reset()
+    for square in 0, 3, 1, 4, 2:
+        step = batch.step({"player_1": [square], "player_2": [square]})
+    assert step.dones.all() and step.rewards["player_1"].tolist() == [1]

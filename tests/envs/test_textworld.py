@@ -1,11 +1,15 @@
 import os
 import signal
+from functools import partial
 
 import pytest
 import textworld
 import textworld.gym
 from textworld.envs.batch import SyncBatchEnv
+from textworld.envs.wrappers import Limit
+from textworld.gym.envs import TextworldGymEnv
 
+from remoteobj import SyncBatch
 from tests.support.processes import run_script
 from tests.support.text_games import make_text_env, play_both
 
@@ -78,3 +82,38 @@ def test_workers_share_the_import_of_textworld(tmp_path):
     )
     source = "import own, remoteobj; remoteobj.AsyncBatch([own.Env] * 3).close()"
     assert run_script(tmp_path, source) == "imported\n" * 2
+
+
+class Race(textworld.Environment):
+    """Only the `done` that it returns shows that it is over."""
+
+    def reset(self):
+        return textworld.GameState()
+
+    def step(self, command):
+        return textworld.GameState(), 0, command == "win"
+
+
+def test_a_step_limit_truncates_unless_the_game_ends_on_that_step(make_batch):
+    batch = make_batch([lambda: Limit(Limit(Race(), 9), 2)] * 3)
+    batch.reset()
+    batch.step(["win", "wait", "wait"])
+    step = batch.step(["wait", "win", "wait"])
+    assert step.terminated.tolist() == [True, True, False]
+    assert step.truncated.tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("by_call", [False, True])
+def test_the_limit_of_textworlds_gym_env_truncates(games, by_call):
+    infos = textworld.EnvInfos(policy_commands=True)
+    make = partial(TextworldGymEnv, [str(games[0])], infos)
+    plan = make().reset()[1]["policy_commands"]
+    with SyncBatch([partial(make, max_episode_steps=len(plan))] * 2) as batch:
+        batch.reset()
+        for command in plan:
+            if by_call:
+                batch.call_each("step", [command, "look"])
+            else:
+                batch.step([command, "look"])
+        assert batch.last.terminated.tolist() == [True, False]
+        assert batch.last.truncated.tolist() == [False, True]

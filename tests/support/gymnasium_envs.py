@@ -79,3 +79,25 @@ class HalfPorted(gymnasium.Env):
 
     def step(self, action):
         return 10 * action[0] + action[1], 0.0, False, False, {}
+
+
+class Told(gymnasium.Env):
+    """Returns what its options and its actions say, if those are dicts."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None):
+        self.observation_space = space or spaces.Discrete(9)
+        self.level = 0
+
+    def set_level(self, level):
+        self.level = level
+
+    def reset(self, *, seed=None, options=None):
+        return (options or {}).get("obs", 0), {"seed": seed}
+
+    def step(self, action):
+        self.action = action
+        result = {"obs": 0, "reward": 0.0, "terminated": False, "truncated": False, "info": {}}
+        told = action if isinstance(action, dict) else {}
+        return tuple(told.get(name, usual) for name, usual in result.items())
