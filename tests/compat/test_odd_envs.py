@@ -232,6 +232,7 @@ def test_sb3_gives_an_old_gym_env_its_seed_by_its_method(closing, monkeypatch):
             self.calls.append(kwargs)
             return 0
 
+    monkeypatch.setitem(sys.modules, "gym", gym)
     monkeypatch.setitem(sys.modules, "gym.core", gym)
     envs = closing(build("sb3.SubprocVecEnv", [Old], start_method="fork"))
     assert envs.action_space == spaces.Discrete(9)
