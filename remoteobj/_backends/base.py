@@ -51,6 +51,7 @@ class LaunchOptions(NamedTuple):
     interpreter: Interpreter
     other_version: tuple[int, ...] | None  # Only if that is of another environment.
     environ: dict[str, str]
+    users_variables: list[str]  # Those of them that the user has set differently for workers.
     initializer: Callable[[], object] | None
     start_timeout: float
     has_enough_cores: bool

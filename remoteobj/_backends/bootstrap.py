@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from remoteobj._backends import imports, nesting, registries, seeding, sharing
+from remoteobj._backends import imports, module_values, nesting, registries, seeding, sharing
 from remoteobj._backends.base import Factory
 from remoteobj._errors import SerializationError
 from remoteobj._wire import foreign, script
@@ -23,7 +23,6 @@ from remoteobj._wire.modules import after_import
 from remoteobj._wire.random_streams import Seeds
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
-    CarefulPickler,
     Sealed,
     seal,
     serialization_error,
@@ -37,6 +36,7 @@ class CallerState(NamedTuple):
     argv: list[str]
     search_path: list[str]
     module_files: dict[str, str | None]
+    module_values: list[module_values.ModuleValues]
     registries: registries.Registries
     origins: str  # See `nesting.py`.
     script_depth: int
@@ -62,6 +62,7 @@ class Bootstrap:
         if self.is_first:
             imports.log_unshared()
         seeding.seed_streams(self.seeds)
+        module_values.adopt(self.caller.module_values, reports=self.is_first)
         if initializer := _open(self.initializer, "initializer"):
             initializer()
         factory = _open(self.factory, "factory")
@@ -76,7 +77,8 @@ class Bootstrap:
 class Bootstraps:
     """Those of one group of workers. Without `fds`, nothing can be shared with the workers.
 
-    With an `other_version` of Python, they are in another environment.
+    With an `other_version` of Python, they are in another environment. `variables` are the
+    environment variables that the user has given them other values of.
     """
 
     def __init__(
@@ -85,26 +87,27 @@ class Bootstraps:
         initializer: Callable[[], object] | None,
         fds: sharing.SharedFds | None = None,
         other_version: tuple[int, ...] | None = None,
+        variables: Sequence[str] = (),
     ) -> None:
         script.find_if_spawned()
         script.has_workers = True
         can_fork = os.name == "posix" and other_version is None
         self._advice = f", or {sharing.FORK_ADVICE}" if can_fork else ""
-        self._fds, self._caller = fds, _describe_caller(is_foreign=other_version is not None)
+        self._fds = fds
+        self._caller = _describe_caller(other_version is not None, list(variables))
         self._version = (other_version or foreign.VERSION)[:2]
         self._seeds = seeding.LaunchSeeds()
         self._modules = set(self._caller.registries)
-        self._copies_in: set[str] = set()
         self._has_started = False
         known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
         with sharing.spawning(fds):
             self._initializer = self._seal(initializer, "initializer", known)
             self._factories = [self._seal(factory, "factory", known) for factory in factories]
-        for name in self._copies_in:
-            sharing.warn_of_copy(name, self._advice)
         # The modules that every worker would import, if those may be imported once for all.
         self._shares_imports = len(factories) > 1 and initializer is None
         importable = sorted(self._modules.difference(script.MAIN_NAMES))
+        if any(values.names for values in self._caller.module_values):
+            importable = list(filter(module_values.can_be_imported_early, importable))
         self.common_modules = importable if self._shares_imports else []
 
     def for_worker(self, index: int) -> Factory:
@@ -115,7 +118,7 @@ class Bootstraps:
 
     def _seal(self, value: object, name: str, known: dict[bytes, bytes]) -> Sealed:
         pickler = sharing.FactoryPickler()
-        pickler.can_share = self._fds is not None
+        pickler.fds = self._fds
         try:
             sealed = seal(pickler.bundle(value), known)
         except PICKLING_ERRORS as error:
@@ -125,22 +128,23 @@ class Bootstraps:
             reason = foreign.code_mismatch(foreign.VERSION, self._version)
             raise SerializationError(f"could not send the {name}: {reason}")
         self._modules |= pickler.modules
-        if pickler.has_copied_shared_memory:
-            self._copies_in.add(name)
         return sealed
 
 
-def _describe_caller(is_foreign: bool) -> CallerState:
+def _describe_caller(is_foreign: bool, variables: list[str]) -> CallerState:
     main, classes = script.namespace(), {}
     for name, value in list(main.items()):
         if issubclass(type(value), type) and value.__module__ in script.MAIN_NAMES:
             with suppress(*PICKLING_ERRORS):
-                classes[name] = seal(CarefulPickler(_LARGEST_GLOBAL).bundle(value))
+                classes[name] = seal(sharing.FactoryPickler(_LARGEST_GLOBAL).bundle(value))
     multiprocessing: Any = sys.modules.get("multiprocessing")
+    module_files = imports.module_files()
+    own_modules = [name for name, file in module_files.items() if file]
     return CallerState(
         argv=list(map(str, sys.argv)),
         search_path=[] if is_foreign else list(sys.path),
-        module_files={} if is_foreign else imports.module_files(),
+        module_files={} if is_foreign else module_files,
+        module_values=module_values.describe(own_modules, is_foreign, variables),
         registries=registries.read_registries(only_users=is_foreign),
         origins=nesting.origins_for_workers(),
         script_depth=script.depth,

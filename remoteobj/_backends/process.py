@@ -112,6 +112,7 @@ class ProcessBackend(Backend):
             interpreter=interpreter._replace(folders=folders),
             other_version=other.version if other else None,
             environ=environ,
+            users_variables=[k for k, v in self._environ.items() if os.environ.get(k) != v],
             initializer=self._initializer,
             start_timeout=self._start_timeout,
             # With more workers than cores, a spinning caller holds up those that wait for a turn.

@@ -1,19 +1,22 @@
 """Things in a factory that stand for shared memory, locks or pipes, and must not become copies.
 
-They are pickled by `multiprocessing`'s own reductions, as if it were spawning the worker.
+Those of `multiprocessing` are pickled by its own reductions, as if it were spawning the worker.
+Arrays over other shared memory are left to `mapped_arrays.py`.
 """
 
 from __future__ import annotations
 
-import logging
+import mmap
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from remoteobj._backends import mapped_arrays
 from remoteobj._wire.named import ByName
 from remoteobj._wire.serialize import CarefulPickler
+from remoteobj._wire.tensors import tensor_class
 from remoteobj._wire.views import (
     is_array,
     is_from_multiprocessing,
@@ -23,8 +26,6 @@ from remoteobj._wire.views import (
 )
 
 FORK_ADVICE = 'pass backend=ProcessBackend(start="fork") to share it with local workers'
-
-log = logging.getLogger("remoteobj")
 
 
 class InheritedFd:
@@ -44,6 +45,8 @@ class SharedFds:
         self.by_original: dict[int, int] = {}
 
     def duplicate_for_child(self, fd: int) -> int:
+        if fd in self.by_original.values():
+            return fd
         if fd not in self.by_original:  # Copies of our own, for workers that are started later.
             self.by_original[fd] = os.dup(fd)
         return self.by_original[fd]
@@ -67,32 +70,47 @@ def spawning(fds: SharedFds | None) -> Iterator[None]:
 
 
 class FactoryPickler(CarefulPickler):
-    """Without `can_share`, the workers are not on this machine."""
+    """It shares shared memory, or refuses it. Without `fds`, workers inherit no descriptors."""
 
-    can_share = False
-    has_copied_shared_memory = False
+    fds: SharedFds | None = None
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ByName:
             self.modules.add(value.module)
         reduction = sys.modules.get("multiprocessing.reduction")
         reducers = reduction.ForkingPickler._extra_reducers if reduction else {}
-        if self.can_share and type(value) in reducers and _is_shared(value):
+        if self.fds and type(value) in reducers and _is_shared(value):
             return reducers[type(value)](value)
-        if is_array(value) and self.can_share and is_from_multiprocessing(owner := owner_of(value)):
+        return self._reduce_view(value) or super().reducer_override(value)
+
+    def _reduce_view(self, value: Any) -> Any:
+        """`None` unless the value looks at shared memory."""
+        inherit = self.fds.duplicate_for_child if self.fds else None
+        if _has_foreign_memory(value):
+            return mapped_arrays.reduce_foreign_tensor(value, inherit)
+        owner = owner_of(value)
+        if not is_array(value, or_subclass=True):
+            if is_shared_memory(value) and not is_from_multiprocessing(value):
+                raise mapped_arrays.refusal(f"a {type(value).__name__} over shared memory")
+            return None
+        if self.fds and is_array(value) and is_from_multiprocessing(owner):
+            # `multiprocessing` can share this memory on every system that has descriptors.
             numpy = sys.modules["numpy"]
             offset = value.ctypes.data - numpy.frombuffer(owner, "B").ctypes.data
             return numpy.ndarray, (value.shape, value.dtype, owner, offset, value.strides)
-        self.has_copied_shared_memory |= is_shared_memory(value)
-        return super().reducer_override(value)
+        if type(owner) is mmap.mmap or is_shared_memory(owner) or _has_foreign_memory(owner):
+            return mapped_arrays.reduce_array(value, inherit)
+        return None
 
 
-def warn_of_copy(name: str, advice: str) -> None:
-    log.warning(
-        "the %s holds an array over shared memory, and each worker gets a copy of it, which later "
-        "writes do not reach. Open it inside the %s%s",
-        *(name, name, advice),
-    )
+def _has_foreign_memory(value: Any) -> bool:
+    """Whether it is a tensor over memory that torch knows nothing about."""
+    tensor = tensor_class()
+    if not isinstance(tensor, type) or not issubclass(type(value), tensor):
+        return False
+    if not value.is_cpu or value.layout is not sys.modules["torch"].strided:
+        return False
+    return not value.is_shared() and not value.untyped_storage().resizable()
 
 
 def _is_shared(value: Any) -> bool:

@@ -19,10 +19,27 @@ def owner_of(value: Any) -> Any:
     while True:
         if type(value) is memoryview:
             value = value.obj
-        elif is_array(value, or_subclass=True) and value.base is not None:
+        elif _has_base(value):
             value = value.base
+        elif hasattr(type(value), "_b_base_") and _ctypes_source(value) is not None:
+            value = _ctypes_source(value)
         else:
             return value
+
+
+def _has_base(value: Any) -> bool:
+    is_strided = type(value).__name__ == "DummyArray"  # What NumPy's `as_strided` puts in between.
+    return (is_strided or is_array(value, or_subclass=True)) and value.base is not None
+
+
+def _ctypes_source(value: Any) -> Any:
+    """The object that a `ctypes` value is a part of, or the buffer that it was made from."""
+    if is_from_multiprocessing(value):
+        return None
+    if value._b_base_ is not None:
+        return value._b_base_
+    kept = value._objects.values() if type(value._objects) is dict else [value._objects]
+    return next((each for each in kept if type(each) is memoryview), None)
 
 
 def is_from_multiprocessing(value: Any) -> bool:
@@ -37,5 +54,5 @@ def is_shared_memory(value: Any) -> bool:
         owner = getattr(owner, "_untyped_storage", owner)  # A typed one warns when asked.
         return bool(owner.device.type == "cpu" and owner.is_shared())
     if type(owner) is mmap.mmap:
-        return not owner.closed and not memoryview(owner).readonly
+        return not owner.closed
     return is_from_multiprocessing(owner)

@@ -61,9 +61,8 @@ LEFT_BY_IMPORT = {
         "signal.signal(signal.SIGTERM, print)",
         "signal.getsignal(signal.SIGTERM) is print",
     ),
-    "an exit hook": ("PIDS = [os.getpid()]; atexit.register(int)", "PIDS == [os.getpid()]"),
-    "its pid": ("LOG = f'{os.getpid()}.log'", "LOG == f'{os.getpid()}.log'"),
-    "a draw": ("DRAW = random.random()", "not open(f'{DRAW}', 'x').close()"),
+    "an exit hook": ("atexit.register(int); me = os.getpid().__int__", "me() == os.getpid()"),
+    "a draw": ("draw = random.random().hex", "not open(draw(), 'x').close()"),
     "a class's generator": (
         "class Env: rng = random.Random()",
         "not open(f'{Env.rng.random()}', 'x').close()",
@@ -187,15 +186,6 @@ def test_what_only_a_fork_can_share_says_so():
     with ChildProxy(lambda: level, backend=ProcessBackend(start="fork")) as proxy:
         level.value = 3
         assert proxy.get_sync("value") == 3
-
-
-@pytest.mark.not_forked("a fork shares it")
-def test_a_copy_of_shared_memory_is_never_silent(backend, tmp_path, caplog):
-    np.save(tmp_path / "table.npy", np.zeros(4))
-    for mode, warnings in ("r", 0), ("r+", 1):
-        table = np.load(tmp_path / "table.npy", mode)
-        AsyncBatch([lambda t=table: Echo(t[0])] * 2, backend=backend()).close()
-        assert caplog.text.count('start="fork"') == warnings
 
 
 @pytest.mark.matrix

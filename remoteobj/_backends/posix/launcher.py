@@ -60,7 +60,11 @@ class ProcessLauncher(CopyingLauncher):
                 self._seeds = seeding.LaunchSeeds()
             else:
                 self._bootstraps = Bootstraps(
-                    factories, options.initializer, self._shared_fds, options.other_version
+                    factories,
+                    options.initializer,
+                    self._shared_fds,
+                    options.other_version,
+                    options.users_variables,
                 )
             self._ledger = stack.enter_context(shared_blocks.new_ledger())
             self.memory = SharedFile()

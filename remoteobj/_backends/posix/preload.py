@@ -28,7 +28,7 @@ from remoteobj._wire.modules import after_import, file_of
 
 _CHECK_SECONDS = 0.25
 _ENDING_SECONDS = 0.05  # A thread that has been joined is listed a little longer.
-_OWN_STATE = {"Random", "Generator", "RandomState", "TemporaryDirectory", "UUID"}
+_OWN_STATE = {"Random", "Generator", "RandomState", "TemporaryDirectory"}
 
 
 class _ProcessState(NamedTuple):
@@ -147,7 +147,7 @@ def _names_random(module: Any) -> bool:
 
 def _own_state(module: object) -> str:
     """What a module keeps that each process is meant to have its own of, if anything."""
-    pid, values = os.getpid(), list(vars(module).values())
+    values = list(vars(module).values())
     for value in values.copy():
         if type(value) is FunctionType:
             values += value.__defaults__ or ()
@@ -156,8 +156,4 @@ def _own_state(module: object) -> str:
     for value in values:
         if type(value).__name__ in _OWN_STATE:
             return f"a {type(value).__name__} that it keeps"
-        if (type(value) is int and value == pid) or (
-            type(value) is str and len(value) < 256 and str(pid) in value
-        ):
-            return "a note of its pid"
     return ""

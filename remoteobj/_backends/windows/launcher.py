@@ -51,7 +51,9 @@ class WindowsLauncher(Launcher):
             raise NotImplementedError(f"on Windows, workers need an x86-64 Python, not {platform}")
         if getattr(sys, "frozen", False):  # Each worker would run the whole program again.
             raise NotImplementedError("a frozen program has no interpreter to start workers with")
-        self._bootstraps = Bootstraps(factories, options.initializer, None, options.other_version)
+        self._bootstraps = Bootstraps(
+            factories, options.initializer, None, options.other_version, options.users_variables
+        )
         self.memory, self._options, self._folder = _NamedMemory(), options, os.getcwd()
 
     def bootstrap(self, index: int) -> Factory:
