@@ -26,6 +26,8 @@ _CHECK_SECONDS = 1.0
 class Uncollected:
     """One thread's calls to one proxy, oldest first."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)  # At exit, the name `sys` may be gone.
+
     def __init__(self) -> None:
         self._lock = threading.RLock()  # Any thread may collect a future.
         self._let_go = 0  # How many are older than all that are kept.
@@ -36,7 +38,7 @@ class Uncollected:
 
     def __del__(self) -> None:
         # Not `weakref.finalize`, which would keep the calls alive, and through them the proxy.
-        if not sys.is_finalizing():
+        if not self._is_finalizing():
             for call in list(self._waiting):  # Their thread or their proxy is gone.
                 call.abandon()
 

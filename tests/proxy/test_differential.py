@@ -51,7 +51,7 @@ PROGRAMS = {
         matrix.det(), matrix.shape, (matrix * matrix)[1, 1]
         a in (a + b).free_symbols
         isinstance(a, lib.Symbol), isinstance(a, local.Symbol), isinstance(a + 1, local.Symbol)
-        a in {local.Symbol("a")}, {local.Symbol("b"): 1}.get(b)
+        a == local.Symbol("a"), hash(b) == hash(local.Symbol("b"))
         lib.lambdify(a, a**2)(3)
         lib.integrate(a, (a, 0, 2)) > 1
         bool(a > 0)
