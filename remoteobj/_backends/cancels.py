@@ -1,7 +1,8 @@
 """How a caller stops commands that it has sent, and how it knows which of them have begun.
 
-The two sides share one row of numbers: how many posts the caller has made, how many of those it has
-settled, the id of the last command that the worker has begun, and a ring of posts.
+The two sides share one row of numbers: the worker's record of the last command that it has begun,
+and of the part that is running (see `_host/parts.py`); how many posts the caller has made; how many
+of those it has settled; and a ring of posts.
 
 Before each command, the worker records the command's id, and then reads the new posts. The caller
 posts, and then reads the record. So if the record is below the id, the worker will see the post.
@@ -23,9 +24,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from time import monotonic, sleep
 
-from remoteobj._host.caller import PART_UNIT
+from remoteobj._host.parts import BEGUN, PART, PART_MICROSECONDS, PART_UNIT, RECORD_SIZE
 
-_POSTED, _SETTLED, _BEGUN, FIRST_ID = range(4)
+_POSTED, _SETTLED, FIRST_ID = range(RECORD_SIZE, RECORD_SIZE + 3)
 # A post is an id plus one of these. A cancel is the bare id.
 _WITHDRAWAL = 2**63
 _HALT = _WITHDRAWAL + PART_UNIT
@@ -47,7 +48,12 @@ class CancelWriter:
     def last_begun(self) -> int:
         """The id of the last command that the worker has begun, or may be beginning."""
         with self._fence:
-            return self._read(_BEGUN)
+            return self._read(BEGUN)
+
+    def running_part(self) -> tuple[int, float]:
+        """The id of the env's part that is running, or else 0; and its limit in seconds."""
+        with self._fence:
+            return self._read(PART), self._read(PART_MICROSECONDS) / 1e6
 
     @contextmanager
     def posting(self, post: int, stands: Callable[[], bool] = lambda: True) -> Iterator[None]:
@@ -80,6 +86,7 @@ class CancelReader:
     """`counters` are the numbers ahead of the ring, which must cost next to nothing to use."""
 
     def __init__(self, counters: memoryview, read: Callable[[int], int], ring: int) -> None:
+        self.record = counters[:RECORD_SIZE]
         self._counters = counters
         self._read = read
         self._ring = ring
@@ -92,7 +99,7 @@ class CancelReader:
         counters = self._counters
         # The lock excludes nobody. It keeps the processor from reading ahead of the write.
         with self._fence:
-            counters[_BEGUN] = call_id
+            counters[BEGUN] = call_id
         with self._fence:
             has_new_posts = counters[_POSTED] != self._seen
         if has_new_posts:
@@ -101,7 +108,7 @@ class CancelReader:
             return True
         if call_id + _HALT in self._posts:
             self._posts.remove(call_id + _HALT)
-            counters[_BEGUN] = call_id - 1
+            counters[BEGUN] = call_id - 1
             sleep(_HALT_SECONDS)
             return self.begin(call_id)
         return call_id + _WITHDRAWAL not in self._posts
@@ -111,6 +118,12 @@ class CancelReader:
         if self._counters[_POSTED] != self._seen:
             self._read_posts(call_id)
         return call_id in self._posts
+
+    def was_stopped(self, part_id: int) -> bool:
+        """For a part that the record has just ceased to show."""
+        with self._fence:
+            pass
+        return self.is_cancelled(part_id)
 
     def _read_posts(self, call_id: int) -> None:
         posted = self._counters[_POSTED]

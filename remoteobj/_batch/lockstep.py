@@ -75,9 +75,10 @@ class Lockstep:
         for shard in shards:
             shard.worker.before_command = weakly(self.unsettle)
 
-    def invite(self) -> None:
+    def invite(self, soft_timeout: float) -> None:
         """Seat the workers at a table, if they can have one."""
         group = self._group
+        self._patience = min(self._patience, soft_timeout / 10)
         if group.launcher and (bell := group.launcher.bell) and group.memory:
             with suppress(OSError):  # With no room to map it, messages carry everything.
                 self._seat(Table(group.memory, len(self._latest.ids), len(self._seated)), bell)

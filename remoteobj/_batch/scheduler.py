@@ -93,8 +93,7 @@ class Scheduler:
             self.advisor = Advisor(group, self.shards, reader, config)
             self.stepper = Stepper(group, self.shards, self.whole, reader, self.advisor)
             self.first_ready = FirstReady(group, self.stepper, reader)
-            if config.soft_timeout == math.inf:  # Only a call can be interrupted.
-                self.stepper.lockstep.invite()
+            self.stepper.lockstep.invite(config.soft_timeout)
             table = self.stepper.lockstep.table
             reader.connect(group.memory, table.end if table else 0, self._share_buffer)
             group.on_close = weakly(self._release_memory)

@@ -9,7 +9,7 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from types import CoroutineType
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from remoteobj._envs.dialects import Dialect, DropInGymnasium, Transition, check
 from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.seeding import Seeder
 from remoteobj._envs.signatures import required_by_reset
-from remoteobj._envs.soft_limit import SoftLimit
+from remoteobj._envs.soft_limit import Limit, SoftLimiter
 from remoteobj._envs.writer import RowWriter, as_dict
 from remoteobj._errors import WorkerDied
 from remoteobj._host.host import Host
@@ -97,7 +97,7 @@ class EnvRunner:
         config: EnvConfig,
         host: Host,
         streams: IsolatedStreams | None,
-        limit: SoftLimit,
+        limiter: SoftLimiter,
         is_first: bool,
     ) -> None:
         self.env, self.id, self.phase = env, env_id, NEEDS_RESET
@@ -109,7 +109,7 @@ class EnvRunner:
         self._config, self._host, self._local = config, host, config.in_caller
         self.streams: Streams | None = None  # Its own global ones, which the shard gives it.
         self._streams = streams
-        self._limit = limit
+        self._limiter = limiter
         self._is_limited = config.soft_timeout < math.inf
         seeds_globals = is_first and config.seeds_globals and not config.in_caller
         self.seeder = Seeder(
@@ -156,10 +156,7 @@ class EnvRunner:
             return self._give_ending(out)
         start = perf_counter()
         try:
-            if self._is_limited:
-                result = self._limited("step()", self._dialect.step, self.env, action)
-            else:
-                result = self._dialect.step(self.env, action)
+            result = self._step_env(action)
         except BaseException as error:
             return self._truncate(out, error)
         self.floats[SECONDS_AT] += perf_counter() - start
@@ -230,13 +227,13 @@ class EnvRunner:
             seeding = self.seeder.apply(self._dialect)
         elif effect == "reset" and own_seed is not None and self._streams:
             self.seeder.seed_streams(own_seed)
-        limited = partial(self._limit.run, self.id, describe(verb, path), command.soft_timeout)
+        limited = self._limited(run, describe(verb, path), command.soft_timeout)
         if effect and verb == "invoke":  # A wrapper's plain method may return the env's coroutine.
             verb = "invoke_async"
 
         def run_with(seed_argument: Kwargs) -> Any:
             kwargs.update(seed_argument)
-            return limited(run, self.env, verb, path, args, kwargs)
+            return limited(self.env, verb, path, args, kwargs)
 
         result = then(seeding, run_with)
         return then(result, partial(self._follow, out, path, effect, args, kwargs, own_seed))
@@ -338,7 +335,7 @@ class EnvRunner:
 
     def _enter(self, phase: Phase, ending: Ending | None = None) -> None:
         is_plain = phase is RUNNING and self._is_plain
-        self.phase, self._ending, self.plain_env = phase, ending, self.env if is_plain else None
+        self.phase, self._ending, self.plain_env = phase, ending, self._plain if is_plain else None
 
     def _go_past_ending(self) -> bool:
         """A drop-in does not replay an ending, unless the env was lost with its worker."""
@@ -459,13 +456,16 @@ class EnvRunner:
         if self._required is None:
             is_default = type(self._dialect).reset is Dialect.reset
             self._required = required_by_reset(self.env) if is_default else {}
-        if self._is_plain and not (kwargs or self._required):
+        if self._is_plain and not (kwargs or self._required or self._is_limited):
             return self.env.reset()
         reset = partial(self._dialect.reset, self.env, **self._required | kwargs)
-        return self._limited("reset()", reset)
+        return self._limited(reset, "reset()", self._config.soft_timeout)()
 
-    def _limited(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
-        return self._limit.run(self.id, name, self._config.soft_timeout, function, *args)
+    def _limited(self, function: Callable[..., Any], name: str, seconds: float) -> Any:
+        """`function`, with a soft timeout."""
+        if seconds == math.inf:
+            return function
+        return partial(self._limiter.run, Limit(self.id, name, seconds), function)
 
     def _read_step(self, out: RowWriter, result: Any) -> Transition:
         transition = tuple(self._dialect.read_step(self.env, result))
@@ -485,7 +485,10 @@ class EnvRunner:
         methods = "step", "read_step", "reset", "read_reset"
         self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
         needs_runner = self._config.truncates_on_error or self.context is not None
-        self._is_plain = self._is_native and not (needs_runner or self._is_limited)
+        self._is_plain = self._is_native and not needs_runner
+        step = partial(dialect.step, self.env)
+        self._step_env = self._limited(step, "step()", self._config.soft_timeout)
+        self._plain = SimpleNamespace(step=self._step_env) if self._is_limited else self.env
         self._enter(self.phase, self._ending)
 
     def _read_flags(self, terminated: Any, truncated: Any) -> tuple[int, Extras]:

@@ -25,7 +25,7 @@ from remoteobj._envs.awaiting import await_all, has_async_methods, then
 from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
 from remoteobj._envs.seat import Seat
-from remoteobj._envs.soft_limit import SoftLimit
+from remoteobj._envs.soft_limit import SoftLimiter
 from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import resolve
 from remoteobj._host.paths import get_path, has_path, layers
@@ -75,7 +75,7 @@ class EnvShard:
         self._findings: list[Finding] = []
         if self._host.logs:
             self._host.logs.find_env = self._running_env
-        owners, limit = dict[int, int](), SoftLimit(self._host, is_shared=len(ids) > 1)
+        owners, limit = dict[int, int](), SoftLimiter(self._host, is_shared=len(ids) > 1)
         outer_streams = self._streams.begin() if self._streams else None
         try:
             for index, (env, factory) in enumerate(zip(ids, factories)):
@@ -91,7 +91,7 @@ class EnvShard:
                         "each call of a factory must build a new env"
                     )
                 self._instances[env] = instance
-                if config.soft_timeout < math.inf:
+                if config.soft_timeout < math.inf and len(ids) > 1:
                     limit.note_processes(env)
                 row = self.rows[index * ROW.size : (index + 1) * ROW.size]
                 self._runners[env] = EnvRunner(

@@ -1,7 +1,7 @@
 """A batch's `soft_timeout`, which limits each env's own call, however many share a worker.
 
-While an env's code runs, only the caller can interrupt it: that is a part of the command, with a
-limit of its own (see `_host/caller.py`). While a coroutine waits, a timer here cancels it.
+While an env's code runs, only the caller can interrupt it: see `_host/parts.py`. While a coroutine
+waits, a timer here cancels it.
 """
 
 from __future__ import annotations
@@ -12,69 +12,92 @@ from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from time import monotonic
 from types import CoroutineType, coroutine
-from typing import Any
+from typing import Any, cast
 
 from remoteobj._errors import CallTimeout
-from remoteobj._host.host import Host, Overdue
-from remoteobj._wire.processes import GRACE_SECONDS, Stragglers, existing_processes, started_by
+from remoteobj._host.host import Host
+from remoteobj._host.parts import Overdue, Parts
+from remoteobj._wire.processes import GRACE_SECONDS, Stragglers, started_by
 from remoteobj._wire.system import children, descendants, interrupt
 
 # An interrupt could break asyncio's own code, so a coroutine must really be blocking to get one.
 _SHORTEST_SLICE = 0.25
 _TICK_SECONDS = 0.025
+_LONGEST_SECONDS = 1e12  # In microseconds, this fits 64 bits.
 
 
-class SoftLimit:
+class Limit:
+    """The soft timeout of one kind of call to one env."""
+
+    __slots__ = "env", "microseconds", "name", "seconds"
+
+    def __init__(self, env: int, name: str, seconds: float) -> None:
+        self.env = env
+        self.name = name
+        self.seconds = seconds
+        self.microseconds = _in_microseconds(seconds)
+
+    def error(self) -> CallTimeout:
+        return CallTimeout(
+            f"env {self.env} did not finish {self.name} within its soft_timeout of "
+            f"{self.seconds:g} s, and was interrupted. The env lives on."
+        )
+
+
+def _in_microseconds(seconds: float) -> int:
+    return math.ceil(min(seconds, _LONGEST_SECONDS) * 1e6)
+
+
+class SoftLimiter:
     """One for all the envs of a worker."""
 
     def __init__(self, host: Host, is_shared: bool) -> None:
         self._host, self._is_shared = host, is_shared
-        self._owners: dict[int, int | None] = {}  # By child process, the env that started it.
         self._busy_seconds = 0.0  # For so long coroutines have kept each other from running.
         self._stragglers = Stragglers()
 
-    def run(
-        self, env: int, name: str, seconds: float, function: Callable[..., Any], *args: Any
-    ) -> Any:
-        """`function(*args)`. It or its coroutine raises `CallTimeout` after `seconds`."""
-        if seconds == math.inf:
-            return function(*args)
-        call = _Call(env, name, seconds, existing_processes())
+    def run(self, limit: Limit, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`. It or its coroutine raises `CallTimeout` once it passes `limit`."""
+        parts: Any = self._host.parts
         try:
-            value = self._run_part(call, seconds, function, *args)
+            value = parts.run(limit.env, limit.microseconds, function, args)
         except Overdue as overdue:
-            raise call.error() from overdue.__cause__
-        return self._await(call, value) if type(value) is CoroutineType else value
+            raise limit.error() from overdue.__cause__
+        if type(value) is CoroutineType:
+            return self._await(_Call(limit, parts.processes.existing), value)
+        return value
 
     def note_processes(self, env: int | None) -> None:
         """The new ones are `env`'s. `None` is for those of a task or thread, which may be any's."""
-        if self._is_shared:
-            self._owners = {pid: self._owners.get(pid, env) for pid in children()}
+        cast(Parts, self._host.parts).processes.update(env)
 
     def _spared(self, call: _Call) -> list[int]:
-        others = [pid for pid, env in self._owners.items() if env != call.env]
+        self.note_processes(None)
+        if not self._is_shared:
+            return call.older
+        owners = cast(Parts, self._host.parts).processes.owners
+        others = [pid for pid, env in owners.items() if env != call.limit.env]
         return [*call.older, *others, *(each for pid in others for each in descendants(pid))]
 
-    def _run_part(
-        self, call: _Call, seconds: float, function: Callable[..., Any], *args: Any
-    ) -> Any:
-        self.note_processes(None)
+    def _run_slice(self, call: _Call, seconds: float, resume: Any, value: Any) -> Any:
+        parts = cast(Parts, self._host.parts)
+        parts.spare(self._spared(call))
         try:
-            return self._host.run_part(seconds, self._spared(call), function, *args)
+            return parts.run(call.limit.env, _in_microseconds(seconds), resume, (value,))
         finally:
-            self.note_processes(call.env)
+            parts.expect_new_processes()
 
     async def _await(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Any:
         try:
             value = await self._drive(call, inner)
         except BaseException as error:
             if type(error) is Overdue:
-                raise call.error() from error.__cause__
+                raise call.limit.error() from error.__cause__
             if call.is_overdue and not self._host.is_from_outside(error):
-                raise call.error() from error
+                raise call.limit.error() from error
             raise
         if call.is_overdue:
-            raise call.error()
+            raise call.limit.error()
         return value
 
     @coroutine
@@ -84,10 +107,11 @@ class SoftLimit:
         resume, value = inner.send, None
         try:
             while True:
-                left = call.seconds if call.is_overdue else call.seconds - call.spent
+                left = call.limit.seconds if call.is_overdue else call.limit.seconds - call.spent
                 start, waited = monotonic(), self._seconds_in_caller()
                 try:
-                    call.waits_for = self._run_part(call, max(left, _SHORTEST_SLICE), resume, value)
+                    seconds = max(left, _SHORTEST_SLICE)
+                    call.waits_for = self._run_slice(call, seconds, resume, value)
                 except StopIteration as stop:
                     return stop.value
                 finally:
@@ -117,13 +141,12 @@ class SoftLimit:
 
         loop = asyncio.get_running_loop()
         call.spent += min((now := self._clock()) - since, 2 * _TICK_SECONDS)
-        if (left := call.seconds - call.spent) > 0 or not call.timer:
+        if (left := call.limit.seconds - call.spent) > 0 or not call.timer:
             call.timer = loop.call_later(min(left, _TICK_SECONDS), self._watch, call, now)
             return
         call.is_overdue = True
         if not (call.waits_for and call.waits_for.cancel()):
             call.cancel = asyncio.CancelledError()
-        self.note_processes(None)
         # In a shared worker, a background job that has lost its parent may be any env's.
         adopted = children(os.getppid()) if self._is_shared else []
         started = started_by(os.getpid(), os.getppid(), [*self._spared(call), *adopted])
@@ -134,19 +157,12 @@ class SoftLimit:
 
 @dataclass
 class _Call:
-    env: int
-    name: str
-    seconds: float
+    """A call whose coroutine is being awaited."""
+
+    limit: Limit
     older: list[int]  # The processes that it has not started.
-    # The rest is for a coroutine.
     spent: float = 0.0
     is_overdue: bool = False
     timer: Any = None
     waits_for: Any = None
     cancel: BaseException | None = None  # To throw in, if what it waited for was done already.
-
-    def error(self) -> CallTimeout:
-        return CallTimeout(
-            f"env {self.env} did not finish {self.name} within its soft_timeout of "
-            f"{self.seconds:g} s, and was interrupted. The env lives on."
-        )

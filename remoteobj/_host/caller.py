@@ -7,13 +7,11 @@ Beside those go *asides*, with the id 0. By one, a command can ask the caller so
            ── answer ───>
            <─ reply ─────
 
-By another, it says that a *part* of it begins, such as one env's call. That has a soft time limit
-of its own, and the caller can cancel it alone.
+By another, the worker says which processes a soft timeout must spare: see `parts.py`.
 """
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import weakref
@@ -38,10 +36,8 @@ from remoteobj._wire.serialize import (
 ASIDE = 0
 # The kinds of a worker's asides.
 CLOSING = 0  # It was interrupted, and is closing its object.
-PART = 1
+SPARED = 1
 QUESTION = 2
-
-PART_UNIT = 2**40  # The id of a part is that of its command, plus a multiple of this.
 
 CLOSING_PACKET = dumps((CLOSING,))
 LOAN_IS_OVER = (
@@ -66,7 +62,7 @@ class CallerLine:
         self.waited_seconds = 0.0  # For answers, in all.
         self._channel, self._poller, self._pid = channel, poller, os.getpid()
         self._lock = threading.RLock()  # Any thread of the command's may ask.
-        self._last_id = self._asked = self._timed_id = 0
+        self._last_id = self._asked = 0
         self._answer: Packet | None = None
         self._busy_since = 0.0
         self._watched: set[_LoanReference] = set()
@@ -90,12 +86,9 @@ class CallerLine:
             channel.flush()
         return has_waited
 
-    def tell_of_part(self, part_id: int, spared: list[int], limit: float = math.inf) -> None:
-        """A command's own id stands for what is in no part. `spared` are others' processes."""
-        call_id = part_id % PART_UNIT
-        seconds = monotonic() - self._busy_since if call_id == self._timed_id else 0.0
-        self.send(ASIDE, dumps_atoms((PART, part_id, seconds, limit, spared)))
-        self._timed_id, self._busy_since = call_id, monotonic()
+    def tell_spared(self, pids: list[int]) -> None:
+        with self._lock:
+            self.send(ASIDE, dumps_atoms((SPARED, pids)))
 
     def begin_term(self) -> object:
         if self.term is None:

@@ -13,14 +13,14 @@ from types import CoroutineType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
-from remoteobj._host.caller import PART_UNIT, CallerLine
+from remoteobj._host.caller import CallerLine
 from remoteobj._host.live import Outcome, keep_whole
 from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
+from remoteobj._host.parts import Parts
 from remoteobj._host.refs import RefTable
 from remoteobj._host.running import running
 from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
 from remoteobj._wire.exceptions import Failure, began_as_ctrl_c, came_by_signal
-from remoteobj._wire.processes import existing_processes
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
 if TYPE_CHECKING:
@@ -40,10 +40,6 @@ class Cancelled(KeyboardInterrupt):
     """Raised in a command that its caller has cancelled."""
 
 
-class Overdue(Exception):
-    """A part of a command has passed its limit. The cause is what it raised, if anything."""
-
-
 class Built(NamedTuple):
     """The reply to the first command."""
 
@@ -58,7 +54,11 @@ class Skipped:
 class Posts(Protocol):
     """What the caller has said of its commands since sending them: see `_backends/cancels.py`."""
 
+    record: memoryview
+
     def begin(self, call_id: int) -> bool: ...
+
+    def was_stopped(self, part_id: int) -> bool: ...
 
     def is_cancelled(self, call_id: int) -> bool: ...
 
@@ -117,6 +117,7 @@ class Host:
         self.refs = RefTable()
         self.loop: EventLoop | None = None
         self.is_cancelled: Callable[[int], bool] | None = None  # By call id, if a backend can tell.
+        self.parts: Parts | None = None  # Likewise.
         self._begin: Callable[[int], bool] | None = None
         # For how long the whole job has been suspended since a moment, if a backend can tell.
         self.paused_seconds: Callable[[float], float] = lambda since: 0.0
@@ -132,7 +133,6 @@ class Host:
         self.enter: Callable[..., Any] = call_itself if logs is None else self._context.run
         self._is_built = False
         self._cancellable_id = 0  # That of the command, while the object's own code is running.
-        self._part_id = self._parts = 0  # Likewise that of a part; and how many there have been.
         self._is_awaiting = False
         if logs:
             logs.install()
@@ -141,6 +141,13 @@ class Host:
     def follow(self, posts: Posts) -> None:
         self.is_cancelled = posts.is_cancelled
         self._begin = posts.begin
+        if self.parts:  # This is a copy, and those were its source's.
+            self.parts.processes.close()
+        self.parts = Parts(posts.record, partial(self._is_overdue, posts), self._tell_spared)
+
+    def _tell_spared(self, pids: list[int]) -> None:
+        assert self.caller is not None
+        self.caller.tell_spared(pids)
 
     def answer(self, request: Packet, call_id: int = 0) -> Packet:
         """`execute`, from packet to packet."""
@@ -151,8 +158,10 @@ class Host:
             if self._begin and not self._begin(call_id):
                 return dumps(Skipped)
             verb, path, (args, kwargs), settings, target, keep, is_soft = loads(request)
-            if is_soft and self.caller and (spared := existing_processes()):
-                self.caller.tell_of_part(call_id, spared)
+            if self.parts and is_soft:
+                self.parts.spare_existing()
+            elif self.parts:
+                self.parts.expect_new_processes()
             if settings:
                 logs.configure(LogSettings(*settings))
             result = self.execute(verb, path, args, kwargs, target, keep, call_id)
@@ -222,11 +231,13 @@ class Host:
 
     def heed_cancel(self, frame: FrameType | None) -> None:
         """For a signal handler: interrupt the running command, once, if it is a cancelled one."""
-        if not (self._cancellable_id and self.is_cancelled):
+        if not (self.parts and self.is_cancelled):
             return
-        if self._part_id and self.is_cancelled(self._part_id):
-            self._part_id = 0
+        if self.parts.running_id and self.is_cancelled(self.parts.running_id):
+            self.parts.running_id = 0
             raise Cancelled
+        if not self._cancellable_id:
+            return
         if self._is_awaiting and not (self.loop and self.loop.busy):
             return  # Setting up the loop must not be cut short. It asks again.
         if self.is_cancelled(self._cancellable_id):
@@ -235,30 +246,11 @@ class Host:
                 note_heeded()
                 raise Cancelled
 
-    def run_part(
-        self, limit: float, spared: list[int], function: Callable[..., Any], *args: Any
-    ) -> Any:
-        """`function(*args)`, which the caller interrupts after `limit` seconds."""
-        call_id, caller, is_cancelled = self._cancellable_id, self.caller, self.is_cancelled
-        if not (call_id and caller and is_cancelled):
-            return function(*args)
-        self._parts += 1
-        part_id, error = call_id + PART_UNIT * (1 + self._parts % 2**22), None
-        caller.tell_of_part(part_id, spared, limit)
-        is_cancelled(call_id)  # Which waits, if the caller is still interrupting the last part.
-        try:
-            try:
-                self._part_id = part_id
-                return function(*args)
-            finally:
-                self._part_id = 0
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            caller.tell_of_part(call_id, [])
-            if is_cancelled(part_id) and not (self.finished or is_cancelled(call_id)):
-                raise Overdue from error
+    def _is_overdue(self, posts: Posts, part_id: int) -> bool:
+        """Closing the worker, or cancelling the command, counts for more than a part's limit."""
+        if not posts.was_stopped(part_id) or self.finished:
+            return False
+        return not (self._cancellable_id and posts.is_cancelled(self._cancellable_id))
 
     def awaited(self, value: Any, context: Context | None = None) -> Any:
         """`value`; or, if it is a coroutine, its result. By default, it is the object's own."""
@@ -304,7 +296,8 @@ class Host:
 
     def descriptors(self) -> list[int]:
         """Those that are open for the host's sake, and not the object's."""
-        return [fd for part in (self.loop, self.listener) if part for fd in part.descriptors()]
+        holders = self.loop, self.listener, self.parts and self.parts.processes
+        return [fd for holder in holders if holder for fd in holder.descriptors()]
 
     def stop_listening(self) -> None:
         listener, self.listener = self.listener, None

@@ -10,6 +10,7 @@ import os
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from io import FileIO
 from time import monotonic
 from typing import NamedTuple
 
@@ -18,10 +19,41 @@ from remoteobj._wire.system import children, descendants
 GRACE_SECONDS = 1.0
 
 
-def existing_processes() -> list[int]:
-    """In a worker: the processes that a command which begins now has not started."""
-    adopted = [pid for pid in children(os.getppid()) if pid != os.getpid()]
-    return descendants() + adopted
+class ProcessList:
+    """A worker's processes. Listing them is slow, so that is done only once any process is new."""
+
+    def __init__(self) -> None:
+        self.existing: list[int] = []
+        # By child process, the env that started it. `None` is for a task or thread, or no env.
+        self.owners: dict[int, int | None] = {}
+        self._last_pid: bytes | None = None
+        self._last_pid_file: FileIO | None = None
+
+    def update(self, env: int | None) -> None:
+        """The children that are new are `env`'s."""
+        last_pid = self._read_last_pid()
+        if last_pid is not None and last_pid == self._last_pid:
+            return
+        own = children()
+        adopted = [pid for pid in children(os.getppid()) if pid != os.getpid()]
+        self.existing = [*own, *(each for pid in own for each in descendants(pid)), *adopted]
+        self.owners = {pid: self.owners.get(pid, env) for pid in own}
+        self._last_pid = last_pid
+
+    def _read_last_pid(self) -> bytes | None:
+        """The id of the newest process or thread in this container, if the system tells."""
+        try:
+            self._last_pid_file = self._last_pid_file or FileIO("/proc/sys/kernel/ns_last_pid")
+            return os.pread(self._last_pid_file.fileno(), 16, 0)
+        except OSError:
+            return None
+
+    def descriptors(self) -> list[int]:
+        return [self._last_pid_file.fileno()] if self._last_pid_file else []
+
+    def close(self) -> None:
+        if self._last_pid_file:
+            self._last_pid_file.close()
 
 
 def started_by(worker: int, supervisor: int, spared: Collection[int]) -> set[int]:

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
-from remoteobj._host.caller import ASIDE, CLOSING, PART
+from remoteobj._host.caller import ASIDE, CLOSING, SPARED
 from remoteobj._host.host import Skipped
 from remoteobj._host.live import LIVE_VERBS
 from remoteobj._host.log_capture import NO_SETTINGS, Noticed
@@ -49,6 +49,7 @@ _CLOSE_SECONDS = 60.0
 _KILL_SECONDS = 1.0
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
 _LOGGING_CHECK_SECONDS = 0.01  # A worker that logs much must wait until its records are read.
+_PART_CHECK_SECONDS = 0.01  # How late the clock of an env's soft timeout may start.
 _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNWIND_SECONDS = 1.0
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
@@ -91,6 +92,8 @@ class RemoteConnection(Connection):
         self._last_question = 0
         self._check_seconds = _CHECK_SECONDS
         self._run = NOT_BEGUN
+        self._spared: list[int] = []  # By a soft timeout.
+        self._part_check_due = math.inf  # Until the worker shows that it has soft timeouts.
 
     def send(self, call: Call) -> bool:
         settings = log_settings()
@@ -142,6 +145,7 @@ class RemoteConnection(Connection):
             return math.inf
         check = max(self._since, self._checked) + self._check_seconds
         limits = self._time_limit_ends(), self._soft_limit_ends(), self._state_ends
+        check = min(check, self._part_check_due)
         return min(*limits, check, monotonic() + self._timeout)
 
     def cancel(self, call: Call) -> None:
@@ -226,7 +230,7 @@ class RemoteConnection(Connection):
                 self._explain(call, result)
             elif call.on_reply:
                 result = call.on_reply(call, result)
-            if self._run.interrupted_at != math.inf:
+            if self._run.interrupted_at != math.inf and not self._run.part_id:
                 result = Failure(self._soft_timeout_error(call, result))
             call.warning_error = call.warning_error or self._warning_error
             self._warning_error = None
@@ -249,14 +253,16 @@ class RemoteConnection(Connection):
         self.pending.popleft()
 
     def _note_aside(self, kind: int, *content: Any) -> None:
-        if self._run is NOT_BEGUN:
-            self._run = Run(began_at=self._since)
         if kind == CLOSING:
             if self.state is State.INTERRUPTED:
                 self._enter(State.CLOSING, self._close_seconds)
-        elif kind == PART:
-            self._run = self._run.entering(*content)
+        elif kind == SPARED:
+            (self._spared,) = content
+            if self.label.ids:
+                self._part_check_due = monotonic() + _PART_CHECK_SECONDS
         else:
+            if self._run is NOT_BEGUN:
+                self._run = Run(began_at=self._since)
             number, seconds, sealed, dropped = content
             if number > self._last_question:  # Or an interrupt has had it delivered again.
                 run = self._run.after(seconds)
@@ -374,7 +380,10 @@ class RemoteConnection(Connection):
 
     def _check_limits(self) -> bool:
         """Return whether one has been passed."""
-        if (now := monotonic()) < min(self._time_limit_ends(), self._soft_limit_ends()):
+        now = monotonic()
+        if now >= self._part_check_due and self.pending:
+            self._check_part(now)
+        if now < min(self._time_limit_ends(), self._soft_limit_ends()):
             return False
         self._discount_pauses()
         call = self.pending[0]
@@ -387,21 +396,35 @@ class RemoteConnection(Connection):
             self.transport.cancel(part_id or call.id, partial(self._interrupt, call, part_id))
         return True
 
+    def _check_part(self, now: float) -> None:
+        """An env's part gets its time from when it is first seen to be running."""
+        self._part_check_due = now + _PART_CHECK_SECONDS
+        part_id, limit = self._running_part()
+        if part_id != self._run.part_id:
+            self._discount_pauses()
+            unreported = 0.0 if self.question else monotonic() - self._since
+            self._run = self._run.entering(part_id, unreported + limit)
+
+    def _running_part(self) -> tuple[int, float]:
+        posts = self.transport.posts()
+        return posts.running_part() if posts else (0, math.inf)
+
     def _discount_pauses(self) -> None:
         """Take a suspension off the command's time, where the worker's reports will count it."""
-        if self._run is NOT_BEGUN:
-            self._run = Run(began_at=self._since)
+        if not self._run.began_at:
+            self._run = self._run._replace(began_at=self._since)
         self._run = self._run.after(-self.transport.paused_seconds(self._run.began_at))
 
     def _interrupt(self, call: Call, part_id: int) -> bool:
         """Return whether it is still running. Meanwhile the worker cannot begin anything else."""
         while not call.done and self.transport.exchange(self._deliver):
             self._since = monotonic()
-        if call.done or self._run.part_id != part_id:
+        if call.done or self._running_part()[0] != part_id:
+            self._run = self._run.entering(0, math.inf) if part_id else self._run
             return False
         self._signalled = now = monotonic()
         self._run = self._run._replace(interrupted_at=now)
-        self.transport.interrupt_processes(self._run.spared)
+        self.transport.interrupt_processes(self._spared)
         return True
 
     def _soft_timeout_error(self, call: Call, outcome: Any) -> CallTimeout:
