@@ -5,11 +5,27 @@ names that env libraries use. The outermost layer that itself defines a name own
 `getattr` would find names that a wrapper only forwards, and a write there would change nothing.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 _INNER_NAMES = ("env", "_wrapped_env", "aec_env")
 _NOTHING = object()
+_DEPTHS = range(64)  # An env may wrap itself.
+_MOST_CLASSES = 256
+
+
+class _EnvClass(NamedTuple):
+    """A class of envs whose attributes are kept and found in the usual way."""
+
+    namespaces: tuple[Mapping[str, Any], ...]  # Views of it and its bases, which stay up to date.
+    look_up: Callable[[Any, str, Any], Any]  # Like `getattr`, but never through `__getattr__`.
+
+
+# By the id of a class, which the first item keeps from being reused.
+_env_classes: dict[int, tuple[type, _EnvClass | None]] = {}
 
 
 def check_path(path: object) -> None:
@@ -33,11 +49,53 @@ def names_a_layer(path: str) -> bool:
 def get_path(obj: Any, path: str) -> Any:
     if path in type(obj).__dict__:  # Most are methods of the object's own class.
         return getattr(obj, path)
+    if "." not in path:
+        return _get(obj, path)
     for name in path.split("."):
-        if not _defines(obj, name):
-            obj = _owners(obj, name)[0]
-        obj = getattr(obj, name)
+        obj = _get(obj, name)
     return obj
+
+
+def _get(obj: Any, name: str) -> Any:
+    """The loop finds what `_owners` would, many times as fast, as long as each layer is usual."""
+    layer = obj
+    for _ in _DEPTHS:
+        _, env_class = _env_classes.get(id(type(layer))) or _learn_class(type(layer))
+        if env_class is None:
+            break
+        namespaces, look_up = env_class
+        for namespace in namespaces:
+            if name in namespace:
+                return getattr(layer, name)
+        value = look_up(layer, name, _NOTHING)
+        if value is not _NOTHING:
+            return value
+        layer = look_up(layer, "env", None)
+    return getattr(obj if _defines(obj, name) else _owners(obj, name)[0], name)
+
+
+def _learn_class(cls: Any) -> tuple[type, _EnvClass | None]:
+    namespaces = tuple(vars(base) for base in cls.__mro__)
+    members = {name: each for names in reversed(namespaces) for name, each in names.items()}
+    is_usual = (
+        members["__getattribute__"] is object.__getattribute__
+        and type(members.get("__dict__")) is GetSetDescriptorType
+        and "env" not in members
+        and callable(members.get("step"))
+        and callable(members.get("reset"))
+    )
+    look_up = _look_up_unforwarded if "__getattr__" in members else getattr
+    if len(_env_classes) >= _MOST_CLASSES:
+        _env_classes.clear()
+    learned = _env_classes[id(cls)] = cls, _EnvClass(namespaces, look_up) if is_usual else None
+    return learned
+
+
+def _look_up_unforwarded(obj: Any, name: str, default: Any) -> Any:
+    try:
+        return object.__getattribute__(obj, name)
+    except AttributeError:
+        return default
 
 
 def has_path(obj: Any, path: str) -> bool:
