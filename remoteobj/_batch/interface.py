@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from remoteobj._batch import arguments, snapshots
 from remoteobj._batch.handles import EnvHandle, EnvHandles
 from remoteobj._batch.results import Reset, Step
-from remoteobj._batch.scheduler import Commands, Scheduler
+from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.snapshots import Snapshot
 from remoteobj._batch.stats import Stats, gather_stats
@@ -133,7 +133,7 @@ class Batch(Unique):
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Like `call`, and repeated after a restart: for settings such as a curriculum."""
-        return drive(self._run("call", path, args, kwargs, is_setting=True))
+        return drive(self._set("call", path, args, kwargs))
 
     def get(self, path: str) -> list[Any]:
         """Read the attribute at `path` in each env."""
@@ -144,7 +144,7 @@ class Batch(Unique):
 
         The attribute must exist, unless `create` is true.
         """
-        return drive(self._run("set", path, (value, create), {}))
+        return drive(self._set("set", path, (value, create), {}))
 
     def hasattr(self, path: str) -> list[bool]:
         """Ask each env whether every part of `path` exists."""
@@ -223,11 +223,13 @@ class Batch(Unique):
             raise ValueError(f"count must be 1 or more, or None for all, not {count!r}")
         return self._scheduler.first_ready.recv(self._selection, count, deadline_after(timeout))
 
-    def _run(
-        self, verb: Verb, path: str, args: Args, kwargs: Kwargs, is_setting: bool = False
-    ) -> Operation[list[Any]]:
-        one, loans = self._scheduler.commands(verb, path, [(args, kwargs)], is_setting=is_setting)
-        return self._scheduler.run(self._selection, Commands(one * len(self), loans))
+    def _run(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Operation[list[Any]]:
+        return self._scheduler.query(self._selection, verb, path, args, kwargs)
+
+    def _set(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Operation[list[Any]]:
+        return self._scheduler.run_same(
+            self._selection, verb, path, (args, kwargs), is_setting=True
+        )
 
     def _run_each(self, verb: Verb, path: str, values: Any) -> Operation[list[Any]]:
         each = arguments.one_per_env(values, len(self), "values")

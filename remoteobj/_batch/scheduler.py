@@ -25,9 +25,9 @@ from remoteobj._envs.runner import EnvConfig
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
-from remoteobj._host.verbs import Arguments, Verb, describe
+from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
 from remoteobj._step.frozen import map_distinct
-from remoteobj._step.messages import NO_ARGUMENTS, EnvCommand, ResetArguments
+from remoteobj._step.messages import EFFECTS, NO_ARGUMENTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
 from remoteobj._wire.random_streams import derive_seed, new_root_seeds
 from remoteobj._workers.call import NEW
@@ -172,6 +172,29 @@ class Scheduler:
         each = [command(own, topic=t, size=size) for own, t in zip(frozen, topics, strict=True)]
         return Commands(each, loans)
 
+    def query(
+        self, selection: Selection, verb: Verb, path: str, args: Args, kwargs: Kwargs
+    ) -> Operation[list[Any]]:
+        """Run one command in each env. It is not repeated after a restart."""
+        check_path(path)
+        if path.rpartition(".")[2] in EFFECTS or self.options.soft_timeout != math.inf:
+            return self.run_same(selection, verb, path, (args, kwargs), is_setting=False)
+        self.group.check_open()
+        frozen = None
+        loans: dict[int, Loan] = {}
+        if args or kwargs:
+            with collecting_loans() as loans:
+                (frozen,) = self.reader.freeze_each([(args, kwargs)], describe(verb, path))
+        calls = [shard.query(ids, verb, path, frozen, loans) for shard, ids, _ in selection.shares]
+        return self._values(selection, calls[::-1])
+
+    def run_same(
+        self, selection: Selection, verb: Verb, path: str, arguments: Arguments, is_setting: bool
+    ) -> Operation[list[Any]]:
+        """Run one command in each env, and follow what it does to their episodes."""
+        one, loans = self.commands(verb, path, [arguments], is_setting=is_setting)
+        return self.run(selection, Commands(one * len(selection.ids), loans))
+
     def run(self, selection: Selection, commands: Commands) -> Operation[list[Any]]:
         """Run a generic command in each env."""
         self.group.check_open()
@@ -220,8 +243,10 @@ class Scheduler:
 
     def _values(self, selection: Selection, calls: list[ShardCall]) -> Operation[list[Any]]:
         yield from gather(selection, calls)
-        values = {env: value for call in calls for env, value in call.value.items()}
-        return [values[env] for env in selection.ids]
+        values: dict[int, Any] = {}
+        for call in calls:
+            values.update(call.value)
+        return list(map(values.__getitem__, selection.ids))
 
     def _share_buffer(self) -> None:
         for shard in self.shards:

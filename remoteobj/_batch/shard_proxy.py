@@ -16,8 +16,8 @@ from remoteobj._batch.reader import Reader, readable
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError, WorkerDied
 from remoteobj._host.paths import names_a_layer
-from remoteobj._host.verbs import describe
-from remoteobj._step.frozen import freeze, thaw
+from remoteobj._host.verbs import Verb, describe
+from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.messages import (
     NO_ARGUMENTS,
     Api,
@@ -28,11 +28,13 @@ from remoteobj._step.messages import (
     Progress,
     Report,
     SeedState,
+    Values,
 )
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
 from remoteobj._step.table import Invitation
 from remoteobj._wire.exceptions import Failure, add_note
+from remoteobj._wire.serialize import dumps_atoms
 from remoteobj._workers.call import LOST, Call, quiet
 from remoteobj._workers.group import WorkerGroup, weakly
 from remoteobj._workers.loans import Loan, grant
@@ -130,6 +132,18 @@ class ShardProxy:
             self._note_deciding(ids, call)
         return call
 
+    def query(
+        self, ids: list[int], verb: Verb, path: str, arguments: Frozen, loans: dict[int, Loan]
+    ) -> ShardCall:
+        """See `EnvShard.query`."""
+        call = ShardCall(self, ids, describe(verb, path), "query", ids, verb, path, arguments)
+        call.encode = dumps_atoms
+        grant(call, loans)
+        self.worker.submit(call)
+        if arguments and verb == "call":
+            self.worker.unrepeated_calls.add(path)
+        return call
+
     def _note_deciding(self, ids: list[int], call: Call) -> None:
         if not call.done:
             self.deciding.update(dict.fromkeys(ids, call))
@@ -145,6 +159,9 @@ class ShardProxy:
         if len(answer) == len(Rows._fields):
             self._note_rows(call, rows_from(answer))
             return None
+        if len(answer) == len(Values._fields):
+            self.worker.restarts_in_a_row = 0
+            return self._values(call, answer[0], {})
         answer = Report(*answer)
         if answer.broken_env is not None:
             return self._restart_for(call, answer.broken_env, answer.errors[answer.broken_env])
@@ -157,7 +174,7 @@ class ShardProxy:
                 self._note_command(call, env, command, answer.effects.get(env))
         if self.worker.restarts_in_a_row and not answer.errors and _is_real_work(call):
             self.worker.restarts_in_a_row = 0
-        return self._values(call, answer)
+        return self._values(call, answer.values, answer.errors)
 
     def _note_command(
         self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
@@ -194,19 +211,21 @@ class ShardProxy:
     def _warn(self, finding: str, ids: list[int]) -> None:
         self._reader.warn_once(finding, _FINDINGS[finding].format(envs=name_envs(ids)))
 
-    def _values(self, call: ShardCall, report: Report) -> Any:
-        errors = {env: failure.error for env, failure in report.errors.items()}
-        values = dict(report.values)
-        for env in () if self._reader.is_local else report.values:
+    def _values(
+        self, call: ShardCall, frozen: dict[int, Frozen], failures: dict[int, Failure]
+    ) -> Any:
+        errors = {env: failure.error for env, failure in failures.items()} if failures else {}
+        values = frozen if self._reader.is_local else {}
+        for env in () if self._reader.is_local else frozen:
             try:
-                values[env] = thaw(values[env])
+                values[env] = thaw(frozen[env])
             except SerializationError as unreadable:
                 errors[env] = unreadable
         call.errors, call.commands, call.arguments = errors, (), None
         for env, error in errors.items():
             if type(error) is SerializationError and str(call) not in str(error):
                 error.args = (f"{error} (for {call})",)
-                if call.is_single and env in report.errors:
+                if call.is_single and env in failures:
                     suggest_references(error, call)
             add_note(error, f"Raised by env {env} during {call}.")
         if errors:

@@ -186,19 +186,21 @@ class IsolatedStreams:
     def switch_to(self, streams: Streams) -> None:
         self._board.load(streams)
 
-    def each_with_its_streams(self, steps: Iterator[tuple[Any, T]]) -> Iterator[tuple[Any, T]]:
-        """For the loop of a step: before each runner and its action, load that env's streams."""
+    def each_with_its_streams(
+        self, pairs: Iterator[tuple[Any, T]], steps: int
+    ) -> Iterator[tuple[Any, T]]:
+        """Load each runner's streams before it is given out, to take `steps` steps."""
         board = self._board
-        for step in steps:
-            streams = step[0].streams
+        for pair in pairs:
+            streams = pair[0].streams
             if streams.steps_with_torch:
                 board.load(streams)
-                streams.steps_with_torch -= 1
+                streams.steps_with_torch -= steps
             elif board.with_torch is board.own:  # The usual case, which saves a call.
                 load_streams(board, streams)
             else:
                 board.load(streams)
-            yield step
+            yield pair
 
     def include_torch(self) -> None:
         """For the rest of the running env's turn, as in a reset."""

@@ -29,7 +29,16 @@ from remoteobj._host.paths import get_path, has_path, layers, set_path
 from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, describe, run
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import add_row
-from remoteobj._step.messages import Api, Effect, Ending, EnvCommand, EnvState, Phase, Progress
+from remoteobj._step.messages import (
+    EFFECTS,
+    Api,
+    Effect,
+    Ending,
+    EnvCommand,
+    EnvState,
+    Phase,
+    Progress,
+)
 from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._step.records import Form
 from remoteobj._step.rows import (
@@ -203,7 +212,7 @@ class EnvRunner:
     def effect_of(self, verb: Verb, path: str) -> Effect | None:
         """Whether a generic command loads, seeds, resets or steps the env. Only this decides."""
         parent, _, name = path.rpartition(".")
-        if verb not in CALLING or name not in ("load", "seed", "reset", "step"):
+        if verb not in CALLING or name not in EFFECTS:
             return None
         if parent:
             owner = get_path(self.env, parent) if has_path(self.env, parent) else None

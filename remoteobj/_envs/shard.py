@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from types import CoroutineType
 from typing import Any, cast
 
@@ -30,7 +30,7 @@ from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import resolve
 from remoteobj._host.paths import get_path, has_path, layers
 from remoteobj._host.running import running
-from remoteobj._host.verbs import close_object
+from remoteobj._host.verbs import Verb, close_object, run
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import step_rows
 from remoteobj._step.messages import (
@@ -39,6 +39,7 @@ from remoteobj._step.messages import (
     Finding,
     Report,
     ResetArguments,
+    Values,
 )
 from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
@@ -170,7 +171,7 @@ class EnvShard:
     def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
         effects = {}
 
-        def run(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:
+        def run_one(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:
             if effect := runner.effect_of(command.verb, command.path):
                 effects[runner.id] = effect
                 if effect in ("reset", "step"):
@@ -181,9 +182,40 @@ class EnvShard:
         begins_episodes = verb in ("call", "invoke", "invoke_async") and path in ("load", "reset")
         if begins_episodes and self._is_due(ids) and all(has_path(r.env, path) for r in self._all):
             return self._spent_for_reset()
-        report = self._each(ids, commands, run)
+        report = self._each(ids, commands, run_one)
         report.effects.update(effects)
         return report
+
+    def query(self, ids: list[int], verb: Verb, path: str, arguments: Frozen) -> Values | Report:
+        """`run`, for one command to all `ids` that cannot begin or end an episode.
+
+        Such commands are often sent at each step, so this does only what they need. `arguments`
+        is `None` if there are none.
+        """
+        values: dict[int, Frozen] = {}
+        must_freeze = not self._config.returns_references
+
+        def loop(out: RowWriter, pairs: Pairs) -> None:
+            if self._switching:
+                pairs = self._switching.each_with_its_streams(pairs, steps=0)
+            for runner, frozen in pairs:
+                out.runner = runner
+                args, kwargs = thaw(frozen) if frozen else ((), {})
+                if runner.context is None:
+                    value = run(runner.env, verb, path, args, kwargs)
+                else:
+                    value = runner.context.run(run, runner.env, verb, path, args, kwargs)
+                if type(value) is CoroutineType:
+                    out.waiting[runner.id] = then(value, self._frozen)
+                else:
+                    values[runner.id] = freeze(value, out.is_local) if must_freeze else value
+
+        runners = self._all if ids == self._ids else [self._runners[env] for env in ids]
+        out = RowWriter(self._config.in_caller)
+        values.update(self._run_all(out, loop, zip(runners, repeat(arguments))) or ())
+        if not out.needs_report:
+            return Values(values)
+        return self._report(out, join([]), runners)._replace(values=values)
 
     def resume(self, ids: list[int]) -> Report:
         """Answer for a step that was lost with the former worker."""
@@ -267,7 +299,7 @@ class EnvShard:
             while True:
                 try:
                     if self._switching and loop is step_rows:
-                        loop(out, self._switching.each_with_its_streams(pairs))
+                        loop(out, self._switching.each_with_its_streams(pairs, steps=1))
                     else:
                         loop(out, pairs)
                     break

@@ -19,7 +19,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Arguments = tuple[Args, Kwargs]
 
-CALLING = frozenset(["call", "ref", "stream", "invoke", "invoke_async"])
+_PLAIN_CALLING = frozenset(["call", "ref", "stream"])
+CALLING = _PLAIN_CALLING | {"invoke", "invoke_async"}
 _DESCRIPTIONS = {
     "build": "start-up",
     "setup": "start-up",
@@ -32,12 +33,12 @@ _DESCRIPTIONS = {
 
 
 def run(obj: Any, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
-    if verb in live.LIVE_VERBS:
-        return live.run(obj, verb, path, args, kwargs)
-    if verb in CALLING:
+    if verb in _PLAIN_CALLING:
         return get_path(obj, path)(*args, **kwargs)
     if verb == "get":
         return get_path(obj, path)
+    if verb in live.LIVE_VERBS:
+        return live.run(obj, verb, path, args, kwargs)
     if verb == "set":
         return set_path(obj, path, *args)
     if verb == "hasattr":

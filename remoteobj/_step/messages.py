@@ -2,6 +2,8 @@
 
     ShardProxy ── step, or collect for a step that the table began ──> EnvShard
                <─ Rows, or a Report if more than stepping happened
+               ── query ─────────────────────────────────────────────>
+               <─ Values, or a Report if any env failed
                ── reset, seed, run, resume, describe, take_over ─────>
                <─ Report
 
@@ -12,7 +14,7 @@ from __future__ import annotations
 
 import math
 from enum import Enum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from remoteobj._host.verbs import Verb
 from remoteobj._step.frozen import Frozen, freeze
@@ -21,6 +23,7 @@ from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import plain
 
 Effect = Literal["load", "seed", "reset", "step"]
+EFFECTS = frozenset(get_args(Effect))
 Finding = Literal["overdue"]  # What the caller warns of, once.
 
 
@@ -86,6 +89,13 @@ class Report(NamedTuple):
     progress: dict[int, Progress]
     # An env that keeps failing. The shard is then spent too, and is treated as if it had crashed.
     broken_env: int | None = None
+
+
+@plain
+class Values(NamedTuple):
+    """The answer to a query that went well in every env."""
+
+    by_env: dict[int, Frozen]
 
 
 class EnvCommand(NamedTuple):
