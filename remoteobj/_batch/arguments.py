@@ -172,12 +172,12 @@ def select(key: Any, ids: Sequence[int], members: Set[int], total: int) -> list[
     """The envs that `key` picks from `ids`. Numbers are ids in the whole batch of `total`."""
     if isinstance(key, slice):
         return _select_slice(key, ids, members, total)
-    if type(key) is list and {*map(type, key)} == {int} and len(members & {*key}) == len(key):
-        return key  # The usual case, quickly.
     if type(key) is tuple and len(key) == 1:  # As from `np.where`.
         (key,) = key
     if hasattr(type(key), "__array__"):
         key = np.asarray(key).tolist()
+    if type(key) is list and {*map(type, key)} == {int} and len(members & {*key}) == len(key):
+        return key  # The usual case, quickly.
     items = list(islice(key, total + 1)) if isinstance(key, Iterable) else [key]
     if items and all(isinstance(item, bool | np.bool_) for item in items):
         flags = one_per_env(key if isinstance(key, list) else items, len(ids), "flags in the mask")

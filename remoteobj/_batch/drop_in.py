@@ -130,8 +130,7 @@ class DropInBatch(AsyncBatch):
 
     def in_flight(self) -> list[int]:
         """The envs whose steps were sent and not received, in that order."""
-        flights = (each for shard in self._scheduler.shards for each in shard.in_flight.values())
-        return [flight.env for flight in sorted(flights)]
+        return self._scheduler.first_ready.in_flight()
 
     def recv_ready(self, count: int, timeout: float | None) -> Step:
         """All finished steps, once there are `count`, or some after a wait of `timeout`."""

@@ -199,7 +199,7 @@ class Batch(Unique):
     def _select(self, key: Any) -> Selection:
         own = self._selection
         ids = arguments.select(key, own.ids, own.members, len(self._handles))
-        return Selection(ids, self._scheduler.shard_of)
+        return self._scheduler.select(ids)
 
     def _reset(self, seed: Any, options: Any, keep_options: bool) -> Operation[Reset]:
         ids = self._selection.ids

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from time import monotonic
 from typing import Any, cast
 
+from remoteobj._batch.flights import Flights
 from remoteobj._batch.latest import Latest
 from remoteobj._batch.pending import PendingStep, Slots
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
@@ -57,10 +58,15 @@ class Lockstep:
     """With workers but no table, as on Ray and Windows, it never settles."""
 
     def __init__(
-        self, group: WorkerGroup, shards: Sequence[ShardProxy], latest: Latest, slots: Slots
+        self,
+        group: WorkerGroup,
+        shards: Sequence[ShardProxy],
+        latest: Latest,
+        slots: Slots,
+        flights: Flights,
     ) -> None:
         self._group, self._mutex, self._shards = group, group.mutex, shards
-        self._latest, self._slots = latest, slots
+        self._latest, self._slots, self._flights = latest, slots, flights
         self._state, self._step = UNSETTLED, PendingStep(cast(Any, None))
         self._step.is_wanted = False
         self._slot = self._next_slot = NO_SLOT
@@ -185,6 +191,27 @@ class Lockstep:
             self._hand_over(step)
         return None
 
+    def leave_sent(self, step: PendingStep) -> list[ShardCall] | None:
+        """Leave a step open for `recv`. Return its calls instead if it has been handed over."""
+        with self._mutex.lock:
+            step.is_sent = step.calls is None
+            step.is_wanted = False
+            return step.calls
+
+    def claim_sent(self) -> PendingStep | None:
+        """The step that `send` has left open, for one receiver to `wait` for and `end`."""
+        with self._mutex.lock:
+            step = self._step
+            if self._state is not OPEN or not step.is_sent or step.is_wanted:
+                return None
+            step.is_wanted = True
+            return step
+
+    def hand_over_sent(self) -> None:
+        """Must come before a look at the flights, which lack a step that is still at the table."""
+        if self._state is OPEN and self._step.is_sent:
+            self.unsettle()
+
     def is_settled(self) -> bool:
         return self._state is SETTLED
 
@@ -217,6 +244,8 @@ class Lockstep:
         self.unsettle()
         if self._group.closed or self._step.is_wanted or (self._seated and not self.table):
             return False
+        if self._flights.by_call:
+            return False
         settings = log_settings()
         for shard in self._shards:
             worker = shard.worker
@@ -224,7 +253,7 @@ class Lockstep:
             if connection.state is not State.RUNNING or connection.pending or worker.queue:
                 return False
             # The first good step after a restart is looked for in replies.
-            if shard.needs_reset or shard.in_flight or worker.dropped or worker.restarts_in_a_row:
+            if shard.needs_reset or worker.dropped or worker.restarts_in_a_row:
                 return False
             if worker.is_remote and connection.log_settings is not settings:
                 return False
@@ -257,11 +286,14 @@ class Lockstep:
                         for shard in self._shards
                     ]
                 for call in step.calls:
-                    call.is_given_up = not step.is_wanted
+                    call.is_given_up = not (step.is_wanted or step.is_sent)
                     if call.shard is not own and call.connection is None:
                         call.worker.connection.send(call)
                     elif call.shard is own and not call.done:
                         _answer_own(call, step)
+                if step.is_sent:
+                    self._flights.add(self._latest.ids, step.calls)
+                    step.is_sent = False
                 if step is self._step:
                     self._state = UNSETTLED
             finally:

@@ -15,6 +15,7 @@ from remoteobj._backends.base import Backend, Factory
 from remoteobj._batch.advice import Advisor
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.first_ready import FirstReady
+from remoteobj._batch.flights import Flights
 from remoteobj._batch.gathering import gather, rows_of
 from remoteobj._batch.reader import Reader, readable
 from remoteobj._batch.results import Reset, Step
@@ -38,6 +39,7 @@ from remoteobj._workers.options import SAME, USUAL, Options
 from remoteobj._workers.settings import size_of, topic_of_call
 from remoteobj._workers.wait import Operation, drive
 
+_MOST_SELECTIONS = 64
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
 
 
@@ -91,8 +93,10 @@ class Scheduler:
             self.shard_of = [shard for shard in self.shards for _ in shard.ids]
             self.whole = Selection(reader.latest.ids, self.shard_of)
             self.advisor = Advisor(group, self.shards, reader, config)
-            self.stepper = Stepper(group, self.shards, self.whole, reader, self.advisor)
-            self.first_ready = FirstReady(group, self.stepper, reader)
+            self._selections: dict[tuple[int, ...], Selection] = {}
+            flights = Flights(self.whole)
+            self.stepper = Stepper(group, self.shards, self.whole, reader, self.advisor, flights)
+            self.first_ready = FirstReady(group, self.stepper, flights, self.whole, reader)
             self.stepper.lockstep.invite(config.soft_timeout)
             table = self.stepper.lockstep.table
             reader.connect(group.memory, table.end if table else 0, self._share_buffer)
@@ -102,6 +106,18 @@ class Scheduler:
         except BaseException:
             group.close()
             raise
+
+    def select(self, ids: list[int]) -> Selection:
+        """A loop mostly picks the same few sets of envs, so recent ones are kept."""
+        if ids == self.whole.ids:
+            return self.whole
+        key = tuple(ids)
+        selection = self._selections.get(key)
+        if selection is None:
+            if len(self._selections) >= _MOST_SELECTIONS:
+                self._selections.clear()
+            selection = self._selections[key] = Selection(ids, self.shard_of)
+        return selection
 
     def reset(
         self, selection: Selection, seeds: list[int | None], options: list[Any], keep: bool
@@ -209,10 +225,8 @@ class Scheduler:
                 raise ValueError(
                     f"{name_envs(shard.ids)} share a worker, and can only be recycled together"
                 )
-        for shard in selection.shards:
-            for flight in list(shard.in_flight.values()):
-                flight.call.is_given_up = True  # So the recycling does not wait long for it.
-        self.first_ready.forget(selection)
+        for call in self.first_ready.forget(selection):
+            call.is_given_up = True  # So the recycling does not wait long for it.
         for shard in selection.shards:
             shard.recycle()
         # Any command will do, to hear of a factory's error.

@@ -5,7 +5,6 @@ Ctrl-C, a cancelled task, or a future that was never collected.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,14 +70,6 @@ class ShardCall(Call):
         return self.name
 
 
-class Flight(NamedTuple):
-    """A step that was started by `send` and has not been received."""
-
-    order: int
-    env: int
-    call: ShardCall
-
-
 class SavedEnv(NamedTuple):
     """The caller's half of a snapshot."""
 
@@ -94,7 +85,6 @@ class ShardProxy:
         self.needs_reset = set(ids)
         self.unseedable: set[int] = set()
         self.deciding: dict[int, Call] = {}  # Calls whose answer may change `needs_reset`.
-        self.in_flight: OrderedDict[int, Flight] = OrderedDict()
         self.journals = {env: Journal() for env in ids}
         self.invitation: Invitation | None = None
         self._group, self._reader, self._latest = group, reader, reader.latest

@@ -2,7 +2,6 @@
 
 import marshal
 import math
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from remoteobj._batch.actions import per_env
 from remoteobj._batch.advice import Advisor
 from remoteobj._batch.arguments import name_envs
+from remoteobj._batch.flights import Flights
 from remoteobj._batch.gathering import gather, rows_of
 from remoteobj._batch.lockstep import Lockstep
 from remoteobj._batch.pending import PendingStep, Slots
@@ -24,21 +24,6 @@ from remoteobj._workers.wait import Operation, drive, until_done
 _NDARRAY = np.ndarray
 
 
-class EnvStatus(Enum):
-    """An env as the caller sees it. Only one that is IDLE can be stepped."""
-
-    NEEDS_RESET = auto()
-    IDLE = auto()
-    STEPPING = auto()  # By `send`.
-    UNREAD = auto()  # That step is over, and waits for `recv`.
-
-
-def status_of(shard: ShardProxy, env: int) -> EnvStatus:
-    if flight := shard.in_flight.get(env):
-        return EnvStatus.UNREAD if flight.call.done else EnvStatus.STEPPING
-    return EnvStatus.NEEDS_RESET if env in shard.needs_reset else EnvStatus.IDLE
-
-
 class Stepper:
     def __init__(
         self,
@@ -47,10 +32,12 @@ class Stepper:
         whole: Selection,
         reader: Reader,
         advisor: Advisor,
+        flights: Flights,
     ) -> None:
         self._group, self._whole, self._reader, self._advisor = group, whole, reader, advisor
         self._slots = Slots(reader, whole)
-        self.lockstep = Lockstep(group, shards, reader.latest, self._slots)
+        self._flights = flights
+        self.lockstep = Lockstep(group, shards, reader.latest, self._slots, flights)
 
     def step(self, selection: Selection, actions: Any) -> Step:
         """`stepping`, for a caller that blocks. A generator would slow a small step by a tenth."""
@@ -87,11 +74,15 @@ class Stepper:
         step.calls = []  # Their results are not to be kept alive.
         return result
 
-    def send(self, selection: Selection, actions: Any) -> Operation[list[ShardCall]]:
+    def send(self, selection: Selection, actions: Any) -> Operation[list[ShardCall] | None]:
+        """Return the step's calls, or `None` if it is left to the lockstep."""
         step = PendingStep(selection)
+        actions = self._prepare(selection, actions)
         try:
-            yield from self._send(step, self._prepare(selection, actions))
-            return step.calls or []
+            if selection is self._whole and self.lockstep.begin(step, actions):
+                return self.lockstep.leave_sent(step)
+            yield from self._send(step, actions)
+            return step.calls
         finally:
             step.is_wanted = False
 
@@ -114,9 +105,14 @@ class Stepper:
         if is_array:
             parts = list(map(freeze_array, parts))
         for shard in selection.shards:
-            if shard.needs_reset or shard.deciding or shard.in_flight:
-                yield from self._check_ready(selection)
+            if shard.needs_reset or shard.deciding:
+                yield from self._check_reset(selection)
                 break
+        self.lockstep.hand_over_sent()
+        if busy := self._flights.busy(selection.ids):
+            raise RuntimeError(
+                f"a step is already in flight for {name_envs(sorted(busy))}: recv() it, or reset()"
+            )
         with self._group.mutex.lock:
             self.lockstep.unsettle()
             slot, step.calls = self._slots.claim(step), []
@@ -128,22 +124,16 @@ class Stepper:
             shard.worker.submit(call)
         step.calls.reverse()
 
-    def _check_ready(self, selection: Selection) -> Operation[None]:
-        """Refuse a step that some env cannot take, once the calls that decide that are answered."""
+    def _check_reset(self, selection: Selection) -> Operation[None]:
+        """Refuse a step if an env needs a reset, once the calls that decide that are answered."""
         envs = [(shard, env) for shard, ids, _ in selection.shares for env in ids]
         deciding = {call: None for shard, env in envs if (call := shard.deciding.get(env))}
         yield from until_done(list(deciding))
         self._group.check_open()
-        busy, unready = list[int](), list[int]()
         for shard, env in envs:
             if shard.deciding.get(env) in deciding:
                 shard.deciding.pop(env, None)
-            if (status := status_of(shard, env)) is not EnvStatus.IDLE:
-                (unready if status is EnvStatus.NEEDS_RESET else busy).append(env)
-        if busy:
-            raise RuntimeError(
-                f"a step is already in flight for {name_envs(sorted(busy))}: recv() it, or reset()"
-            )
+        unready = [env for shard, env in envs if env in shard.needs_reset]
         if unready:
             raise RuntimeError(
                 f"call reset() before step(): {name_envs(sorted(unready))} had no successful reset "

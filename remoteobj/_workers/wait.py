@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from remoteobj._backends.base import Transport
-from remoteobj._workers.call import LOST, Call, quiet
+from remoteobj._workers.call import LOST, SENT, Call, quiet
 from remoteobj._workers.loans import answer_blocking, check_not_in_callback
 from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.worker import Worker
@@ -145,12 +145,32 @@ def block(calls: Sequence[Call], count: int, deadline: float) -> None:
             if not call.done or call.state is LOST:
                 break
         else:
-            if count == len(calls):
+            if count == len(calls) or _block_briefly(calls, count, deadline):
                 return
         _block_on_all(calls, count, deadline)
     except BaseException:
         abandon_wait(calls)
         raise
+
+
+def _block_briefly(calls: Sequence[Call], count: int, deadline: float) -> bool:
+    """One short wait for any reply, which is mostly enough. Return whether the wait is over."""
+    by_fd: dict[int, Worker] = {}
+    for call in calls:
+        worker = call.worker
+        connection: Any = worker.connection
+        if call.state is not SENT or worker.contended or worker.needs_poll or worker.balancer:
+            return False
+        if worker.queue or connection.question or connection.transport.backlog:
+            return False
+        by_fd[connection.transport.read_fd] = worker
+    seconds = max(0, min(_SHORT_SLEEP, deadline - monotonic()))
+    ready = connection.transport.poller.wait(by_fd, (), seconds)
+    for fd, _ in ready:
+        by_fd[fd].poll()
+    if not ready and is_over(calls, count):  # Another thread read it, and had no way to wake us.
+        worker.contended = _has_other_threads()
+    return is_over(calls, count)
 
 
 def abandon_wait(calls: Sequence[Call]) -> None:
