@@ -13,7 +13,7 @@ import gymnasium
 
 import remoteobj
 from benchmarks import contenders as c
-from benchmarks import elsewhere
+from benchmarks import elsewhere, usages
 from benchmarks.branching import going_back, restoring
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
@@ -53,6 +53,7 @@ OTHER_ENVS = (
 def races() -> Iterator[Race]:
     yield from _calls()
     yield from _batches()
+    yield from usages.races()
     yield from _drop_ins()
     yield from _special_cases()
 
@@ -112,6 +113,7 @@ def _batches() -> Iterator[Race]:
         "CartPole x8": gym("CartPole-v1", 8),
         "CartPole x64": gym("CartPole-v1", 64),
         "Taxi x16": gym("Taxi-v4", 16),
+        "FrozenLake x16": gym("FrozenLake-v1", 16),
         "HalfCheetah x16": gym("HalfCheetah-v5", 16),
         "Pong x8": gym("ale_py:ALE/Pong-v5", 8),
     }.items():
