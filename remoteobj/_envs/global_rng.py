@@ -14,9 +14,8 @@ import math
 import operator
 import random
 import threading
-from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.random import mtrand
@@ -32,10 +31,9 @@ from remoteobj._wire.random_streams import (
     numpy_memory,
     numpy_stream,
     python_memory,
+    torch_memory,
 )
 from remoteobj._wire.system import after_fork
-
-T = TypeVar("T")
 
 _FIRST_STEPS = 32
 _call = operator.methodcaller("__call__")
@@ -50,24 +48,18 @@ class Streams:
         "steps_with_torch",
         "thread",
         "torch",
-        "torch_as_seeded",
+        "torch_image",
         "torch_seed",
     )
 
     def __init__(self, views: tuple[memoryview, ...]) -> None:
-        self.saved = tuple(memoryview(bytearray(view)) for view in views)
+        self.saved = memoryview(bytearray(b"".join(views)))
         self.python_attributes: dict[str, Any] = {}  # A normal number may be waiting there.
         self.torch: Any = None  # Until it has a state, `torch_seed` gives one.
         self.torch_seed: int | None = None
-        self.torch_as_seeded = b""  # A state that differs from this shows that the env has drawn.
+        self.torch_image = bytearray()  # Its memory as it was loaded, to tell if it was used.
         self.steps_with_torch: float = 0  # How many more steps get torch's stream too.
         self.thread: list[int] | None = None  # For an env, holds the id of the thread that runs it.
-
-    def take_seeded_torch(self, generator: Any) -> None:
-        """Seed a generator of torch's with `torch_seed`, and keep its state."""
-        state = generator.manual_seed(self.torch_seed).get_state()
-        self.torch_as_seeded = state.numpy().tobytes()
-        self.torch = state
 
 
 class _Switchboard:
@@ -110,19 +102,27 @@ class _Switchboard:
         if new.steps_with_torch or self.with_torch is not self.own:
             self.load_torch(new if new.steps_with_torch else self.own)
 
+    def load_for_step(self, new: Streams) -> None:
+        self.load(new)
+        new.steps_with_torch = max(0, new.steps_with_torch - 1)
+
     def load_torch(self, new: Streams) -> None:
         old = self.with_torch
         generator = self._torch_generator
         if generator is None or new is old:
             return
         if new.torch is None:  # Not `torch.manual_seed`, which would seed the GPUs too.
-            new.take_seeded_torch(type(generator)())
-        calls = generator.get_state, partial(generator.set_state, new.torch)
-        # Both calls are made inside one instruction, so that nothing can come between these lines.
-        old.torch, _ = map(_call, calls)
+            new.torch = type(generator)().manual_seed(new.torch_seed).get_state()
+        load = partial(generator.set_state, new.torch)
+        # Calls inside `map` are a single instruction, so nothing can come between these lines.
+        if old.torch_image == self._torch_memory:
+            _, new.torch_image = map(_call, (load, self._copy_torch_memory))
+            self.with_torch = new
+            return
+        calls = generator.get_state, load, self._copy_torch_memory
+        old.torch, _, new.torch_image = map(_call, calls)
         self.with_torch = new
-        is_undecided = old is not self.own and old.steps_with_torch != math.inf
-        if is_undecided and old.torch.numpy().tobytes() != old.torch_as_seeded:
+        if old is not self.own:
             old.steps_with_torch = math.inf
 
     def seed_torch(self, seed: int) -> None:
@@ -131,12 +131,15 @@ class _Switchboard:
         streams.torch_seed = seed % 2**64
         streams.steps_with_torch = max(streams.steps_with_torch, _FIRST_STEPS)
         if self._torch_generator is not None and self.with_torch is streams:
-            streams.take_seeded_torch(self._torch_generator)
+            streams.torch = self._torch_generator.manual_seed(streams.torch_seed).get_state()
+            streams.torch_image = self._copy_torch_memory()
         else:
             streams.torch = None
             self.load_torch(streams)
 
     def _note_torch(self, torch: Any) -> None:
+        self._torch_memory = torch_memory(torch)
+        self._copy_torch_memory = partial(bytearray, self._torch_memory or b"")
         self._torch_generator = torch.default_generator
         if self.own.torch_seed is not None:  # An env has the process's streams for its own.
             self._torch_generator.manual_seed(self.own.torch_seed)
@@ -150,7 +153,7 @@ class IsolatedStreams:
     """The streams of one shard's envs. Without `roots`, its one env has the process's own."""
 
     def __init__(self, roots: Seeds | None, is_alone_in_process: bool) -> None:
-        self._board = _switchboard()
+        self.board = _switchboard()
         self._roots = roots
         # The only env of a worker keeps its streams loaded, and pays nothing.
         self.must_switch = not is_alone_in_process
@@ -158,7 +161,7 @@ class IsolatedStreams:
 
     def create(self, env: int) -> Streams:
         """Make and load an env's streams. Until the env gets a seed, they follow from the roots."""
-        board = self._board
+        board = self.board
         streams = Streams(board.views) if self.must_switch else board.own
         if self._roots is None:
             return streams
@@ -172,7 +175,7 @@ class IsolatedStreams:
 
     def begin(self) -> Streams:
         """Before a command. Return the streams to `end` it with."""
-        board = self._board
+        board = self.board
         board.follow_bit_generator()
         self._thread[0] = thread = threading.get_ident()
         loaded = board.loaded
@@ -181,32 +184,16 @@ class IsolatedStreams:
 
     def end(self, outer: Streams) -> None:
         self.switch_to(outer)
-        self._board.restore_bit_generator()
+        self.board.restore_bit_generator()
 
     def switch_to(self, streams: Streams) -> None:
-        self._board.load(streams)
-
-    def each_with_its_streams(
-        self, pairs: Iterator[tuple[Any, T]], steps: int
-    ) -> Iterator[tuple[Any, T]]:
-        """Load each runner's streams before it is given out, to take `steps` steps."""
-        board = self._board
-        for pair in pairs:
-            streams = pair[0].streams
-            if streams.steps_with_torch:
-                board.load(streams)
-                streams.steps_with_torch -= steps
-            elif board.with_torch is board.own:  # The usual case, which saves a call.
-                load_streams(board, streams)
-            else:
-                board.load(streams)
-            yield pair
+        self.board.load(streams)
 
     def include_torch(self) -> None:
         """For the rest of the running env's turn, as in a reset."""
-        self._board.load_torch(self._board.loaded)
+        self.board.load_torch(self.board.loaded)
 
     def seed(self, seed: int) -> None:
         """The streams of the env that is running."""
         seed_global_streams(seed, 0)
-        self._board.seed_torch(int(seed))
+        self.board.seed_torch(int(seed))

@@ -196,10 +196,10 @@ class EnvShard:
         must_freeze = not self._config.returns_references
 
         def loop(out: RowWriter, pairs: Pairs) -> None:
-            if self._switching:
-                pairs = self._switching.each_with_its_streams(pairs, steps=0)
             for runner, frozen in pairs:
                 out.runner = runner
+                if out.switchboard:
+                    out.switchboard.load(runner.streams)
                 args, kwargs = thaw(frozen) if frozen else ((), {})
                 if runner.context is None:
                     value = run(runner.env, verb, path, args, kwargs)
@@ -295,13 +295,11 @@ class EnvShard:
         outer_streams = None
         try:
             if self._switching:
-                outer_streams = self._begin()
+                out.switchboard = self._switching.board
+                outer_streams = self._switching.begin()
             while True:
                 try:
-                    if self._switching and loop is step_rows:
-                        loop(out, self._switching.each_with_its_streams(pairs, steps=1))
-                    else:
-                        loop(out, pairs)
+                    loop(out, pairs)
                     break
                 except self._host.interruption:
                     raise

@@ -23,6 +23,7 @@ class RowWriter:
     """
 
     runner: Any = None  # The one that is running.
+    switchboard: Any = None  # Of the global random streams, if each env has its own.
     needs_report = False  # The caller must hear of more than the rows.
     holds_endings = False  # An episode that ends gets neither a row nor a reset yet.
     is_spent = False

@@ -36,8 +36,8 @@ typedef struct {
 #define NAMES(X) \
     X(carry_obs) X(copy) X(dtype) X(freeze_info) X(id) X(info_form) X(infos) X(metadata) \
     X(packing) X(plain_env) X(record) X(row) X(runner) X(slot) X(step) X(waiting) \
-    X(__dict__) X(acquire) X(loaded) X(lock) X(python_attributes) X(python_stream) X(release) \
-    X(saved) X(views)
+    X(acquire) X(load_for_step) X(loaded) X(lock) X(own) X(python_attributes) X(python_stream) \
+    X(release) X(saved) X(steps_with_torch) X(streams) X(switchboard) X(views) X(with_torch)
 #define DECLARE(name) PyObject *name;
 static struct { NAMES(DECLARE) } names;
 
@@ -274,6 +274,78 @@ static PyObject *add_row(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     return added < 0 ? NULL : PyBool_FromLong(added);
 }
 
+// Global random streams.
+
+// A field of one of our own objects, which keeps it alive. Returns NULL on an error.
+static PyObject *field(PyObject *owner, PyObject *name) {
+    PyObject *value = owner ? PyObject_GetAttr(owner, name) : NULL;
+    Py_XDECREF(value);
+    return value;
+}
+
+// Returns 0, or -1 on an error.
+static int exchange_streams(PyObject *board, PyObject *new) {
+    PyObject *old, *views, *stream, *old_saved, *new_saved;
+    if (!(old = field(board, names.loaded)) || !(views = field(board, names.views)) ||
+        !(stream = field(board, names.python_stream)) || !(old_saved = field(old, names.saved)) ||
+        !(new_saved = field(new, names.saved)))
+        return -1;
+    char *to = PyMemoryView_GET_BUFFER(old_saved)->buf;
+    char *from = PyMemoryView_GET_BUFFER(new_saved)->buf;
+    for (Py_ssize_t index = 0, at = 0; index < PyTuple_GET_SIZE(views); index++) {
+        Py_buffer *view = PyMemoryView_GET_BUFFER(ITEM(views, index));
+        memcpy(to + at, view->buf, (size_t)view->len);
+        memcpy(view->buf, from + at, (size_t)view->len);
+        at += view->len;
+    }
+    PyObject *attributes = PyObject_GenericGetDict(stream, NULL);
+    int failed = !attributes || PyObject_SetAttr(old, names.python_attributes, attributes);
+    Py_XDECREF(attributes);
+    if (failed || !(attributes = field(new, names.python_attributes))) return -1;
+    if (PyObject_GenericSetDict(stream, attributes, NULL)) return -1;
+    return PyObject_SetAttr(board, names.loaded, new);
+}
+
+// Returns 0, or -1 on an error.
+static int exchange_under_lock(PyObject *board, PyObject *new) {
+    // The lock takes as long as the exchange, and only another thread can be holding it.
+    PyThreadState *newest = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    if (!PyThreadState_Next(newest)) return exchange_streams(board, new);
+
+    PyObject *lock = PyObject_GetAttr(board, names.lock), *released = NULL;
+    PyObject *acquired = lock ? PyObject_CallMethodNoArgs(lock, names.acquire) : NULL;
+    int failed = !acquired || exchange_streams(board, new);
+    if (acquired) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback); // The lock is released after an error too.
+        released = PyObject_CallMethodNoArgs(lock, names.release);
+        if (failed) PyErr_Restore(type, error, traceback);
+    }
+    failed = failed || !released;
+    Py_XDECREF(released);
+    Py_XDECREF(acquired);
+    Py_XDECREF(lock);
+    return -failed;
+}
+
+static PyObject *load_streams(PyObject *Py_UNUSED(module), PyObject *const *args,
+                              Py_ssize_t given) {
+    if (!has_arguments(given, 2) || exchange_under_lock(args[0], args[1])) return NULL;
+    Py_RETURN_NONE;
+}
+
+// Returns 0, or -1 on an error.
+static int load_for_step(PyObject *board, PyObject *runner) {
+    PyObject *new, *steps, *with_torch, *own;
+    if (!(new = field(runner, names.streams)) || !(steps = field(new, names.steps_with_torch)) ||
+        !(with_torch = field(board, names.with_torch)) || !(own = field(board, names.own)))
+        return -1;
+    if (with_torch == own && PyObject_Not(steps) == 1) return exchange_under_lock(board, new);
+    PyObject *result = PyObject_CallMethodOneArg(board, names.load_for_step, new);
+    Py_XDECREF(result);
+    return -!result;
+}
+
 // Stepping.
 
 static int is_false(PyObject *flag) { return flag == Py_False || flag == numpy_false; }
@@ -300,6 +372,8 @@ static PyObject *step_plain(PyObject *out, PyObject *slot, PyObject *runner, PyO
 // Returns 0, or -1 on an error.
 static int step_row(PyObject *out, PyObject *slot, PyObject *runner, PyObject *action) {
     if (PyObject_SetAttr(out, names.runner, runner)) return -1;
+    PyObject *board = field(out, names.switchboard);
+    if (!board || (board != Py_None && load_for_step(board, runner))) return -1;
     PyObject *env = PyObject_GetAttr(runner, names.plain_env);
     if (!env) return -1;
     PyObject *rest = env == Py_None
@@ -359,66 +433,6 @@ static PyObject *columns(PyObject *Py_UNUSED(module), PyObject *packed) {
         PyTuple_SET_ITEM(result, index, array);
         if (!array) Py_CLEAR(result);
     }
-    return result;
-}
-
-// Global random streams.
-
-// Copies each memoryview of one tuple to that of another. Returns 0, or -1 on an error.
-static int copy_views(PyObject *target, PyObject *target_name, PyObject *source,
-                      PyObject *source_name) {
-    PyObject *to = PyObject_GetAttr(target, target_name);
-    PyObject *from = to ? PyObject_GetAttr(source, source_name) : NULL;
-    for (Py_ssize_t index = 0; from && index < PyTuple_GET_SIZE(to); index++) {
-        Py_buffer *view = PyMemoryView_GET_BUFFER(ITEM(to, index));
-        memcpy(view->buf, PyMemoryView_GET_BUFFER(ITEM(from, index))->buf, (size_t)view->len);
-    }
-    int failed = !from;
-    Py_XDECREF(from);
-    Py_XDECREF(to);
-    return -failed;
-}
-
-// `target.<target_name> = source.<source_name>`. Returns 0, or -1 on an error.
-static int copy_attribute(PyObject *target, PyObject *target_name, PyObject *source,
-                          PyObject *source_name) {
-    PyObject *value = PyObject_GetAttr(source, source_name);
-    int failed = !value || PyObject_SetAttr(target, target_name, value);
-    Py_XDECREF(value);
-    return -failed;
-}
-
-// Returns 0, or -1 on an error.
-static int exchange_streams(PyObject *board, PyObject *new) {
-    PyObject *old = PyObject_GetAttr(board, names.loaded);
-    PyObject *stream = old ? PyObject_GetAttr(board, names.python_stream) : NULL;
-    int failed = !stream || copy_views(old, names.saved, board, names.views) ||
-                 copy_attribute(old, names.python_attributes, stream, names.__dict__) ||
-                 copy_views(board, names.views, new, names.saved) ||
-                 copy_attribute(stream, names.__dict__, new, names.python_attributes) ||
-                 PyObject_SetAttr(board, names.loaded, new);
-    Py_XDECREF(stream);
-    Py_XDECREF(old);
-    return -failed;
-}
-
-static PyObject *load_streams(PyObject *Py_UNUSED(module), PyObject *const *args,
-                              Py_ssize_t given) {
-    if (!has_arguments(given, 2)) return NULL;
-    PyObject *lock = PyObject_GetAttr(args[0], names.lock), *result = NULL;
-    PyObject *acquired = lock ? PyObject_CallMethodNoArgs(lock, names.acquire) : NULL;
-    if (acquired) {
-        PyObject *type, *error, *traceback;
-        int failed = exchange_streams(args[0], args[1]);
-        PyErr_Fetch(&type, &error, &traceback); // The lock is released after an error too.
-        result = PyObject_CallMethodNoArgs(lock, names.release);
-        if (failed) {
-            Py_CLEAR(result);
-            PyErr_Restore(type, error, traceback);
-        }
-    }
-    Py_XDECREF(acquired);
-    Py_XDECREF(lock);
     return result;
 }
 

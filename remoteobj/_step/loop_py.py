@@ -54,6 +54,7 @@ class Runner(Protocol):
 
     id: int
     plain_env: Any  # The env, if nothing but its own `step` is to be called now; or else `None`.
+    streams: Any  # Its global random ones.
     row: memoryview  # Its latest, which each result overwrites.
     floats: memoryview[float]  # Two more views of that.
     integers: memoryview
@@ -69,6 +70,7 @@ class Writer(Protocol):
     is_local: bool
     slot: Slot
     runner: Any  # The one that is running.
+    switchboard: Any  # It loads a runner's `streams`, unless it is `None`.
     infos: dict[int, Frozen]
     waiting: dict[int, Any]  # Coroutines that will add the row.
 
@@ -88,6 +90,8 @@ def step_rows(out: Writer, steps: Iterator[tuple[Runner, Any]]) -> None:
     shape, dtype = (layout.shape, layout.dtype) if is_small_array else (None, None)  # type: ignore[union-attr]
     for runner, action in steps:
         out.runner, env = runner, runner.plain_env
+        if out.switchboard is not None:
+            _load_for_step(out.switchboard, runner.streams)
         if env is None:
             rest = runner.step(out, action)
         else:
@@ -205,24 +209,33 @@ def _is_like(found: Any, wanted: Any) -> bool:
     return bool(found == wanted) and found.metadata is None
 
 
+def _load_for_step(board: Any, new: Any) -> None:
+    if new.steps_with_torch or board.with_torch is not board.own:
+        board.load_for_step(new)
+    else:
+        load_streams(board, new)
+
+
 def load_streams(board: Any, new: Any) -> None:
     """Save the global random streams to `board.loaded`, and put `new` in their place.
 
-    `board.views` are the memory of the streams, and `saved` has a copy of each. See
+    `board.views` are the memory of the streams, and `saved` is a copy of them all, end to end. See
     `_envs/global_rng.py`.
     """
     python, numpy, gaussian = board.views
+    numpy_at = len(python)
+    gaussian_at = numpy_at + len(numpy)
     # NumPy fills a large array without the GIL, but under this lock. No function is called inside,
     # so neither Ctrl-C nor another thread can come between the lines.
     with board.lock:
         old = board.loaded
-        old.saved[0][:] = python
-        old.saved[1][:] = numpy
-        old.saved[2][:] = gaussian
+        old.saved[:numpy_at] = python
+        old.saved[numpy_at:gaussian_at] = numpy
+        old.saved[gaussian_at:] = gaussian
         old.python_attributes = board.python_stream.__dict__
-        python[:] = new.saved[0]
-        numpy[:] = new.saved[1]
-        gaussian[:] = new.saved[2]
+        python[:] = new.saved[:numpy_at]
+        numpy[:] = new.saved[numpy_at:gaussian_at]
+        gaussian[:] = new.saved[gaussian_at:]
         board.python_stream.__dict__ = new.python_attributes
         board.loaded = new
 

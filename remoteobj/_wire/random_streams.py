@@ -2,7 +2,7 @@
 
 `getstate` and `setstate` would take a hundred times as long as a cheap env's step has to spare. So
 the states of `random` and `numpy.random` are reached as memory. NumPy publishes one address. The
-other two are found by looking for a known value, so a Python that differs raises an error.
+others are found by looking for a known value, so a Python that differs raises an error.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import pickle
 import random
 import struct
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from remoteobj._wire.modules import imported
@@ -23,6 +23,8 @@ PYTHON_STREAM: Any = random._inst
 _TWISTER = struct.Struct("624Ii")  # NumPy's: the words, and the position among them.
 _PYTHON_TWISTER = struct.Struct("i624I")
 _GAUSSIAN = struct.Struct("id")  # Whether a second normal number is waiting, and that number.
+_SAMPLE_SEED = 0x1234_5678_9ABC_DEF0
+_MOST_TORCH_BYTES = 3072
 
 
 class NumpyMemory(NamedTuple):
@@ -75,6 +77,31 @@ def _gaussian_memory() -> memoryview:
     *_, has_gaussian, gaussian = sample.get_state()
     offset = _offset_in(sample, _GAUSSIAN.pack(has_gaussian, gaussian))
     return _view(id(numpy_stream()) + offset, _GAUSSIAN.size)
+
+
+def torch_memory(torch: Any) -> memoryview | None:
+    """The state of torch's global stream, only to be compared: torch guards it with a mutex.
+
+    It begins with the seed, and ends with a normal number that may be waiting, and its flag. This
+    only saves time, so it is `None` for a version of torch that keeps the state in another way.
+    """
+    sample = torch.Generator().manual_seed(_SAMPLE_SEED)
+    twin = torch.Generator().manual_seed(_SAMPLE_SEED)
+    draw = partial(torch.randn, 1, dtype=torch.float64, device="cpu")
+    draw(generator=sample)
+    draw(generator=twin)
+    waiting = draw(generator=twin).item()
+    start = _word_offset(sample._cdata, struct.pack("Q", _SAMPLE_SEED))
+    end = _word_offset(sample._cdata, struct.pack("d", waiting))
+    if start is None or end is None:
+        return None
+    return _view(torch.default_generator._cdata + start, end - start + struct.calcsize("d?"))
+
+
+def _word_offset(address: int, word: bytes) -> int | None:
+    """Word by word, so that nothing beyond the object is read."""
+    offsets = range(0, _MOST_TORCH_BYTES, len(word))
+    return next((at for at in offsets if _view(address + at, len(word)) == word), None)
 
 
 def derive_seed(*parts: Any) -> int:
