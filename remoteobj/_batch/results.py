@@ -1,9 +1,8 @@
 """`Reset` and `Step`: results as users want them. Each is the caller's own copy."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from remoteobj._batch.agents import AgentMask, flags_by_agent
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._step.collate import dict_of_lists
-from remoteobj._step.frozen import join_records, thaw
+from remoteobj._step.frozen import are_records, join_records, thaw
 from remoteobj._step.records import Form
 from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, having
 
@@ -48,7 +47,6 @@ class _Result:
     """For PettingZoo, which envs have an observation for each agent."""
 
     _unpacks_as: tuple[str, ...] = _RESET_FIELDS
-    _records: tuple[Form, bytes] | None = None  # The infos, if they are all of one form.
 
     def __init__(self, rows: Rows, obs: Any, agent_mask: AgentMask | None) -> None:
         self._rows, self.obs, self.agent_mask = rows, obs, agent_mask
@@ -62,24 +60,32 @@ class _Result:
     @cached_property
     def infos(self) -> dict[Any, list[Any]]:
         """A list for each key, with `None` where an env lacks it."""
-        form, data = cast("tuple[Form, bytes]", self._records)
+        if self._records is None:
+            return dict_of_lists(self._thaw_infos())
+        form, data = self._records
         return form.lists_of(data)
 
     @cached_property
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
-        if self._records is None:
-            return [{} for _ in self._rows.ids]
-        form, data = self._records
-        lists = form.lists_of(data)
-        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        return self._thaw_infos()
+
+    @cached_property
+    def _records(self) -> tuple[Form, bytes] | None:
+        """The infos, if they are all of one form."""
+        frozen = self._rows.infos
+        if not frozen or len(frozen) < len(self._rows.ids):
+            return None
+        return join_records([frozen[env] for env in self._rows.ids])
+
+    def _thaw_infos(self) -> list[dict[Any, Any]]:
+        frozen = self._rows.infos
+        return [thaw(frozen[env]) if env in frozen else {} for env in self._rows.ids]
 
     def _read_infos(self) -> None:
         """Records are left for later, for they can neither change nor fail to be read."""
-        frozen = list(map(self._rows.infos.get, self._rows.ids, repeat({})))
-        self._records = join_records(frozen) if frozen else None
-        if self._records is None:
-            self.env_infos = thaw(frozen)
+        if not are_records(self._rows.infos.values()):
+            self.env_infos = self._thaw_infos()
             self.infos = dict_of_lists(self.env_infos)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -114,6 +114,7 @@ class EnvRunner:
         row[:] = Row(env=env_id).pack()
         self.plain_env: Any = None  # For these, see `_step/loop_py.py`.
         self.info_form: Form | None = None
+        self._reset_info_form: Form | None = None  # A reset's info is often of another form.
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
         self._config, self._host, self._local = config, host, config.in_caller
         self.streams: Streams | None = None  # Its own global ones, which the shard gives it.
@@ -423,11 +424,15 @@ class EnvRunner:
             self.seeder.is_new, self.seeder.is_due, out.needs_report = False, False, True
         if self.api.name is None:
             self._learn_dialect(out)
+        step_info_form = self.info_form
+        self.info_form = self._reset_info_form
         if ending is None:
             self._add(out, obs, self._no_reward, WAS_RESET, info)
         else:
             extras = ending.extras | Extras(final_obs=ending.obs, final_info=ending.info)
             self._add(out, obs, ending.reward, ending.flags | WAS_RESET, info, extras)
+        self._reset_info_form = self.info_form
+        self.info_form = step_info_form
         out.episodes_begun += 1
         self._enter(RUNNING)
 

@@ -119,6 +119,13 @@ def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
         return freeze(info, local)
 
 
+def are_records(frozen: Iterable[Frozen]) -> bool:
+    for each in frozen:  # noqa: SIM110  # A generator is slower.
+        if type(each) is not tuple or each[0] != RECORD:
+            return False
+    return True
+
+
 def join_records(frozen: list[Frozen]) -> tuple[Form, bytes] | None:
     """The form of some infos, and all of them packed end to end; if they have one form."""
     if type(first := frozen[0]) is not tuple or first[0] != RECORD:
@@ -200,15 +207,15 @@ def thaw(frozen: Frozen) -> Any:
     if kind is not tuple:
         return frozen.copy() if kind is _NDARRAY else frozen
     tag = frozen[0]
+    if tag == RECORD:
+        _, schema, data = frozen
+        return form_of_schema(schema).unpack(data)
     if tag == _ARRAY:
         _, code, shape, data = frozen
         return _NDARRAY(shape, _DTYPES[code], bytearray(data))
     if tag == _SCALAR:
         _, code, number = frozen
         return SCALAR_TYPES[code](number)
-    if tag == RECORD:
-        _, schema, data = frozen
-        return form_of_schema(schema).unpack(data)
     _, content = frozen
     if tag == _CONSTANT:
         return content

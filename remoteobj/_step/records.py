@@ -46,17 +46,18 @@ class Form:
             if shape:
                 self.arrays.append((index, shape, dtype))
         self.struct = struct.Struct(codes)
+        leaves = self._leaves.items()
+        self._numpy_leaves = [each for each in leaves if each[1].kind not in _PYTHON_NUMBERS]
         self._strides = {key: (start, *strides_of(leaf)) for key, leaf in self._leaves.items()}
         layout = Branch(dict, tuple(self._leaves), tuple(self._leaves.values()))
         self.packing = layout, schema, start  # For `loop_c.c`.
 
     def unpack(self, data: bytes) -> dict[str, Any]:
-        return {
-            key: _NDARRAY(shape, dtype, bytearray(value)) if shape else kind(value)
-            for (key, (kind, dtype, shape, _, _)), value in zip(
-                self._leaves.items(), self.struct.unpack(data)
-            )
-        }
+        values = dict(zip(self._leaves, self.struct.unpack(data)))
+        for key, (kind, dtype, shape, _, _) in self._numpy_leaves:
+            value = values[key]
+            values[key] = _NDARRAY(shape, dtype, bytearray(value)) if shape else kind(value)
+        return values
 
     def arrays_of(self, data: bytes) -> dict[str, Any]:
         """For each key, a new array of its values in several dicts that are packed end to end."""
