@@ -149,3 +149,20 @@ def test_an_env_that_stays_behind_keeps_only_its_own_result():
         tracemalloc.stop()
     assert held < 2 * 32 * 500_000
     assert [int(obs) for obs in batch.last.obs] == list(range(32))
+
+
+def test_infos_of_several_forms_keep_their_types(make_batch):
+    class Lake:
+        def reset(self, seed=None):
+            return 0, {"prob": 1}
+
+        def step(self, ends):
+            return 0, 0.0, ends, False, {"prob": np.float32(0.5)} if not ends else {}
+
+    batch = make_batch([Lake] * 3, auto_reset=True)
+    batch.reset()
+    batch.step([True, False, False])
+    step = batch.step([False, False, True])
+    step.env_infos[0].clear()
+    assert_same(step.infos, {"prob": [1, np.float32(0.5), None]})
+    assert_same(batch.last.env_infos, [{"prob": 1}, {"prob": np.float32(0.5)}, {}])

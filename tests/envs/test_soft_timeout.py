@@ -127,6 +127,21 @@ def test_only_the_calls_own_processes_are_interrupted(closing, env, tmp_path):
     assert not is_gone(older) and not is_gone(step.infos["said"][1])
 
 
+@pytest.mark.posix
+def test_a_process_from_the_command_just_before_is_spared(closing):
+    """Both begin within one tick of the clock by which the system dates processes."""
+
+    def serve(env):
+        env.server = os.posix_spawnp("sleep", ["sleep", "100"], os.environ)
+
+    batch = closing(AsyncBatch([Tool], soft_timeout=0.1, on_error="truncate", auto_reset=True))
+    batch.reset()
+    batch.step([int])
+    batch.envs[0].with_options(soft_timeout=None).apply(serve)
+    assert type(batch.step([hang]).errors[0]) is CallTimeout
+    assert not is_gone(*batch.get("server"))
+
+
 def test_it_needs_workers():
     with pytest.raises(ValueError, match="use_caller=True cannot go with soft_timeout"):
         AsyncBatch([Tool] * 2, soft_timeout=1, use_caller=True)

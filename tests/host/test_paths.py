@@ -102,3 +102,30 @@ def test_a_computed_attribute_is_computed_once():
 
     proxy = LocalProxy(Counting)
     assert [proxy.get_sync("next"), proxy.get_sync("next")] == [1, 2]
+
+
+def test_a_path_follows_wrappers_that_change_between_commands(make_batch):
+    class Plain(gymnasium.Wrapper):
+        pass
+
+    batch = make_batch([lambda: Plain(Middle(Echo()))])
+    assert batch.get("value") == ["middle"]
+    batch.apply(lambda env: setattr(env, "env", Plain(Echo())))
+    assert batch.get("value") == [0]
+    batch.apply(lambda env: setattr(env.env, "value", "gained"))
+    assert batch.get("value") == ["gained"]
+    batch.apply(lambda env: setattr(type(env), "value", "of the class"))
+    assert batch.get("value") == ["of the class"]
+
+
+def test_a_wrappers_property_that_raises_is_not_passed_over(make_batch):
+    class Broken(gymnasium.Wrapper):
+        @property
+        def value(self):
+            return self.misspelt
+
+    class Derived(Broken):
+        pass
+
+    with pytest.raises(AttributeError, match="misspelt"):
+        make_batch([lambda: Derived(Middle(Echo()))]).get("value")

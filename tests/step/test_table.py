@@ -64,6 +64,50 @@ def test_a_clean_step_sends_no_message(closing, name, layout):
     assert eventually(some_steps_need_none)
 
 
+@pytest.mark.posix
+@pytest.mark.parametrize("options", [{}, {"soft_timeout": 30}])
+def test_a_send_and_recv_of_the_whole_batch_needs_no_message(closing, options):
+    batch = closing(AsyncBatch([partial(Constant, PLAIN)] * 3, backend=FORK, **options))
+    batch.reset()
+
+    def needs_none():
+        before = commands_begun()
+        batch.send(np.zeros(3, int))
+        assert batch.recv().ids.tolist() == [0, 1, 2]
+        return commands_begun() == before
+
+    def commands_begun():
+        return [each.connection.transport.last_begun() for each in batch._group.workers]
+
+    assert eventually(needs_none)
+
+
+@pytest.mark.shared_workers
+def test_a_step_that_is_sent_to_all_can_be_taken_in_any_way(make_async):
+    batch = make_async(echoes(99, 99, 99))
+    batch.reset()
+
+    def send(action):
+        batch.step([0, 0, 0])  # After this, the table is ready for the next.
+        batch.send([action] * 3)
+
+    send(1)
+    assert batch[2].recv().obs[:, ACTION].tolist() == [1]
+    assert batch.recv().ids.tolist() == [0, 1]
+    send(2)
+    with pytest.raises(RuntimeError, match="already in flight"):
+        batch.step([0, 0, 0])
+    assert batch.get("time") == [4, 4, 4]
+    assert batch.recv(3).obs[:, ACTION].tolist() == [2, 2, 2]
+    send(3)
+    batch[0].reset()
+    assert batch.recv().ids.tolist() == [1, 2]
+    send(4)
+    assert batch.recv().obs[:, ACTION].tolist() == [4, 4, 4]
+    with pytest.raises(RuntimeError, match="send\\(\\) comes first"):
+        batch.recv()
+
+
 @pytest.mark.shared_workers
 def test_actions_of_every_kind_and_size_arrive_as_copies(make_batch):
     batch, sent = make_batch([partial(Recorder, None)] * 3), []

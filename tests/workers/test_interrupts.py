@@ -181,12 +181,14 @@ class TestAtEveryPoint:
                 again, items = call(mine := [point])
                 assert again is inner and items == [] and mine == [point, 1]
 
-    @pytest.mark.parametrize("name", ["reset", "send and recv", "load"])
+    @pytest.mark.parametrize("name", ["reset", "send and recv", "recv by halves", "get", "load"])
     def test_reset_works_after(self, name):
         with AsyncBatch(echoes(9, 9), on_crash="restart") as batch:
             work = {
                 "reset": batch.reset,
                 "send and recv": lambda: (batch.send([0, 0]), batch.recv()),
+                "recv by halves": lambda: (batch.send([0, 0]), batch.recv(1), batch.recv(1)),
+                "get": lambda: batch.get("time"),
                 "load": lambda: batch.load(["a", "b"]),
             }[name]
             batch.reset()
