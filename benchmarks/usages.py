@@ -80,8 +80,8 @@ def _step_by_halves(envs: Any, actions: Any) -> None:
 
 def races() -> Iterator[Race]:
     using = partial(_using, "CartPole-v1")
-    serial = partial(SyncBatch, auto_reset=True)
-    shared = partial(AsyncBatch, auto_reset=True, workers=1, use_caller=True)
+    serial: Any = partial(SyncBatch, auto_reset=True)
+    shared: Any = partial(AsyncBatch, auto_reset=True, workers=1, use_caller=True)
     for name, build, ours, theirs, target in [
         ("SyncBatch.get", serial, _get, _get_attr, 0.15),
         ("SyncBatch.call", serial, _call, _call, 0.4),

@@ -138,7 +138,7 @@ class _Switchboard:
             self.load_torch(streams)
 
     def _note_torch(self, torch: Any) -> None:
-        self._torch_memory = torch_memory(torch)
+        self._torch_memory: Any = torch_memory(torch)
         self._copy_torch_memory = partial(bytearray, self._torch_memory or b"")
         self._torch_generator = torch.default_generator
         if self.own.torch_seed is not None:  # An env has the process's streams for its own.

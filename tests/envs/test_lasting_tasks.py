@@ -227,7 +227,13 @@ def test_an_exit_in_a_subtask_ends_only_its_episode(make_batch, error):
 
     batch = make_batch([Acting] * 3, on_error="truncate")
     batch.reset()
-    step = batch.step([lambda: asyncio.gather(tool())] * 2 + [partial(asyncio.sleep, 0)])
+    actions = [lambda: asyncio.gather(tool())] * 2 + [partial(asyncio.sleep, 0)]
+    if error is KeyboardInterrupt and batch.envs[0].pid == os.getpid():
+        with pytest.raises(KeyboardInterrupt):  # In your own process, it may be a real Ctrl-C.
+            batch[0].step(actions[:1])
+        assert len(batch.reset().obs) == 3
+        return
+    step = batch.step(actions)
     assert step.truncated.tolist() == [True, True, False] and len(batch.reset().obs) == 3
 
 
