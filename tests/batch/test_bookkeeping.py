@@ -308,7 +308,8 @@ def test_a_value_for_many_envs_is_held_once(name):
 def test_a_value_in_many_factories_is_held_once(name, closing):
     large = LARGE[name]()
     env_fns = [partial(lambda _, env: Echo(env), large, env) for env in range(16)]
-    assert peak_bytes(lambda: closing(AsyncBatch(env_fns))) < 8 * 10**6
+    for_modules = peak_bytes(lambda: closing(AsyncBatch([Echo])))  # Their values are sent too.
+    assert peak_bytes(lambda: closing(AsyncBatch(env_fns))) < for_modules + 8 * 10**6
 
 
 @pytest.mark.shared_workers

@@ -94,7 +94,7 @@ def test_options_become_keywords_where_reset_has_no_such_parameter(make_batch):
 
     class Both(Named):
         def reset(self, seed=None, level=0, **kwargs):
-            return min(level, kwargs["options"]["level"]), {}
+            return level + kwargs.get("options", {}).get("level", 0), {}
 
     batch = make_batch([Named, Open, lambda: Passing(Named()), Both, lambda: Passing(Both())])
     assert batch.reset(seed=0, options={"level": 3}).obs.tolist() == [3] * 5
