@@ -84,6 +84,7 @@ def test_the_shared_memory_of_multiprocessing(run):
     assert run(script).said == [3, 3, 3]
 
 
+@pytest.mark.extended
 def test_tensors(tmp_path):
     import torch
 

@@ -27,7 +27,8 @@ class Busy(Thing):
 
     async def waiting(self, path):
         try:
-            path.with_suffix(".started").touch()
+            # Only once it waits: until then, a cancel would raise KeyboardInterrupt.
+            asyncio.get_running_loop().call_soon(path.with_suffix(".started").touch)
             await asyncio.sleep(1000)
         except asyncio.CancelledError:
             await asyncio.sleep(0.01)

@@ -22,6 +22,7 @@ from tests.support.envs import Echo
 from tests.support.processes import eventually
 
 
+@pytest.mark.extended
 def test_an_env_that_has_drawn_a_plot_is_copied():
     def draw(_):
         from matplotlib.figure import Figure
