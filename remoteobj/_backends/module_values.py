@@ -14,6 +14,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 import pickle
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -139,7 +140,7 @@ class _Receiver:
             return
         source = _source(module).decode(errors="replace").replace("'", '"')
         for variable in self.values.variables:
-            if f'"{variable}"' in source:
+            if re.search(rf'(environ\[|environ\.get\(|getenv\()"{re.escape(variable)}"', source):
                 log.warning(
                     "%s reads %s, which you set for the workers, but they have your process's "
                     "value of %s. Read the variable in the factory or the env instead.",

@@ -127,7 +127,8 @@ class Patcher:
         if type(part) is not Node:
             if (type(own) is type(part) and own == part) or self._is_same_place(own, part):
                 return own
-            self.replaced.append(path)
+            if own is not _MISSING:
+                self.replaced.append(path)
             return part
         if part in self._objects:
             return self._objects[part]

@@ -265,6 +265,7 @@ class AsyncVectorEnv(_Original[ObsType, ActType], BatchMethods):
         return tuple(self._finish("call", timeout))
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call `path` in each env, with `args` and `kwargs`. It is repeated after a restart."""
         self._check_idle("broadcast")
         return super().broadcast(path, *args, **kwargs)
 
