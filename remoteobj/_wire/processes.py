@@ -14,7 +14,7 @@ from io import FileIO
 from time import monotonic
 from typing import NamedTuple
 
-from remoteobj._wire.system import children, descendants
+from remoteobj._wire.system import children, descendants, on_linux
 
 GRACE_SECONDS = 1.0
 
@@ -31,6 +31,8 @@ class ProcessList:
 
     def update(self, env: int | None) -> None:
         """The children that are new are `env`'s."""
+        if not on_linux():
+            return
         last_pid = self._read_last_pid()
         if last_pid is not None and last_pid == self._last_pid:
             return
