@@ -26,12 +26,13 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Jobs: [objects.md, performance.md, agents.md]
+  - Jobs: [objects.md, text-games.md, performance.md, agents.md]
   - Topics:
       - proxies.md
       - workers.md
       - other-pythons.md
       - batches.md
+      - episodes.md
       - env-apis.md
       - snapshots.md
       - errors.md

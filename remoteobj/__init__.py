@@ -23,8 +23,9 @@ if _typing.TYPE_CHECKING:
     from remoteobj._batch.snapshots import Snapshot
     from remoteobj._batch.stats import Stats
     from remoteobj._envs.dialects import Dialect
+    from remoteobj._episodes.episodes import Episode, Episodes
     from remoteobj._host.copy_hooks import register_at_copy
-    from remoteobj._proxy.future import Future, wait
+    from remoteobj._proxy.future import Future, as_completed, wait
     from remoteobj._proxy.interface import Proxy, Ref
     from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
@@ -42,6 +43,8 @@ __all__ = [
     "ChildProxy",
     "ClosedError",
     "Dialect",
+    "Episode",
+    "Episodes",
     "Future",
     "LocalProxy",
     "ProcessBackend",
@@ -59,6 +62,7 @@ __all__ = [
     "Stream",
     "SyncBatch",
     "WorkerDied",
+    "as_completed",
     "by_name",
     "lend",
     "register_at_copy",
@@ -75,8 +79,9 @@ _MODULES = {
     "_batch.snapshots": ["Snapshot"],
     "_batch.stats": ["Stats"],
     "_envs.dialects": ["Dialect"],
+    "_episodes.episodes": ["Episode", "Episodes"],
     "_host.copy_hooks": ["register_at_copy"],
-    "_proxy.future": ["Future", "wait"],
+    "_proxy.future": ["Future", "as_completed", "wait"],
     "_proxy.pool": ["ProxyPool"],
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
     "_proxy.interface": ["Proxy", "Ref"],

@@ -169,9 +169,19 @@ class Batch(Unique):
         return self._scheduler.last(self._selection)
 
     @property
-    def batch_size(self) -> int:
-        """How many envs there are."""
+    def num_envs(self) -> int:
+        """How many envs there are. This is Gymnasium's name for `len(batch)`."""
         return len(self)
+
+    @property
+    def batch_size(self) -> int:
+        """How many envs there are. This is TextWorld's name for `len(batch)`."""
+        return len(self)
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """Each env's id in the whole batch, in the order of the rows of a result."""
+        return tuple(self._selection.ids)
 
     @property
     def single_observation_space(self) -> Any:
