@@ -71,12 +71,18 @@ class Batch(Unique):
         """Copy each env exactly as it is, by forking its worker, which it must have to itself."""
         return drive(snapshots.take(self._scheduler, self._selection))
 
-    def restore(self, snapshot: Snapshot) -> Step:
+    def restore(self, snapshot: Snapshot, *, seed: Any = None) -> Step:
         """Put copies of a snapshot's envs in place of these, and return what `last` was then.
 
-        `snapshot` is of as many envs, or of one for all. Steps in flight are discarded.
+        Steps in flight are discarded.
+
+        Args:
+            snapshot: A snapshot of as many envs, or of one env for all.
+            seed: Gives each copy its own luck at once, without a reset. It is an integer from
+                which each env's seed is derived, or a list with one for each env. With `None`,
+                each copy draws the same numbers as its source would have.
         """
-        return drive(snapshots.restore(self._scheduler, self._selection, snapshot))
+        return drive(self._restore(snapshot, seed))
 
     def recycle(self) -> None:
         """Close the envs and build them again in new workers, with their games and settings.
@@ -97,9 +103,9 @@ class Batch(Unique):
         """`snapshot`, without blocking the event loop."""
         return await aio.drive(snapshots.take(self._scheduler, self._selection))
 
-    async def arestore(self, snapshot: Snapshot) -> Step:
+    async def arestore(self, snapshot: Snapshot, *, seed: Any = None) -> Step:
         """`restore`, without blocking the event loop."""
-        return await aio.drive(snapshots.restore(self._scheduler, self._selection, snapshot))
+        return await aio.drive(self._restore(snapshot, seed))
 
     async def arecycle(self) -> None:
         """`recycle`, without blocking the event loop."""
@@ -227,6 +233,12 @@ class Batch(Unique):
         seeds = list(compress(seeds, mask))
         yield from self._scheduler.reset(chosen, seeds, [options] * len(seeds), keep_options)
         return self._scheduler.reader.make_partial_reset(self._selection.ids, chosen.ids)
+
+    def _restore(self, snapshot: Snapshot, seed: Any) -> Operation[Step]:
+        seeds = None if seed is None else arguments.seeds_for(seed, self._selection.ids)
+        if seeds and any(each is not None and each < 0 for each in seeds):
+            raise ValueError(f"a seed must not be negative, got {seeds!r:.200}")
+        return snapshots.restore(self._scheduler, self._selection, snapshot, seeds)
 
     def _recv(self, count: int | None, timeout: float | None) -> Operation[Step]:
         if count is not None and (not arguments.is_integer(count) or count < 1):

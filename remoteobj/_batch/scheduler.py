@@ -159,6 +159,10 @@ class Scheduler:
                 stacklevel=5,
             )
 
+    def reseed(self, selection: Selection, seeds: list[int | None]) -> Operation[None]:
+        """Seed the envs at once, in mid-episode, where `seed` waits for their next reset."""
+        yield from gather(selection, self._submit(selection, "reseed", seeds))
+
     def commands(
         self,
         verb: Verb,

@@ -77,7 +77,9 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
         return Snapshot(scheduler.group, list(map(_Part, copies, map(saved.__getitem__, shards))))
 
 
-def restore(scheduler: Scheduler, selection: Selection, snapshot: Snapshot) -> Operation[Step]:
+def restore(
+    scheduler: Scheduler, selection: Selection, snapshot: Snapshot, seeds: list[int | None] | None
+) -> Operation[Step]:
     group, shards = scheduler.group, _shards(scheduler, selection)
     parts = _parts_for(snapshot, group, len(shards))
     orders = [CopyOrder(parts[n].worker, s.worker.connection.label) for n, s in enumerate(shards)]
@@ -87,6 +89,8 @@ def restore(scheduler: Scheduler, selection: Selection, snapshot: Snapshot) -> O
         scheduler.first_ready.forget(selection)
         replacements = [shard.restore(copies[n], parts[n].saved) for n, shard in enumerate(shards)]
     yield from started(replacements)
+    if seeds is not None:
+        yield from scheduler.reseed(selection, seeds)
     return scheduler.last(selection)
 
 

@@ -226,11 +226,11 @@ class Smac(Dialect):
 
 class DmEnv(Dialect):
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
-        return super().seeded_by(env) or ("reset" if _random_state(env) else None)
+        return super().seeded_by(env) or ("reset" if task_random_state(env) else None)
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
         if "seed" in kwargs and Dialect.seeded_by(self, env) is None:
-            _random_state(env).seed(kwargs.pop("seed"))
+            task_random_state(env).seed(kwargs.pop("seed"))
         return super().reset(env, **kwargs)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
@@ -296,7 +296,7 @@ def is_time_step(result: Any) -> bool:
     return {"reward", "discount"}.issubset(getattr(result, "_fields", ()))
 
 
-def _random_state(env: Any) -> Any:
+def task_random_state(env: Any) -> Any:
     """Where dm_control's suite and composer envs keep theirs."""
     found = (get_path(env, path) for path in ("task.random", "random_state") if has_path(env, path))
     return next((each for each in found if isinstance(each, np.random.RandomState)), None)

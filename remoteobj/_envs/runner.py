@@ -151,6 +151,9 @@ class EnvRunner:
     def seed(self, seed: int | None) -> None:
         self.seeder.keep(seed, self._dialect)
 
+    def reseed(self, seed: int | None) -> Any:
+        return None if seed is None else self.seeder.seed_now(seed, self._dialect)
+
     def reset(self, out: RowWriter, options: Frozen, keep: bool) -> Any:
         self._enter(NEEDS_RESET)
         self._kept_options = options if keep else None

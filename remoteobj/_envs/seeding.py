@@ -1,17 +1,24 @@
-"""One env's seed, from when it is given until a reset has used it."""
+"""Gives an env its seed: usually at its next reset, and at once for a restored copy."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CoroutineType
 from typing import Any
 
-from remoteobj._envs.dialects import Dialect
+import numpy as np
+
+from remoteobj._envs.dialects import Dialect, task_random_state
 from remoteobj._envs.global_rng import IsolatedStreams
-from remoteobj._host.paths import get_path
+from remoteobj._envs.signatures import has_seed_method
+from remoteobj._host.paths import get_path, has_path, layers
 from remoteobj._host.verbs import Kwargs
 from remoteobj._step.seeds import seed_global_streams
+from remoteobj._wire.random_streams import derive_seed
+
+_GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Seeder:
@@ -58,11 +65,31 @@ class Seeder:
         route = dialect.seeded_by(self._env)
         if route == "reset":
             return {"seed": self.last}
-        if route == "seed":
-            with self._noting_refusal():
-                rest = get_path(self._env, "seed")(self.last)
-                if type(rest) is CoroutineType:
-                    return self._await_seed(rest)
+        return self._call_seed_method() if route == "seed" else {}
+
+    def seed_now(self, seed: int, dialect: Dialect) -> Any:
+        """Change the env's luck without a reset. Return a coroutine if its `seed` is async."""
+        if self.is_due:  # Or the next reset would give every copy the seed that was waiting.
+            self.keep(seed, dialect)
+        else:
+            self.note_given(seed, is_new=False)
+        self.seed_streams(seed)
+        np_random = get_path(self._env, "np_random") if has_path(self._env, "np_random") else None
+        for index, generator in enumerate(_generators_of(self._env)):
+            _seed_in_place(generator, derive_seed(seed, index))
+        if isinstance(np_random, _GENERATOR_TYPES):
+            # Its `seed` is not called as well, because some begin the game again, as Atari's does.
+            _seed_in_place(np_random, seed)
+        elif has_seed_method(self._env):
+            return self._call_seed_method()
+        return None
+
+    def _call_seed_method(self) -> Any:
+        """Return no arguments for `reset`, or a coroutine that returns none."""
+        with self._noting_refusal():
+            result = get_path(self._env, "seed")(self.last)
+            if type(result) is CoroutineType:
+                return self._await_seed(result)
         return {}
 
     async def _await_seed(self, coroutine: Any) -> Kwargs:
@@ -76,3 +103,22 @@ class Seeder:
             yield
         except NotImplementedError:
             self.is_ignored = True
+
+
+def _generators_of(env: Any) -> list[Any]:
+    """The random generators that the env and its wrappers have as attributes."""
+    values = [task_random_state(env)]
+    for layer in layers(env):
+        values.extend(getattr(layer, "__dict__", {}).values())
+    return [value for value in values if isinstance(value, _GENERATOR_TYPES)]
+
+
+def _seed_in_place(generator: Any, seed: int) -> None:
+    """The generator is not replaced, because other parts of the env may refer to it too."""
+    if isinstance(generator, np.random.Generator):
+        bit_generator = generator.bit_generator
+        bit_generator.state = type(bit_generator)(seed).state  # type: ignore[call-arg]
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(np.random.SeedSequence(seed).generate_state(4))  # It takes 32-bit words.
+    else:
+        generator.seed(seed)

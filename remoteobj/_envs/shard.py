@@ -168,6 +168,9 @@ class EnvShard:
     def seed(self, ids: list[int], seeds: list[int | None]) -> Report:
         return self._each(ids, seeds, lambda runner, _, seed: runner.seed(seed))
 
+    def reseed(self, ids: list[int], seeds: list[int | None]) -> Report:
+        return self._each(ids, seeds, lambda runner, _, seed: runner.reseed(seed))
+
     def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
         effects = {}
 

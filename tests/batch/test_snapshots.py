@@ -12,7 +12,7 @@ import pytest
 from remoteobj import AsyncBatch, ClosedError, SyncBatch, WorkerDied
 from tests.support.branches import assert_branches_are_exact, check_a_chain_leaks_nothing
 from tests.support.compare import assert_same, fields
-from tests.support.envs import ID, NOISE, TIME, Echo, echoes
+from tests.support.envs import ACTION, ID, NOISE, TIME, Echo, echoes
 from tests.support.objects import hang, kill_self
 from tests.support.processes import descendants, eventually, is_gone, start_script
 
@@ -198,3 +198,100 @@ def test_a_killed_supervisor_is_named(closing):
         batch.snapshot()
     batch.recycle()
     assert len(batch.snapshot()) == 1
+
+
+class Lucky:
+    """Observes as `Echo` does, with a draw in place of the action. It has no `np_random`."""
+
+    luck = time = 0
+
+    def reset(self):
+        return np.zeros(5, np.int64), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.array([0, 0, self.time, self.draw(), 0]), 0.0, False, False, {}
+
+    def draw(self):
+        return self.luck
+
+
+class Dice(Lucky):
+    """Draws from a generator that it keeps under the given name."""
+
+    def __init__(self, name, generator):
+        setattr(self, name, generator)
+        self.roll = generator.random  # Replacing the generator would not reach this.
+
+    def draw(self):
+        return int(self.roll() * 2**30)
+
+
+class SeededByMethod(Lucky):
+    def seed(self, seed):
+        self.luck = seed
+
+
+class SeededByCoroutine(SeededByMethod):
+    async def seed(self, seed):
+        await asyncio.sleep(0)
+        self.luck = seed
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: Gambler(0, 99),
+        lambda: Dice("np_random", np.random.default_rng(0)),
+        lambda: Dice("np_random", np.random.RandomState(0)),
+        lambda: Dice("own", random.Random(0)),
+        SeededByMethod,
+        SeededByCoroutine,
+    ],
+)
+def test_a_seed_gives_each_branch_its_own_luck_without_a_reset(closing, factory):
+    batch = closing(AsyncBatch([factory] * 3))
+    batch.reset()
+    batch.step([0, 0, 0])
+    snapshot = batch[0].snapshot()
+
+    def draws(seed):
+        assert batch.restore(snapshot, seed=seed).obs[:, TIME].tolist() == [1, 1, 1]
+        return batch.step([0, 0, 0]).obs[:, ACTION].tolist()
+
+    unseeded = draws(None)
+    assert len(set(unseeded)) == 1
+    seeded = draws(1)
+    assert len({*unseeded, *seeded, *draws(2)}) == 7
+    assert draws(1) == seeded
+    first, second, third = draws([5, 5, None])
+    assert first == second != third == unseeded[0]
+    asyncio.run(batch[1].arestore(snapshot, seed=1))
+    assert batch[1].step([0]).obs[0, ACTION] == seeded[1]
+
+
+def test_a_branchs_seed_replaces_one_that_was_waiting_for_a_reset(closing):
+    batch = closing(AsyncBatch(echoes(9, 9)))
+    expected = batch.reset(seed=[3, 4]).obs[:, NOISE].tolist()
+    batch.seed([7, 7])
+    batch.restore(batch[0].snapshot(), seed=[3, 4])
+    assert batch.reset().obs[:, NOISE].tolist() == expected
+
+
+@pytest.mark.parametrize("seed", [-1, [1], [1, -1], "1", 0.5])
+def test_a_bad_seed_restores_nothing(closing, seed):
+    batch = closing(AsyncBatch(echoes(9, 9)))
+    batch.reset()
+    snapshot = batch.snapshot()
+    batch.step([0, 0])
+    with pytest.raises((TypeError, ValueError), match="seed"):
+        batch.restore(snapshot, seed=seed)
+    assert batch.step([0, 0]).obs[:, TIME].tolist() == [2, 2]
+
+
+def test_a_view_has_its_own_size_and_the_batchs_ids(closing):
+    batch = closing(SyncBatch(echoes(9, 9, 9)))
+    assert (batch.num_envs, batch.ids) == (3, (0, 1, 2))
+    view = batch[[2, 0]]
+    assert (view.num_envs, view.ids) == (2, (2, 0))
+    assert view.reset().ids.tolist() == list(view.ids)

@@ -127,7 +127,7 @@ class TestAtEveryPoint:
                 "recycle": batch.recycle,
                 "restart": lambda: batch.step([kill_self]),
                 "snapshot": lambda: batch.snapshot().close(),
-                "restore": lambda: batch.restore(snapshot),
+                "restore": lambda: batch.restore(snapshot, seed=0),
             }[name.removesuffix(" files")]
             batch.get("id")  # By then, a worker has reaped the process between it and its copy.
             processes = len(descendants())
