@@ -12,7 +12,8 @@ PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS) -n 4 --dist worksteal
 INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMPILE = $(CC) -shared -fPIC -I$(INCLUDE)
 # All that need no library but Gymnasium.
-CORE_TESTS := $(addprefix tests/,backends batch envs host proxy step wire workers) \
+CORE_TESTS := $(addprefix tests/,backends batch copying envs host inherit logs pool proxy step \
+		wire workers) \
 	$(addprefix --ignore=tests/,batch/test_branches.py proxy/test_lxml.py \
 		envs/test_gymnasium.py envs/test_pettingzoo.py envs/test_textworld.py)
 # What runs again on the Python twin of the compiled loop.
@@ -80,9 +81,9 @@ test-sanitized: $(VENV)/.test
 
 # Windows CPython under Wine. Needs wine and micromamba.
 WINDOWS := .venv-windows
-WINDOWS_TESTS := $(filter-out tests/backends tests/wire,$(CORE_TESTS)) \
+WINDOWS_TESTS := $(filter-out $(addprefix tests/,backends copying inherit logs wire),$(CORE_TESTS)) \
 	$(addprefix tests/,backends/windows backends/test_start.py wire/test_errors.py \
-		compat/test_gymnasium.py) --ignore=tests/host/test_logs.py --ignore=tests/batch/test_snapshots.py
+		compat/test_gymnasium.py) --ignore=tests/batch/test_snapshots.py
 test-windows: $(WINDOWS)/.installed
 	$(HERMETIC) tools/wine.sh $(WINDOWS) -m pytest $(PYTEST_OPTIONS) -n 3 --dist worksteal \
 		--timeout 400 -p no:cacheprovider $(WINDOWS_TESTS)
@@ -102,7 +103,7 @@ test-core: $(VENV)/.test-core
 
 # The caller on the newest Python, with and without the GIL. Both need micromamba.
 NEWEST := .venv-3.14
-NEWEST_TESTS := tests/proxy tests/step tests/backends/test_systems.py \
+NEWEST_TESTS := tests/pool tests/proxy tests/step tests/backends/test_systems.py \
 	--ignore=tests/proxy/test_lxml.py
 test-newest: $(NEWEST)/.made
 	$(MAKE) test-core VENV=$(NEWEST) CORE_TESTS='$(NEWEST_TESTS)'

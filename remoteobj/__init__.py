@@ -15,22 +15,22 @@ from remoteobj._errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from remoteobj._backends.base import Backend
     from remoteobj._backends.process import ProcessBackend
     from remoteobj._backends.ray import RayBackend
     from remoteobj._batch.batches import AsyncBatch, SyncBatch
     from remoteobj._batch.results import Reset, Step
     from remoteobj._batch.snapshots import Snapshot
     from remoteobj._batch.stats import Stats
+    from remoteobj._copying.copy_hooks import register_at_copy
     from remoteobj._envs.dialects import Dialect
     from remoteobj._episodes.episodes import Episode, Episodes
-    from remoteobj._host.copy_hooks import register_at_copy
+    from remoteobj._pool.pool import ProxyPool
     from remoteobj._proxy.future import Future, as_completed, wait
     from remoteobj._proxy.interface import Proxy, Ref
-    from remoteobj._proxy.pool import ProxyPool
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
     from remoteobj._proxy.stream import Stream
     from remoteobj._wire.named import by_name
+    from remoteobj._workers.backend import Backend
     from remoteobj._workers.loans import lend
 
 __version__ = "0.3.0"
@@ -71,7 +71,7 @@ __all__ = [
 
 # Imported on first use, because a worker needs neither asyncio nor, for many objects, NumPy.
 _MODULES = {
-    "_backends.base": ["Backend"],
+    "_workers.backend": ["Backend"],
     "_backends.process": ["ProcessBackend"],
     "_backends.ray": ["RayBackend"],
     "_batch.batches": ["AsyncBatch", "SyncBatch"],
@@ -80,9 +80,9 @@ _MODULES = {
     "_batch.stats": ["Stats"],
     "_envs.dialects": ["Dialect"],
     "_episodes.episodes": ["Episode", "Episodes"],
-    "_host.copy_hooks": ["register_at_copy"],
+    "_copying.copy_hooks": ["register_at_copy"],
     "_proxy.future": ["Future", "as_completed", "wait"],
-    "_proxy.pool": ["ProxyPool"],
+    "_pool.pool": ["ProxyPool"],
     "_proxy.proxies": ["ChildProxy", "LocalProxy"],
     "_proxy.interface": ["Proxy", "Ref"],
     "_proxy.stream": ["Stream"],
@@ -90,14 +90,15 @@ _MODULES = {
     "_workers.loans": ["lend"],
 }
 
+# A worker in another environment may use these on Python 3.9.
+_FOR_WORKERS = ("Dialect", "by_name", "register_at_copy")
+
 if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
-                if _sys.version_info < (3, 11) and not module.startswith(
-                    ("_envs", "_host", "_wire")
-                ):
+                if _sys.version_info < (3, 11) and name not in _FOR_WORKERS:
                     raise ImportError(f"remoteobj.{name} is for the caller, and needs Python 3.11")
                 globals()[name] = getattr(_importlib.import_module(f"remoteobj.{module}"), name)
                 return globals()[name]

@@ -17,8 +17,8 @@ from remoteobj._batch.batches import AsyncBatch, SyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._step.collate import stack
 from remoteobj._step.loop import IN_USE
+from remoteobj._system.syscalls import usable_cores
 from remoteobj._timing import Work, median_ratio, seconds_per_call, turns
-from remoteobj._wire.system import usable_cores
 
 _ROUNDS = 5
 _ACTION_SETS = 64

@@ -117,7 +117,7 @@ def pytest_ignore_collect(collection_path, config):
 def is_for_another_suite(path, suite):
     if path.name == "windows":
         return not IS_WINDOWS
-    if path.name == "posix":
+    if path.name in ("posix", "copying"):
         return IS_WINDOWS
     if path.name == "ray":
         return suite != "ray"

@@ -4,7 +4,8 @@ import re
 import docutils.core
 import pytest
 
-from remoteobj._proxy import interface, pool, proxies
+from remoteobj._pool import pool
+from remoteobj._proxy import interface, proxies
 from remoteobj._wire import named
 from remoteobj._workers import loans
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from remoteobj._backends.imports import is_users
 from remoteobj._backends.interpreter import Interpreter, our_files, this_interpreter
+from remoteobj._inherit.imports import is_users
 
 _OLDEST_PYTHON, _OLDEST_NUMPY = (3, 9), (1, 21)
 _ANSWER_SECONDS = 8.0

@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from remoteobj._backends.base import Backend, ExitInfo, Factory, Launcher, Transport, exit_hooks
-from remoteobj._backends.bootstrap import Bootstraps
 from remoteobj._host.host import Host
-from remoteobj._host.log_capture import LogCapture
+from remoteobj._inherit.bootstrap import Bootstraps
+from remoteobj._logs.capture import LogCapture
+from remoteobj._system.poll import FdPoller
+from remoteobj._system.syscalls import after_fork, pipe
 from remoteobj._wire.channel import Deliver
-from remoteobj._wire.poll import FdPoller
 from remoteobj._wire.serialize import Bundle, Packet, Sealed, reopen, seal
-from remoteobj._wire.system import after_fork, pipe
+from remoteobj._workers.backend import Backend, ExitInfo, Factory, Launcher, Transport, exit_hooks
 
 # No CPU is reserved, so that more envs than CPUs still start.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}

@@ -15,7 +15,7 @@ from typing import Any
 
 from remoteobj._host.caller import CallerLine
 from remoteobj._host.host import Host
-from remoteobj._wire.poll import Poller
+from remoteobj._system.poll import Poller
 
 STUCK_THREADS_SECONDS = 2  # How long an interrupted worker waits for its threads.
 _CHILDREN_SECONDS = 1.0  # How long it waits for its `multiprocessing` children.

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from remoteobj._backends.base import Factory
 from remoteobj._step.seeds import env_seeds
-from remoteobj._wire.system import usable_cores
+from remoteobj._system.syscalls import usable_cores
+from remoteobj._workers.backend import Factory
 
 AutoReset = bool | Literal["next_step", "same_step"]
 OnError = Literal["raise", "truncate"]

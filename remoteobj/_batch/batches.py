@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from remoteobj._backends.base import Backend, Factory, check_limit
 from remoteobj._batch import arguments
 from remoteobj._batch.handles import EnvHandle
 from remoteobj._batch.interface import Batch
@@ -14,6 +13,7 @@ from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
 from remoteobj._envs.runner import EnvConfig
 from remoteobj._proxy.proxies import Closing, choose_backend
+from remoteobj._workers.backend import Backend, Factory, check_limit
 from remoteobj._workers.group import Lease, OnCrash, restart_limit
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from remoteobj._backends.base import Backend, check_limit
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._batch.arguments import Workers, is_integer, name_envs, one_per_env
 from remoteobj._batch.batches import AsyncBatch
@@ -21,6 +20,7 @@ from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, marks_of
+from remoteobj._workers.backend import Backend, check_limit
 from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import CloseLimits, Label
 from remoteobj._workers.group import Lease, OnCrash, WorkerGroup

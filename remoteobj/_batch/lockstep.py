@@ -23,19 +23,19 @@ from remoteobj._envs.writer import RowWriter
 from remoteobj._errors import CallCancelled
 from remoteobj._host.host import Host
 from remoteobj._host.running import running
+from remoteobj._logs.replay import log_settings
 from remoteobj._step.frozen import thaw
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import ROW, Rows, rows_from
 from remoteobj._step.table import ASK, TURNS, Invitation, Table
-from remoteobj._wire.bell import Bell
+from remoteobj._system.bell import Bell
+from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, Spinner
+from remoteobj._system.syscalls import usable_cores
 from remoteobj._wire.exceptions import Failure
-from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, Spinner
-from remoteobj._wire.system import usable_cores
 from remoteobj._workers.call import CANCELLED, quiet
 from remoteobj._workers.connection import LocalConnection, State
 from remoteobj._workers.group import WorkerGroup, weakly
-from remoteobj._workers.log_replay import log_settings
 from remoteobj._workers.wait import Operation, drive, until_done
 from remoteobj._workers.worker import reentry_error
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from remoteobj._backends.base import Backend, Factory
 from remoteobj._batch.advice import Advisor
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.first_ready import FirstReady
@@ -30,7 +29,8 @@ from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.messages import EFFECTS, NO_ARGUMENTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
-from remoteobj._wire.random_streams import derive_seed, new_root_seeds
+from remoteobj._system.random_streams import derive_seed, new_root_seeds
+from remoteobj._workers.backend import Backend, Factory
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from remoteobj._backends.base import cannot_copy
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
+from remoteobj._copying.spares import CopyOrder, copy_workers, new_spares
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import ClosedError
+from remoteobj._workers.backend import cannot_copy
 from remoteobj._workers.connection import Label
-from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
 from remoteobj._workers.group import Unique, WorkerGroup, retire, started
 from remoteobj._workers.wait import Operation, drive
 from remoteobj._workers.worker import Worker

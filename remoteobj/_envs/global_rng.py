@@ -22,8 +22,8 @@ from numpy.random import mtrand
 
 from remoteobj._step.loop import load_streams
 from remoteobj._step.seeds import seed_global_streams
-from remoteobj._wire.modules import after_import
-from remoteobj._wire.random_streams import (
+from remoteobj._system.modules import after_import
+from remoteobj._system.random_streams import (
     PYTHON_STREAM,
     NumpyMemory,
     Seeds,
@@ -33,7 +33,7 @@ from remoteobj._wire.random_streams import (
     python_memory,
     torch_memory,
 )
-from remoteobj._wire.system import after_fork
+from remoteobj._system.syscalls import after_fork
 
 _FIRST_STEPS = 32
 _call = operator.methodcaller("__call__")

@@ -56,8 +56,8 @@ from remoteobj._step.rows import (
     Row,
     Rows,
 )
+from remoteobj._system.random_streams import Seeds
 from remoteobj._wire.exceptions import Failure, add_note
-from remoteobj._wire.random_streams import Seeds
 
 log = logging.getLogger("remoteobj")
 

@@ -10,7 +10,7 @@ from remoteobj._host.host import Host
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.rows import ROW
 from remoteobj._step.table import ASK, TURNS, Invitation
-from remoteobj._wire.poll import Spinner
+from remoteobj._system.poll import Spinner
 
 
 class Seat:

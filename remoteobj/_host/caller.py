@@ -20,7 +20,7 @@ from time import monotonic
 from typing import Any
 
 from remoteobj._errors import ClosedError
-from remoteobj._wire.poll import Poller
+from remoteobj._system.poll import Poller
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     Packet,

@@ -29,8 +29,8 @@ from types import (
 from typing import Any
 
 from remoteobj._host.copy_rule import cannot_change
+from remoteobj._system.modules import imported
 from remoteobj._wire import script
-from remoteobj._wire.modules import imported
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, globals_used_by, is_sent_by_value
 from remoteobj._wire.tensors import tensor_bytes
 from remoteobj._wire.views import is_array

@@ -15,8 +15,8 @@ from enum import Enum
 from types import FunctionType
 from typing import Any
 
+from remoteobj._system.modules import file_of, imported
 from remoteobj._wire import foreign
-from remoteobj._wire.modules import file_of, imported
 from remoteobj._wire.script import MAIN_NAMES
 from remoteobj._wire.serialize import ATOMS
 from remoteobj._wire.tensors import is_fresh_tensor, tensor_class

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from remoteobj._host.lasting_task import Job, LastingTask
-from remoteobj._wire.system import deferring_ctrl_c, renew_epoll
+from remoteobj._system.syscalls import deferring_ctrl_c, renew_epoll
 
 if TYPE_CHECKING:
     from remoteobj._host.host import Host

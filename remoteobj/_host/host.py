@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.caller import CallerLine
 from remoteobj._host.live import Outcome, keep_whole
-from remoteobj._host.log_capture import LogCapture, LogSettings, Noticed
 from remoteobj._host.parts import Parts
 from remoteobj._host.refs import RefTable
 from remoteobj._host.running import running
 from remoteobj._host.verbs import Args, Kwargs, Verb, call_itself, close_object, run
+from remoteobj._logs.capture import LogCapture, LogSettings, Noticed
 from remoteobj._wire.exceptions import Failure, began_as_ctrl_c, came_by_signal
 from remoteobj._wire.serialize import PICKLING_ERRORS, Packet, Sealed, dumps, loads, unseal
 
@@ -52,7 +52,7 @@ class Skipped:
 
 
 class Posts(Protocol):
-    """What the caller has said of its commands since sending them: see `_backends/cancels.py`."""
+    """What the caller has said of its commands since sending them: see `_host/cancels.py`."""
 
     record: memoryview
 

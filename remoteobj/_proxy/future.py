@@ -7,12 +7,12 @@ from collections.abc import Generator, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
+from remoteobj._logs.replay import users_line
 from remoteobj._proxy.uncollected import Convert, Uncollected
 from remoteobj._workers import aio
 from remoteobj._workers.call import Call
 from remoteobj._workers.group import Lease, Unique
 from remoteobj._workers.loans import answer_blocking
-from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.wait import block, deadline_after, read_ready
 
 if TYPE_CHECKING:

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Self, overload
 
-from remoteobj._backends.base import Backend, Factory, cannot_copy, check_limit
 from remoteobj._backends.process import ProcessBackend
+from remoteobj._copying.spares import CopyOrder, copy_workers, new_spares
 from remoteobj._host.host import Host, resolve
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
 from remoteobj._proxy.kept import note_success, send
+from remoteobj._workers.backend import Backend, Factory, cannot_copy, check_limit
 from remoteobj._workers.call import Call
 from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Label
-from remoteobj._workers.copying import CopyOrder, copy_workers, new_spares
 from remoteobj._workers.group import Lease, OnCrash, WorkerGroup, restart_limit, started
 from remoteobj._workers.options import SAME, USUAL
 from remoteobj._workers.wait import drive

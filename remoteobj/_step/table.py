@@ -18,7 +18,7 @@ import numpy as np
 
 from remoteobj._step.frozen import Frozen, thaw
 from remoteobj._step.rows import ROW
-from remoteobj._wire.bell import Bell
+from remoteobj._system.bell import Bell
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
 ASK = -1  # In place of a size of mail.

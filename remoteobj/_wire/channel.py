@@ -19,11 +19,11 @@ from io import FileIO
 from itertools import repeat
 from typing import Any
 
+from remoteobj._system.syscalls import resize_pipe
 from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
 from remoteobj._wire.serialize import Bundle, Packet
 from remoteobj._wire.shm import ShmRegion, allocate
-from remoteobj._wire.system import resize_pipe
 
 Deliver = Callable[[int, Packet], None]
 

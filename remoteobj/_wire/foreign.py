@@ -15,8 +15,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from remoteobj._system.modules import after_import
 from remoteobj._wire import recipes
-from remoteobj._wire.modules import after_import
 
 OWN_CLOUDPICKLE = "_remoteobj_cloudpickle"
 VERSION = sys.version_info[:2]

@@ -17,8 +17,8 @@ from pickle import PickleBuffer
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from remoteobj._system.modules import frames, imported
 from remoteobj._wire.foreign import cloudpickle
-from remoteobj._wire.modules import frames, imported
 from remoteobj._wire.views import is_shared_memory
 
 Fingerprints = dict[str, object]

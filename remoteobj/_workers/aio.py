@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import TypeVar, cast
 
+from remoteobj._logs.replay import users_line
 from remoteobj._workers.call import Call
-from remoteobj._workers.log_replay import users_line
 from remoteobj._workers.remote import RemoteConnection
 from remoteobj._workers.wait import (
     Operation,

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from remoteobj._errors import ClosedError
 from remoteobj._host.verbs import Arguments, Verb, describe
+from remoteobj._logs.replay import Line
 from remoteobj._wire.serialize import Packet, dumps
-from remoteobj._workers.log_replay import Line
 from remoteobj._workers.options import USUAL, Options
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from remoteobj._backends.base import ExitInfo
 from remoteobj._errors import ClosedError, WorkerDied
 from remoteobj._host.host import Host
 from remoteobj._host.running import running
 from remoteobj._wire.exceptions import Failure
+from remoteobj._workers.backend import ExitInfo
 from remoteobj._workers.call import FAILED, LOST, Call, quiet
 from remoteobj._workers.loans import Question
 

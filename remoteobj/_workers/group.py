@@ -10,7 +10,11 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Literal, cast
 
-from remoteobj._backends.base import (
+from remoteobj._errors import ClosedError
+from remoteobj._system.syscalls import after_fork
+from remoteobj._wire.exceptions import add_note
+from remoteobj._wire.shm import Memory, PrivateMemory
+from remoteobj._workers.backend import (
     NO_DESCRIPTORS,
     Backend,
     CopyingLauncher,
@@ -21,10 +25,6 @@ from remoteobj._backends.base import (
     exit_hooks,
     out_of_descriptors,
 )
-from remoteobj._errors import ClosedError
-from remoteobj._wire.exceptions import add_note
-from remoteobj._wire.shm import Memory, PrivateMemory
-from remoteobj._wire.system import after_fork
 from remoteobj._workers.call import Call
 from remoteobj._workers.connection import (
     USUAL_LIMITS,

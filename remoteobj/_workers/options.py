@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from remoteobj._backends.base import check_limit
+from remoteobj._workers.backend import check_limit
 
 
 class _Same:

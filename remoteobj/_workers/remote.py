@@ -12,12 +12,12 @@ from itertools import chain
 from time import monotonic
 from typing import Any, cast
 
-from remoteobj._backends.base import ExitInfo, Transport
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
 from remoteobj._host.caller import ASIDE, CLOSING, SPARED
 from remoteobj._host.host import Skipped
 from remoteobj._host.live import LIVE_VERBS
-from remoteobj._host.log_capture import NO_SETTINGS, Noticed
+from remoteobj._logs.capture import NO_SETTINGS, Noticed
+from remoteobj._logs.replay import log_settings, replay
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
@@ -28,6 +28,7 @@ from remoteobj._wire.serialize import (
     loads,
     serialization_error,
 )
+from remoteobj._workers.backend import ExitInfo, Transport
 from remoteobj._workers.call import CANCELLED, NEW, SENT, Call, quiet
 from remoteobj._workers.connection import (
     FINISH_SECONDS,
@@ -38,7 +39,6 @@ from remoteobj._workers.connection import (
     State,
 )
 from remoteobj._workers.loans import Question
-from remoteobj._workers.log_replay import log_settings, replay
 from remoteobj._workers.run import NOT_BEGUN, Run
 
 log = logging.getLogger("remoteobj")

@@ -14,7 +14,7 @@ from numbers import Real
 from time import monotonic
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
-from remoteobj._backends.base import Transport
+from remoteobj._workers.backend import Transport
 from remoteobj._workers.call import LOST, SENT, Call, quiet
 from remoteobj._workers.loans import answer_blocking, check_not_in_callback
 from remoteobj._workers.remote import RemoteConnection

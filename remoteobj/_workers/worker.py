@@ -24,7 +24,7 @@ from remoteobj._workers.connection import FINISH_SECONDS, USUAL_LIMITS, CloseLim
 from remoteobj._workers.loans import check_not_in_callback, collecting_loans, grant
 
 if TYPE_CHECKING:
-    from remoteobj._workers.balancer import Balancer
+    from remoteobj._pool.balancer import Balancer
 
 log = logging.getLogger("remoteobj")
 

@@ -100,7 +100,7 @@ def test_torchs_stream_is_each_envs_own(tmp_path, first_import):
         (a, b, c), (d, e, _) = runs[0]
         print(runs[0] == runs[1] == runs[2], c != a == b != d == e)
         print((sys.modules["torch"].get_rng_state() == state).all().item())
-        from remoteobj._wire.random_streams import torch_memory
+        from remoteobj._system.random_streams import torch_memory
         torch = sys.modules["torch"]
         images = set()
         for dtype in [torch.float32, torch.float64] * 2:  # The last two only take a waiting number.

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch
-from remoteobj._wire import cgroups, poll, system
+from remoteobj._system import cgroups, poll
+from remoteobj._system import syscalls as system
 from tests.support.envs import ACTION, echoes
 
 pytestmark = pytest.mark.posix

@@ -15,18 +15,19 @@ from io import FileIO
 from typing import Any
 
 from remoteobj._backends import serving
-from remoteobj._backends.posix import control, job_signals, orphans, shared_blocks, user_forks
-from remoteobj._backends.posix.folders import Folders
-from remoteobj._backends.posix.forking import Copied, Copier
-from remoteobj._backends.posix.notices import NoticeWriter
+from remoteobj._backends.posix import control, job_signals, shared_blocks, user_forks
+from remoteobj._copying.folders import Folders
+from remoteobj._copying.forking import Copied, Copier
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.host import Host, Interrupted
-from remoteobj._host.log_capture import LogCapture
-from remoteobj._wire.bell import Bell
+from remoteobj._logs.capture import LogCapture
+from remoteobj._logs.notices import NoticeWriter
+from remoteobj._system import orphans
+from remoteobj._system.bell import Bell
+from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, FdPoller
+from remoteobj._system.syscalls import after_fork, on_linux
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.poll import LONG_SPIN, SHORT_SPIN, FdPoller
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import after_fork, on_linux
 
 
 def main(address: Any, group: Any, adoptions: int | None) -> None:

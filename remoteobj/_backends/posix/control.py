@@ -16,11 +16,11 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from remoteobj._backends import cancels
 from remoteobj._backends.interpreter import Interpreter
 from remoteobj._backends.posix import job_signals
+from remoteobj._host import cancels
+from remoteobj._system.syscalls import nameless_file, on_linux
 from remoteobj._wire.shm import OFFSET_UNIT, REGION_BYTES, SharedFile, ShmRegion
-from remoteobj._wire.system import nameless_file, on_linux
 
 # Orders to the supervisor: what to do, a ticket that is unique to one process, and its index,
 # which is its place in the transfer file. EXPECT is START for a worker that another will fork.

@@ -15,23 +15,24 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from remoteobj._backends import imports, seeding, serving
-from remoteobj._backends.base import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
-from remoteobj._backends.bootstrap import Bootstraps
-from remoteobj._backends.cancels import CancelWriter
+from remoteobj._backends import serving
 from remoteobj._backends.posix import control, job_signals, shared_blocks, supervisor
-from remoteobj._backends.posix.folders import Folders
-from remoteobj._backends.posix.notices import NoticeFile, NoticeReader
-from remoteobj._backends.sharing import SharedFds
+from remoteobj._copying.folders import Folders
+from remoteobj._host.cancels import CancelWriter
+from remoteobj._inherit import imports, seeding
+from remoteobj._inherit.bootstrap import Bootstraps
+from remoteobj._inherit.sharing import SharedFds
+from remoteobj._logs.notices import NoticeFile, NoticeReader
+from remoteobj._system.bell import Bell
+from remoteobj._system.poll import LONG_SPIN, FdPoller
+from remoteobj._system.processes import started_by
+from remoteobj._system.random_streams import Seeds
+from remoteobj._system.syscalls import fill_standard_fds, interrupt, on_linux, pipe
 from remoteobj._wire import script
-from remoteobj._wire.bell import Bell
 from remoteobj._wire.channel import Channel
-from remoteobj._wire.poll import LONG_SPIN, FdPoller
-from remoteobj._wire.processes import started_by
-from remoteobj._wire.random_streams import Seeds
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import fill_standard_fds, interrupt, on_linux, pipe
+from remoteobj._workers.backend import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)

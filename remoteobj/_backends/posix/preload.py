@@ -21,10 +21,10 @@ from time import monotonic, sleep
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from remoteobj._backends.imports import is_users
-from remoteobj._backends.posix import orphans, proc, threads
-from remoteobj._host import copy_hooks
-from remoteobj._wire.modules import after_import, file_of
+from remoteobj._copying import copy_hooks, threads
+from remoteobj._inherit.imports import is_users
+from remoteobj._system import orphans, proc
+from remoteobj._system.modules import after_import, file_of
 
 _CHECK_SECONDS = 0.25
 _ENDING_SECONDS = 0.05  # A thread that has been joined is listed a little longer.

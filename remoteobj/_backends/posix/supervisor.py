@@ -22,21 +22,16 @@ from itertools import islice
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
-from remoteobj._backends import imports, serving
-from remoteobj._backends.base import exit_hooks
+from remoteobj._backends import serving
 from remoteobj._backends.interpreter import this_interpreter
-from remoteobj._backends.posix import (
-    child,
-    control,
-    job_signals,
-    orphans,
-    shared_blocks,
-    user_forks,
-)
-from remoteobj._backends.posix.folders import Folders
-from remoteobj._wire.processes import Stragglers
+from remoteobj._backends.posix import child, control, job_signals, shared_blocks, user_forks
+from remoteobj._copying.folders import Folders
+from remoteobj._inherit import imports
+from remoteobj._system import orphans
+from remoteobj._system.processes import Stragglers
+from remoteobj._system.syscalls import fill_standard_fds, on_linux
 from remoteobj._wire.shm import SharedFile
-from remoteobj._wire.system import fill_standard_fds, on_linux
+from remoteobj._workers.backend import exit_hooks
 
 _ORPHAN_SECONDS = 1.5  # How long the workers of a dead caller get to close their objects.
 _FILES_AT_ONCE = 8  # Removing a large folder must not hold up orders.

@@ -19,12 +19,12 @@ from time import monotonic, sleep
 from types import FrameType
 
 from remoteobj._backends import serving
-from remoteobj._backends.cancels import FIRST_ID, CancelReader
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.waiting import Event, EventPoller, is_set, reset_event
 from remoteobj._host.caller import ASIDE, CLOSING_PACKET
+from remoteobj._host.cancels import FIRST_ID, CancelReader
 from remoteobj._host.host import Host, Interrupted
-from remoteobj._host.log_capture import LogCapture
+from remoteobj._logs.capture import LogCapture
 
 MOST_CANCELS = 2**16
 

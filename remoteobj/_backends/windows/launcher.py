@@ -13,13 +13,13 @@ from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from remoteobj._backends.base import ExitInfo, Factory, Launcher, LaunchOptions, Transport
-from remoteobj._backends.bootstrap import Bootstraps
-from remoteobj._backends.cancels import CancelWriter
 from remoteobj._backends.windows import child
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.job import Job
 from remoteobj._backends.windows.waiting import EventPoller, set_event
+from remoteobj._host.cancels import CancelWriter
+from remoteobj._inherit.bootstrap import Bootstraps
+from remoteobj._workers.backend import ExitInfo, Factory, Launcher, LaunchOptions, Transport
 
 _KILLED = 0x10000  # The exit code that `multiprocessing` gives a process that it ends.
 _CRASHES = {

@@ -1,0 +1,1 @@
+"""Carries log records and warnings from workers to the handlers and filters of their caller."""

@@ -1,0 +1,306 @@
+"""`ProxyPool`: several replicas of one object, each in a worker of its own."""
+
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Container,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
+from typing import Any, Generic, NoReturn, Self, overload
+
+from remoteobj._errors import CallCancelled
+from remoteobj._host.paths import check_path
+from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._pool.balancer import Balancer, LeaseRequest, PoolCall
+from remoteobj._pool.broadcasts import Broadcast, Broadcasts
+from remoteobj._pool.mapping import Window
+from remoteobj._proxy.future import Future, T
+from remoteobj._proxy.interface import function_name
+from remoteobj._proxy.kept import note_success, send
+from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
+from remoteobj._wire.serialize import are_atoms
+from remoteobj._workers import aio
+from remoteobj._workers.backend import Backend, Factory
+from remoteobj._workers.call import CANCELLED, NEW, Call, quiet
+from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit, started
+from remoteobj._workers.loans import check_not_in_callback
+from remoteobj._workers.options import SAME, USUAL
+from remoteobj._workers.wait import Operation, Wait, drive, until_done
+from remoteobj._workers.worker import Reason, Worker, pickle_now
+
+
+class Replica(WorkerProxy[T]):
+    _leased_by: object = None
+
+    def close(self, timeout: float | None = None) -> NoReturn:
+        name = self._worker.connection.label.name
+        raise TypeError(f"{name} belongs to a pool; close the pool instead")
+
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
+        call = super()._submit(verb, path, args, kwargs, keep)
+        if verb == "call" and (args or kwargs):
+            self._worker.unrepeated_calls.add(path)
+        return call
+
+
+class ProxyPool(Unique, Closing, Generic[T]):
+    """`size` replicas of the object that `factory` builds, each in a worker.
+
+    `timeout`, `backend`, `on_crash`, `max_restarts`, `soft_timeout` and `cancel_with_task` are as
+    for `ChildProxy`. `pool[i]` is a proxy for one replica.
+
+    Examples:
+        >>> with ProxyPool(lambda: "mississippi", 2) as pool:
+        ...     list(pool.map("count", ["i", "p", "ss"]))
+        [4, 2, 2]
+    """
+
+    @overload
+    def __init__(
+        self,
+        factory: Callable[[], Coroutine[Any, Any, T]],
+        size: int,
+        *,
+        timeout: float | None = ...,
+        backend: Backend | None = ...,
+        on_crash: OnCrash = ...,
+        max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        factory: Callable[[], T],
+        size: int,
+        *,
+        timeout: float | None = ...,
+        backend: Backend | None = ...,
+        on_crash: OnCrash = ...,
+        max_restarts: int | None = ...,
+        soft_timeout: float | None = ...,
+        cancel_with_task: bool = ...,
+    ) -> None: ...
+    def __init__(
+        self,
+        factory: Factory,
+        size: int,
+        *,
+        timeout: float | None = None,
+        backend: Backend | None = None,
+        on_crash: OnCrash = "raise",
+        max_restarts: int | None = 5,
+        soft_timeout: float | None = None,
+        cancel_with_task: bool = False,
+    ) -> None:
+        if not is_count(size) or not size:
+            raise ValueError(f"size must be an integer of 1 or more, not {size!r}")
+        limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
+        self._options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
+        backend._check_room(size)
+        names = [f"replica {index}" for index in range(size)]
+        self._group = group = start_group(factory, names, backend, timeout, limit)
+        self._lease, self._balancer = Lease(group), Balancer(group)
+        self._replicas = [Replica[T](group, self._lease, w, self._options) for w in group.workers]
+        self._broadcasts = Broadcasts(timeout)
+        self._unrepeated_calls: set[str] = set()  # One for all, since any replica may get a call.
+        for worker in group.workers:
+            worker.unrepeated_calls = self._unrepeated_calls
+            worker.prepare, worker.balancer = self._broadcasts.prepare, self._balancer
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call the method at `path` in the first free replica, with `args` and `kwargs`."""
+        check_path(path)
+        future: Future[Any] = Future(self._submit("call", path, args, kwargs), self._lease)
+        if args or kwargs:
+            self._unrepeated_calls.add(path)
+        return future
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Run `fn` beside the first free replica, with that and then `args` and `kwargs`."""
+        call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
+        return Future(call, self._lease)
+
+    def map(self, path: str, items: Iterable[Any]) -> Iterator[Any]:
+        """Call the method at `path` with each of `items`, and give the results in order.
+
+        Only a few items for each replica are taken ahead of the result that is due.
+        """
+        return self._window(path).results(iter(items))
+
+    def amap(self, path: str, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+        """`map`, for `async for`. The items may come from an async iterable too."""
+        source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        return self._window(path).async_results(source)
+
+    def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Like `call`, in every replica. A restarted replica gets each one again, in order.
+
+        A replica that somebody else has leased gets it when that lease ends.
+        """
+        return drive(self._broadcast(path, args, kwargs, is_blocking=True))
+
+    async def abroadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """`broadcast`, without blocking the event loop."""
+        return await aio.drive(self._broadcast(path, args, kwargs, is_blocking=False))
+
+    def lease(self) -> "ReplicaLease[T]":
+        """For `with` or `async with`: wait for an idle replica, and keep other calls off it."""
+        return ReplicaLease(self)
+
+    def restart(self) -> None:
+        """Build the replicas again that are dead. The living are left alone."""
+        with self._group.mutex.lock:
+            self._group.check_open()
+            dead = [each._worker for each in self._replicas if each._connection().exit]
+            replacements = [worker.replace(Reason.RESTART) for worker in dead]
+            self._balancer.run()
+        drive(started(replacements))
+
+    def with_options(
+        self,
+        *,
+        timeout: float | None = SAME,
+        soft_timeout: float | None = SAME,
+        cancel_with_task: bool = SAME,
+    ) -> Self:
+        """A view of the same pool, whose commands have other limits.
+
+        `timeout`, `soft_timeout` and `cancel_with_task` are as for `ChildProxy`. One that is left
+        out stays as it is, and `None` is no limit.
+        """
+        options = self._options.changed(timeout, soft_timeout, cancel_with_task)
+        options.check_possible(self._group.backend)
+        replicas = [replica._view(options) for replica in self._replicas]
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _options=options, _replicas=replicas)
+        return view
+
+    def __getitem__(self, index: int) -> Replica[T]:
+        return self._replicas[index]
+
+    def __len__(self) -> int:
+        return len(self._replicas)
+
+    def __iter__(self) -> Iterator[Replica[T]]:
+        return iter(self._replicas)
+
+    def __repr__(self) -> str:
+        connections = [worker.connection for worker in self._group.workers]
+        living = sum(each.exit is None for each in connections)
+        state = "closed" if self._group.closed else f"{living} running"
+        return f"<ProxyPool of {len(self)} {connections[0].class_name}: {state}>"
+
+    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
+        group, balancer = self._group, self._balancer
+        call = PoolCall(group.workers[0], verb, path, (args, kwargs))
+        call.on_reply = _note_done
+        with group.mutex.lock:
+            self._check_usable()
+            worker = None if balancer.backlog else balancer.choose()
+            if worker is None or worker.connection.pending or worker.queue:
+                if not (are_atoms(call.arguments) or pickle_now(call)):
+                    return call
+                balancer.note_queued(call)
+            if worker:
+                call.worker = worker
+                return send(call, self._options)
+            call.use(self._options)
+            balancer.put_off(call)
+        return call
+
+    def _check_usable(self) -> None:
+        self._group.check_open()
+        check_not_in_callback(self._group.workers)
+
+    def _window(self, path: str) -> Window:
+        check_path(path)
+        self._group.check_open()
+        return Window(lambda item: self._submit("call", path, (item,), {}), len(self))
+
+    def _broadcast(
+        self, path: str, args: Args, kwargs: Kwargs, is_blocking: bool
+    ) -> Operation[list[Any]]:
+        check_path(path)
+        broadcast = Broadcast.of(path, args, kwargs)
+        group = self._group
+        self._check_usable()
+        # An earlier call must not move to a replica that has had this, or crash one ahead of it.
+        yield from until_done(self._balancer.unfinished())
+        calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
+        with group.mutex.lock:  # So that all replicas get broadcasts in one order.
+            group.check_open()
+            self._send_to_all(broadcast, calls, self._balancer.leased_by_others(is_blocking))
+        if broadcast is None:
+            self._unrepeated_calls.add(path)
+        yield from until_done(calls)
+        with group.mutex.lock:
+            self._broadcasts.settle()
+        for call in calls:
+            call.mark_read()
+        return [call.collect() for call in calls]
+
+    def _send_to_all(
+        self, broadcast: Broadcast | None, calls: list[Call], leased: Container[Worker]
+    ) -> None:
+        sent = 0
+        try:
+            if broadcast:
+                self._broadcasts.begin(broadcast, calls)
+            for replica, call in zip(self._replicas, calls, strict=True):
+                replica._look_ahead()
+                call.on_reply = note_success
+                if call.worker not in leased:
+                    self._balancer.send_held_back(call.worker)
+                    send(call, self._options)
+                elif pickle_now(call):
+                    call.use(self._options)
+                    self._balancer.hold_back(call)
+                sent += 1
+        except BaseException:
+            for call in calls[sent:]:  # Or the broadcast would stay under way for ever.
+                if call.state is NEW:
+                    quiet(call).fail(CallCancelled(f"{call} was interrupted"), CANCELLED)
+            raise
+
+
+def _note_done(call: Call, value: Any) -> Any:
+    call.arguments = None
+    return note_success(call, value)
+
+
+class ReplicaLease(Generic[T]):
+    def __init__(self, pool: ProxyPool[T]) -> None:
+        self._pool, self._requests = pool, list[LeaseRequest]()
+
+    def __enter__(self) -> Replica[T]:
+        return drive(self._waiting())
+
+    async def __aenter__(self) -> Replica[T]:
+        return await aio.drive(self._waiting())
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool._balancer.end_lease(self._requests.pop())
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+    def _waiting(self) -> Operation[Replica[T]]:
+        pool, workers = self._pool, self._pool._group.workers
+        request = LeaseRequest(workers[0], self)
+        try:
+            with pool._group.mutex.lock:
+                pool._check_usable()
+                pool._balancer.put_off(request)
+            yield Wait([request])
+            request.collect()
+            self._requests += [request]
+            replica = pool[workers.index(request.worker)]._view(pool._options)
+            replica._leased_by = self
+            return replica
+        except BaseException:
+            pool._balancer.end_lease(request)
+            raise

@@ -1,0 +1,1 @@
+"""Thin wrappers of what the operating system and the Python runtime offer."""
