@@ -43,3 +43,4 @@ nav:
       - examples.md
   - reference.md
   - architecture.md
+  - ctrl-c.md
