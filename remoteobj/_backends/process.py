@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from remoteobj._backends.interpreter import this_interpreter
+from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.other_python import OtherPython
 from remoteobj._inherit import nesting
 from remoteobj._system.syscalls import require_posix, usable_cores
 from remoteobj._wire import foreign
-from remoteobj._workers.backend import Backend, Factory, Launcher, LaunchOptions, out_of_descriptors
+from remoteobj._workers.backend import Backend, Factory, Launcher, out_of_descriptors
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

@@ -1,4 +1,14 @@
-"""All that a backend implements: launch a `Launcher`, which starts workers behind `Transport`s."""
+"""The interface that the core needs of a backend. The implementations are in `_backends/`.
+
+The core sends commands and matches replies to them, but does not know where a worker runs. Three
+classes hide that from it:
+
+    Backend ── _launch ──> Launcher ── start ──> Transport
+
+- A `Backend` holds the user's settings, and can be used for any number of proxies and batches.
+- A `Launcher` holds what the workers of one proxy, pool or batch have in common.
+- A `Transport` is the caller's link to one worker process. A restarted worker gets a new transport.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +19,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
-from remoteobj._backends.interpreter import Interpreter
-from remoteobj._copying.templates import fill_and_build
 from remoteobj._host.cancels import CancelWriter
 from remoteobj._system.bell import Bell
 from remoteobj._system.poll import Poller
@@ -24,10 +31,11 @@ from remoteobj._wire.shm import Memory
 
 Factory = Callable[[], Any]
 
-# The errors that `out_of_descriptors` explains. Workers on Windows take no descriptors.
+# The error numbers that `out_of_descriptors` explains. Workers on Windows take no descriptors.
 NO_DESCRIPTORS = frozenset([errno.EMFILE, errno.ETOOMANYREFS] if os.name == "posix" else [])
 
-# What closes this process's own workers at exit. Backends may have to register it again.
+# The `atexit` functions that close this process's workers. A backend registers them again if it
+# has cleared the exit hooks, or if they must run before a hook that was registered later.
 exit_hooks: list[Callable[[], None]] = []
 
 
@@ -35,51 +43,42 @@ exit_hooks: list[Callable[[], None]] = []
 class ExitInfo:
     """How a worker ended."""
 
-    event: str  # Such as "was killed by SIGSEGV".
+    event: str  # Completes the sentence "the worker ...", such as "was killed by SIGSEGV".
     exitcode: int | None = None
-    reason: str = ""
-    stack: str = ""  # Its Python stack at that moment, if it could tell.
-    is_intended: bool = False
-    loses_replies: bool = False  # So it may have got past the first command that is unanswered.
-    error_number: int | None = None  # The system's, if it could not start.
-
-
-class LaunchOptions(NamedTuple):
-    """The settings of local workers."""
-
-    forks_caller: bool
-    interpreter: Interpreter
-    other_version: tuple[int, ...] | None  # Only if that is of another environment.
-    environ: dict[str, str]
-    users_variables: list[str]  # Those of them that the user has set differently for workers.
-    initializer: Callable[[], object] | None
-    start_timeout: float
-    has_enough_cores: bool
-    workdirs_in: str | None  # If each worker is to have a working folder, where.
-    template: str | None
-
-    def prepared(self, build: Factory) -> Factory:
-        return partial(fill_and_build, self.template, build) if self.template else build
+    reason: str = ""  # The likely cause, if the backend knows more than `event` says.
+    stack: str = ""  # The worker's Python stack at that moment, if it could be recorded.
+    is_intended: bool = False  # Whether the caller ended the worker on purpose.
+    # Whether replies can be lost with the worker. If so, the worker may have got further than the
+    # first unanswered command.
+    loses_replies: bool = False
+    error_number: int | None = None  # The system's `errno`, if the worker could not start.
 
 
 class Transport(ABC):
-    """The line to one worker, which answers each packet through a `Host`. Nothing blocks."""
+    """The caller's link to one worker, which answers each packet through a `Host`.
 
-    last_sent: int  # Set at the very moment that `send` commits to a message.
+    Sending and receiving never block. The core does the waiting, with `poller`.
+    """
+
+    # The id of the last command sent.
+    # Ctrl-C: `send` must set this at the very moment that it commits to a message, because the core
+    # reads it to learn whether an interrupted `send` took effect.
+    last_sent: int
     read_fd: int  # Readable when `exchange` has work to do.
-    write_fd: int
-    backlog: deque[Any]  # Unless it is empty, `exchange` has work when `write_fd` is writable.
-    poller: Poller  # Waits for those two, and for those of this system's other transports.
+    write_fd: int  # While there is a backlog, `exchange` also has work when this is writable.
+    backlog: deque[Any]  # What `send` has accepted but could not write yet.
+    poller: Poller  # Can wait for the descriptors of any transport on this system.
 
     @abstractmethod
     def send(self, call_id: int, packet: Packet) -> None:
-        """Queue a copy of `packet`."""
+        """Queue a copy of `packet` for the worker."""
 
     @abstractmethod
     def exchange(self, deliver: Deliver) -> bool:
-        """Deliver replies in order, at least once each, and return whether anything moved.
+        """Write some of the backlog, and pass the replies that have come to `deliver`.
 
-        Raise EOFError when the worker is gone.
+        Replies are delivered in order. After Ctrl-C, a reply may be delivered a second time.
+        Return whether any data moved. Raise EOFError when the worker is gone.
         """
 
     @abstractmethod
@@ -88,11 +87,11 @@ class Transport(ABC):
 
     @abstractmethod
     def kill(self) -> None:
-        """End the worker and what it started."""
+        """End the worker and the processes that it started."""
 
     @abstractmethod
     def exit_info(self) -> ExitInfo:
-        """Asked once the worker is gone."""
+        """Say how the worker ended. The core asks only after the worker is gone."""
 
     @abstractmethod
     def release(self) -> None:
@@ -104,79 +103,98 @@ class Transport(ABC):
     def cancel(self, call_id: int, decide: Callable[[], bool]) -> None:
         """If possible, have the worker drop or interrupt one command.
 
-        `decide` is called once the worker can know of it. That reads all replies, finishes the
-        call unless its own was among them, and returns whether it is the one that is running.
+        The transport first makes the cancel visible to the worker, and then calls `decide`. That
+        function reads all replies, finishes the call if its reply was not among them, and returns
+        whether the command is running now. If it is, the transport signals the worker.
         """
 
     def posts(self) -> CancelWriter | None:
-        """The way to withdraw commands and to halt the worker, if there is one now."""
+        """The way to withdraw commands and to halt the worker, or `None` if there is none now."""
         return None
 
     def last_begun(self) -> int:
-        """No command with a higher id has begun."""
+        """An id such that the worker has begun no command with a higher id."""
         return self.last_sent
 
     def interrupt_processes(self, spared: Collection[int]) -> None:
-        """If possible, interrupt what the worker has started, and kill what ignores that."""
+        """If possible, interrupt the processes that the worker started, except the `spared` pids.
+
+        A process that ignores the interrupt is killed a little later.
+        """
 
     def abort(self) -> None:
-        """End the worker, so that its stack is known if possible. `kill` follows if this fails."""
+        """End the worker in a way that records its stack, if possible.
+
+        The core calls `kill` afterwards if the worker is still there.
+        """
         self.kill()
 
     def take_notices(self) -> Iterable[bytes]:
-        """The log records and warnings that have come apart from any reply."""
+        """The worker's log records and warnings that have come separately from any reply."""
         return ()
 
     def paused_seconds(self, since: float) -> float:
-        """For how long the whole job has been suspended, counting no pause twice."""
+        """For how long the caller and its workers have been suspended together, as by a scheduler.
+
+        `since` is a time from `time.monotonic`. No pause is reported twice.
+        """
         return 0.0
 
 
 class Launcher(ABC):
-    """The workers of one proxy or batch."""
+    """Starts the workers of one proxy, pool or batch, and holds what they have in common."""
 
-    memory: Memory | None = None  # What the caller and all these workers can map.
-    bell: Bell | None = None  # Wakes them all at once.
+    memory: Memory | None = None  # Memory that the caller and all these workers can map.
+    bell: Bell | None = None  # Wakes all these workers at once.
 
     @abstractmethod
     def bootstrap(self, index: int) -> Factory:
-        """Something picklable that builds worker `index`'s object there."""
+        """A picklable function that a worker calls to build the object of factory `index`."""
 
     @abstractmethod
     def start(self) -> Transport:
-        """Start an empty worker, without waiting for it."""
+        """Start a worker that has no object yet, without waiting for it."""
 
     def slow_start_advice(self) -> str:
         """What to tell a user whose worker did not start in time."""
         return "If it needs longer, pass backend=ProcessBackend(start_timeout=...)."
 
     def close(self) -> None:
-        """End what the transports have left, then `release`."""
+        """End whatever the transports have left running, and then `release`."""
 
     def release(self) -> None:
         """Close this process's descriptors, leaving the workers alone."""
 
 
 class CopyingLauncher(Launcher):
-    """One whose workers may be able to fork, for snapshots and clones."""
+    """A launcher whose workers may be able to fork themselves, for snapshots and clones."""
 
     @abstractmethod
-    def can_copy(self) -> bool: ...
+    def can_copy(self) -> bool:
+        """Whether workers can be copied on this system."""
 
     @abstractmethod
     def expect_copy(self, source: Transport) -> tuple[Transport, tuple[int, ...]]:
-        """The line to a worker that `source` will make, and its "copy" command's arguments."""
+        """Prepare for a copy that the worker behind `source` is about to make of itself.
+
+        Return the transport to the copy, and the arguments that tell the source which copy to make.
+        """
 
     @abstractmethod
     def share(self) -> None:
-        """Stay open until `close` has been called once more."""
+        """Add a user, such as a clone. The launcher stays open until each user has closed it."""
 
 
 class Backend(ABC):
-    """Where workers run: `ProcessBackend` or `RayBackend`. This class is only for annotations."""
+    """Where workers run: `ProcessBackend` or `RayBackend`. This class is only for annotations.
 
-    _can_interrupt = True
-    _is_callers_python = True
+    Args:
+        initializer: A function that runs in each worker before its factory.
+        start_timeout: Seconds within which a worker must be built, or `None` for no limit.
+    """
+
+    _can_interrupt = True  # Whether a running command can be interrupted.
+    _is_callers_python = True  # Whether workers have the same Python and packages as the caller.
 
     def __init__(self, initializer: Callable[[], object] | None, start_timeout: float | None):
         if initializer is not None and not callable(initializer):
@@ -192,10 +210,14 @@ class Backend(ABC):
 
     @abstractmethod
     def _launch(self, factories: Sequence[Factory], caller_works: bool) -> Launcher:
-        """If `caller_works`, the caller needs a core too while the workers run."""
+        """Make the launcher for a group of workers, with one factory for each worker.
+
+        If `caller_works`, the caller needs a core too while the workers run.
+        """
 
 
 def cannot_copy(reason: str) -> RuntimeError:
+    """The error for a snapshot or clone of something that has no worker which can be forked."""
     return RuntimeError(
         f"cannot take a snapshot or a clone, because {reason}. Each env or object needs a worker "
         "to itself, from ProcessBackend on Linux, as AsyncBatch and ChildProxy give by default. "
@@ -204,6 +226,7 @@ def cannot_copy(reason: str) -> RuntimeError:
 
 
 def out_of_descriptors(workers: int) -> OSError:
+    """The error for workers that cannot start within the limit on open files."""
     return OSError(
         errno.EMFILE,
         f"too many open files to start {workers} worker(s): the limit (ulimit -n) is "
@@ -212,11 +235,11 @@ def out_of_descriptors(workers: int) -> OSError:
 
 
 def check_limit(name: str, seconds: object) -> float:
-    """A time limit in seconds, infinite for `None`."""
+    """Check the user's time limit `name`, and return it in seconds. `None` becomes infinity."""
     if seconds is None:
         return math.inf
     if isinstance(seconds, bool) or not isinstance(seconds, Real):
         raise TypeError(f"{name} must be a number of seconds or None, not {seconds!r}")
-    if not float(seconds) > 0:
+    if not float(seconds) > 0:  # Written so that NaN is refused too.
         raise ValueError(f"{name} must be above 0, or None for no limit, not {seconds!r}")
     return float(seconds)

@@ -16,6 +16,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from remoteobj._backends import serving
+from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.posix import control, job_signals, shared_blocks, supervisor
 from remoteobj._copying.folders import Folders
 from remoteobj._host.cancels import CancelWriter
@@ -32,7 +33,7 @@ from remoteobj._wire import script
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
-from remoteobj._workers.backend import CopyingLauncher, ExitInfo, Factory, LaunchOptions, Transport
+from remoteobj._workers.backend import CopyingLauncher, ExitInfo, Factory, Transport
 
 _SUPERVISOR_EXIT_SECONDS, _SUPERVISOR_REPORT_SECONDS = 1.5, 2.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -81,8 +82,8 @@ class ProcessLauncher(CopyingLauncher):
 
     def bootstrap(self, index: int) -> Factory:
         if not self._options.forks_caller:
-            return self._options.prepared(self._bootstraps.for_worker(index))
-        return self._options.prepared(
+            return self._options.with_template(self._bootstraps.for_worker(index))
+        return self._options.with_template(
             partial(_build_inherited, index, self._seeds.for_worker(index))
         )
 

@@ -13,13 +13,14 @@ from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.windows import child
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.job import Job
 from remoteobj._backends.windows.waiting import EventPoller, set_event
 from remoteobj._host.cancels import CancelWriter
 from remoteobj._inherit.bootstrap import Bootstraps
-from remoteobj._workers.backend import ExitInfo, Factory, Launcher, LaunchOptions, Transport
+from remoteobj._workers.backend import ExitInfo, Factory, Launcher, Transport
 
 _KILLED = 0x10000  # The exit code that `multiprocessing` gives a process that it ends.
 _CRASHES = {
@@ -57,7 +58,7 @@ class WindowsLauncher(Launcher):
         self.memory, self._options, self._folder = _NamedMemory(), options, os.getcwd()
 
     def bootstrap(self, index: int) -> Factory:
-        return self._options.prepared(self._bootstraps.for_worker(index))
+        return self._options.with_template(self._bootstraps.for_worker(index))
 
     def start(self) -> "_WindowsTransport":
         return _WindowsTransport(
