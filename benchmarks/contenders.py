@@ -25,7 +25,7 @@ import numpy as np
 import remoteobj
 from benchmarks.floor import Floor
 from benchmarks.workloads import Target, Workload
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 from remoteobj._timing import seconds_per_call
 
 Timer = Callable[[float], float]  # Runs for about so many seconds; returns seconds per operation.

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from benchmarks.workloads import Workload
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 
 
 def _shared(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -27,7 +27,7 @@ from benchmarks.workloads import (
     textworld,
     with_policy,
 )
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 
 ASYNC, SYNC, PUFFER = "AsyncVectorEnv", "SyncVectorEnv", "PufferLib"

@@ -17,7 +17,7 @@ from remoteobj._batch.batches import AsyncBatch, SyncBatch
 from remoteobj._batch.interface import Batch
 from remoteobj._step.collate import stack
 from remoteobj._step.loop import IN_USE
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 from remoteobj._timing import Work, median_ratio, seconds_per_call, turns
 
 _ROUNDS = 5

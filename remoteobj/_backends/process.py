@@ -11,7 +11,8 @@ from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.other_python import OtherPython
 from remoteobj._inherit import nesting
-from remoteobj._system.syscalls import require_posix, usable_cores
+from remoteobj._system.cores import usable_cores
+from remoteobj._system.platform import require_posix
 from remoteobj._wire import foreign
 from remoteobj._workers.backend import Backend, Factory, Launcher, out_of_descriptors
 

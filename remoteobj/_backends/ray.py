@@ -14,8 +14,9 @@ from typing import Any
 from remoteobj._host.host import Host
 from remoteobj._inherit.bootstrap import Bootstraps
 from remoteobj._logs.capture import LogCapture
+from remoteobj._system.descriptors import pipe
 from remoteobj._system.poll import FdPoller
-from remoteobj._system.syscalls import after_fork, pipe
+from remoteobj._system.processes import after_fork
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.serialize import Bundle, Packet, Sealed, reopen, seal
 from remoteobj._workers.backend import Backend, ExitInfo, Factory, Launcher, Transport, exit_hooks

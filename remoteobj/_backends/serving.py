@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import io
 import os
 import sys
 import traceback
@@ -110,22 +108,3 @@ def flush_each_line() -> None:
     stdout: Any = sys.stdout
     with suppress(AttributeError, OSError, ValueError):
         stdout.reconfigure(line_buffering=True)
-
-
-def flush_output() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
-
-
-def buffered_files() -> list[io.IOBase]:
-    """Frozen objects, and so the files that a fork of the caller inherited, are not listed."""
-    kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
-    return [each for each in gc.get_objects() if type(each) in kinds]
-
-
-def flush_files(files: Iterable[io.IOBase] | None = None) -> None:
-    flush_output()
-    for file in buffered_files() if files is None else files:
-        with suppress(OSError, ValueError):
-            file.flush()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from remoteobj._step.seeds import env_seeds
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 from remoteobj._workers.backend import Factory
 
 AutoReset = bool | Literal["next_step", "same_step"]

@@ -29,9 +29,9 @@ from remoteobj._step.loop import publish, spin
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import ROW, Rows, rows_from
 from remoteobj._step.table import ASK, TURNS, Invitation, Table
-from remoteobj._system.bell import Bell
+from remoteobj._system.cores import usable_cores
+from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, Spinner
-from remoteobj._system.syscalls import usable_cores
 from remoteobj._wire.exceptions import Failure
 from remoteobj._workers.call import CANCELLED, quiet
 from remoteobj._workers.connection import LocalConnection, State
@@ -85,19 +85,19 @@ class Lockstep:
         """Seat the workers at a table, if they can have one."""
         group = self._group
         self._patience = min(self._patience, soft_timeout / 10)
-        if group.launcher and (bell := group.launcher.bell) and group.memory:
+        if group.launcher and (doorbell := group.launcher.doorbell) and group.memory:
             with suppress(OSError):  # With no room to map it, messages carry everything.
-                self._seat(Table(group.memory, len(self._latest.ids), len(self._seated)), bell)
+                self._seat(Table(group.memory, len(self._latest.ids), len(self._seated)), doorbell)
 
-    def _seat(self, table: Table, bell: Bell) -> None:
+    def _seat(self, table: Table, doorbell: Doorbell) -> None:
         seconds = LONG_SPIN if len(self._seated) < usable_cores() else SHORT_SPIN
         calls = [
-            shard.share(Invitation(table, bell, seconds, seat))
+            shard.share(Invitation(table, doorbell, seconds, seat))
             for seat, shard in enumerate(self._seated)
         ]
         drive(until_done(calls))
         if not any(call.error for call in calls):
-            self.table, self._bell, self._spinner = table, bell, Spinner(seconds)
+            self.table, self._doorbell, self._spinner = table, doorbell, Spinner(seconds)
             self._no_mail = table.mail_sizes.tobytes()
 
     def begin(self, step: PendingStep, actions: Any) -> bool:
@@ -125,7 +125,7 @@ class Lockstep:
                     self._state, self._step, self._slots.of_whole = OPEN, step, step
                     if table:
                         publish(table.turn, 0, step.turn)
-                        self._bell.wake_workers()
+                        self._doorbell.wake_workers()
                 finally:
                     mutex.is_busy = False
             if host := self._own_host:
@@ -155,7 +155,7 @@ class Lockstep:
             return
         deadline = min(give_up, (now := monotonic()) + self._patience)
         while now < deadline and self._state is OPEN:
-            self._bell.sleep_in_caller(deadline - now)
+            self._doorbell.sleep_in_caller(deadline - now)
             if spin(table.marks, turn, -1, 0.0):
                 return
             now = monotonic()

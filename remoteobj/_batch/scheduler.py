@@ -29,7 +29,7 @@ from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.messages import EFFECTS, NO_ARGUMENTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
-from remoteobj._system.random_streams import derive_seed, new_root_seeds
+from remoteobj._system.root_seeds import derive_seed, new_root_seeds
 from remoteobj._workers.backend import Backend, Factory
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label

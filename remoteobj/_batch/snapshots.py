@@ -12,7 +12,7 @@ from remoteobj._batch.results import Step
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import SavedEnv, ShardProxy
-from remoteobj._copying.spares import CopyOrder, copy_workers, new_spares
+from remoteobj._copying.orders import CopyOrder, copy_workers, new_copies
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import ClosedError
 from remoteobj._workers.backend import cannot_copy
@@ -72,7 +72,7 @@ def take(scheduler: Scheduler, selection: Selection) -> Operation[Snapshot]:
     for shard in shards:
         label = Label(f"the snapshot of {name_envs(shard.ids)}", shard.ids, _ADVICE)
         orders.append(CopyOrder(shard.worker, label, True, partial(save, shard), EnvShard.context))
-    with new_spares(scheduler.group) as copies:
+    with new_copies(scheduler.group) as copies:
         yield from copy_workers(scheduler.group, orders, copies)
         return Snapshot(scheduler.group, list(map(_Part, copies, map(saved.__getitem__, shards))))
 
@@ -83,7 +83,7 @@ def restore(
     group, shards = scheduler.group, _shards(scheduler, selection)
     parts = _parts_for(snapshot, group, len(shards))
     orders = [CopyOrder(parts[n].worker, s.worker.connection.label) for n, s in enumerate(shards)]
-    with new_spares(group) as copies:
+    with new_copies(group) as copies:
         yield from copy_workers(group, orders, copies)  # All of them, before the batch changes.
         group.check_open()
         scheduler.first_ready.forget(selection)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from remoteobj._batch.scheduler import Scheduler
 from remoteobj._batch.selection import Selection
 from remoteobj._step.loop import IN_USE
-from remoteobj._system.syscalls import on_linux
+from remoteobj._system.platform import on_linux
 
 _LONGEST_TABLE = 64
 

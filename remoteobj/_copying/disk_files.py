@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakSet
 
-from remoteobj._backends import serving
 from remoteobj._copying.holdings import Holdings
 from remoteobj._copying.resources import Resource, refuse
+from remoteobj._system import buffers
 from remoteobj._system.modules import imported
 from remoteobj._system.proc import OpenFile
 
@@ -76,8 +76,8 @@ class DiskFiles(Resource):
         # The search touches every object, which unshares most of a fork's memory. Only a text file
         # is taken as known: one for bytes may since have been wrapped in another buffer.
         if written.difference(map(_fd_if_text, self._known)):
-            self._known = WeakSet(serving.buffered_files())
-        serving.flush_files(self._known if written else ())
+            self._known = WeakSet(buffers.buffered_files())
+        buffers.flush_files(self._known if written else ())
 
 
 def _fd_if_text(file: io.IOBase) -> int | None:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from remoteobj._system.syscalls import after_fork, pipe
+from remoteobj._system.descriptors import pipe
+from remoteobj._system.processes import after_fork
 
 
 class Family:

@@ -33,8 +33,8 @@ from remoteobj._copying.temporary_folders import TemporaryFolders
 from remoteobj._copying.threads import Threads, TqdmMonitors
 from remoteobj._copying.workdir import Workdir
 from remoteobj._host.host import Host, Interrupted
-from remoteobj._system import proc
-from remoteobj._system.syscalls import pipe
+from remoteobj._system import processes
+from remoteobj._system.descriptors import pipe
 
 
 class Copied(Interrupted):
@@ -146,18 +146,20 @@ class Copier:
         reader, writer = pipe()
         with reader, writer, _holding_signals():
             with family.copying():
-                if not (middle := proc.fork()):
+                if not (middle := processes.fork()):
                     raise Copied(self._become_copy(ticket, index, writer), is_snapshot)
             writer.close()
             answer = reader.read(4096).decode(errors="replace")
-        self._host.after_reply.append(partial(proc.reap, middle))  # A large one is slow to exit.
+        self._host.after_reply.append(
+            partial(processes.reap, middle)
+        )  # A large one is slow to exit.
         if not answer.isdigit():
             raise RuntimeError(f"the worker could not be copied: {answer or 'the copy was killed'}")
         return int(answer)
 
     def _become_copy(self, ticket: int, index: int, ready: io.FileIO) -> control.Address:
         try:
-            if proc.fork():
+            if processes.fork():
                 os._exit(0)
             os.setpgid(0, 0)
             self._is_paused = True

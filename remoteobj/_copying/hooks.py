@@ -10,7 +10,7 @@ from remoteobj._copying import copy_hooks
 from remoteobj._copying.copy_hooks import Registration
 from remoteobj._copying.resources import Resource
 from remoteobj._host.host import Host
-from remoteobj._system.syscalls import after_fork
+from remoteobj._system.processes import after_fork
 from remoteobj._wire.exceptions import add_note
 
 

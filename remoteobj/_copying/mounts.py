@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from remoteobj._system import proc
+from remoteobj._system import platform
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE, _DETACH = 0x1000, 0x4000, 0x80000, 0x2
@@ -61,7 +61,7 @@ class Overlay:
 
 def explain_denial() -> str:
     """What keeps `Overlay.show` from working on this system, and how to allow it."""
-    if proc.is_gvisor():
+    if platform.is_gvisor():
         return (
             "It runs under gVisor, whose older releases cannot set up a user namespace. Update "
             "gVisor, or run as root with CAP_SYS_ADMIN (in Docker, --cap-add SYS_ADMIN)"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from remoteobj._system import proc
+from remoteobj._system import proc, threads
 
 _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100, "riscv64": 100, "ppc64le": 299, "s390x": 305}
 _RECORD_WORDS = 128  # Enough to pass glibc's note of a thread's function.
@@ -32,7 +32,7 @@ class NativeThread(NamedTuple):
 def survey(seconds: float = _SPIN_SECONDS) -> list[NativeThread]:
     """All but the main one. Those that are running get some time to fall asleep."""
     give_up, calls = monotonic() + seconds, dict[int, list[int]]()
-    while ids := proc.other_thread_ids() - calls.keys():
+    while ids := threads.other_thread_ids() - calls.keys():
         for thread in ids:
             words = _read(thread, "syscall").split()
             if words != ["running"] or monotonic() > give_up:
@@ -40,13 +40,13 @@ def survey(seconds: float = _SPIN_SECONDS) -> list[NativeThread]:
         if not ids <= calls.keys():
             sleep(0.002)
     maps, usual_name = proc.maps() if calls else [], _read(os.getpid(), "comm")
-    threads = []
+    found = []
     for thread, call in sorted(calls.items()):  # Its last two numbers are registers.
         if name := _read(thread, "comm"):  # Or it has ended.
             library = _library_of(thread, maps) if call else ""
             own_name = "" if name == usual_name else name.strip()
-            threads.append(NativeThread(thread, own_name, library, call[:-2]))
-    return threads
+            found.append(NativeThread(thread, own_name, library, call[:-2]))
+    return found
 
 
 def _read(thread: int, entry: str) -> str:

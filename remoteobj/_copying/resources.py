@@ -20,9 +20,9 @@ from typing import Any, NoReturn
 
 from remoteobj._copying.holdings import Holdings
 from remoteobj._host.host import Host
-from remoteobj._system import orphans, proc
+from remoteobj._system import proc, processes
+from remoteobj._system.descriptors import pipe
 from remoteobj._system.proc import OpenFile
-from remoteobj._system.syscalls import pipe
 
 _SHARING = "the copies would share that, and change each other's state"
 
@@ -61,7 +61,7 @@ def by_hooks(stop: str, start: str) -> str:
 
 class Children(Resource):
     def check(self, holdings: Holdings) -> None:
-        if children := list(filter(proc.is_running, orphans.children())):
+        if children := list(filter(processes.is_running, processes.children())):
             remedy = by_hooks("End them and wait for them", "start them again")
             refuse(f"child processes (pids {children})", remedy)
 
@@ -80,14 +80,14 @@ def _kept_by_a_fork(files: set[OpenFile]) -> set[OpenFile]:
     """A library may give each fork new ones, as Arrow does with its pipe for signals."""
     reader, writer = pipe()
     with reader, writer:
-        if not (pid := proc.fork()):
+        if not (pid := processes.fork()):
             try:
                 writer.write(b" ".join(b"%d" % file.fd for file in files - proc.open_files()))
             finally:
                 os._exit(0)
         writer.close()
         replaced = set(map(int, reader.readall().split()))
-    proc.reap(pid)
+    processes.reap(pid)
     return {file for file in files if file.fd not in replaced}
 
 

@@ -12,9 +12,9 @@ from remoteobj._copying import native_threads
 from remoteobj._copying.holdings import Holdings
 from remoteobj._copying.native_threads import NativeThread
 from remoteobj._copying.resources import Resource, by_hooks, refuse
-from remoteobj._system import proc
+from remoteobj._system import platform, proc, processes, threads
 from remoteobj._system.modules import imported
-from remoteobj._system.syscalls import openmp_pause
+from remoteobj._system.threads import openmp_pause
 
 _ENDING_SECONDS = 0.1  # A thread that was told to stop, or even joined, is listed a little longer.
 
@@ -68,7 +68,7 @@ class Threads(Resource):
 
     def check(self, holdings: Holdings) -> None:
         self._left = []
-        if not proc.other_thread_ids():
+        if not threads.other_thread_ids():
             return
         give_up = monotonic() + _ENDING_SECONDS
         while (names := python_threads()) and monotonic() < give_up:
@@ -87,7 +87,7 @@ class Threads(Resource):
             if not (unknown := [each for each in self._left if not _is_replaced(each)]):
                 return
             if monotonic() > give_up:
-                remedy = _GVISOR_REMEDY if proc.is_gvisor() else _NATIVE_REMEDY
+                remedy = _GVISOR_REMEDY if platform.is_gvisor() else _NATIVE_REMEDY
                 _refuse(list(map(str, unknown)), remedy)
             sleep(0.001)
 
@@ -120,9 +120,9 @@ def python_threads() -> list[str]:
 
 def stop_pools_that_heed_forks() -> None:
     """Some, such as OpenBLAS's, stop themselves for a fork."""
-    if not (pid := proc.fork()):
+    if not (pid := processes.fork()):
         os._exit(0)
-    proc.reap(pid)
+    processes.reap(pid)
 
 
 class TqdmMonitors(Resource):

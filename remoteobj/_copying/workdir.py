@@ -11,7 +11,7 @@ from remoteobj._copying.folders import Folders
 from remoteobj._copying.holdings import Holdings
 from remoteobj._copying.nameless import map_over
 from remoteobj._copying.resources import Resource, by_hooks, refuse
-from remoteobj._system import orphans, proc
+from remoteobj._system import orphans, proc, processes
 from remoteobj._system.proc import Map
 
 
@@ -20,7 +20,7 @@ class Workdir(Resource):
         self._folders, self._path = folders, f"{folders.work}/{os.getpid()}"
 
     def check(self, holdings: Holdings) -> None:
-        if jobs := list(filter(proc.is_running, orphans.own())):
+        if jobs := list(filter(processes.is_running, orphans.of_this_worker())):
             remedy = by_hooks("End them", "start them again")
             refuse(f"background processes (pids {jobs})", remedy, "only the source would have them")
         inside = [file for file in proc.open_files() if self.is_inside(file.name)]

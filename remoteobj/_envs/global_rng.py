@@ -23,17 +23,16 @@ from numpy.random import mtrand
 from remoteobj._step.loop import load_streams
 from remoteobj._step.seeds import seed_global_streams
 from remoteobj._system.modules import after_import
+from remoteobj._system.processes import after_fork
 from remoteobj._system.random_streams import (
     PYTHON_STREAM,
     NumpyMemory,
-    Seeds,
-    derive_seed,
     numpy_memory,
     numpy_stream,
     python_memory,
     torch_memory,
 )
-from remoteobj._system.syscalls import after_fork
+from remoteobj._system.root_seeds import Seeds, derive_seed
 
 _FIRST_STEPS = 32
 _call = operator.methodcaller("__call__")

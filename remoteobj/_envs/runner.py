@@ -56,7 +56,7 @@ from remoteobj._step.rows import (
     Row,
     Rows,
 )
-from remoteobj._system.random_streams import Seeds
+from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire.exceptions import Failure, add_note
 
 log = logging.getLogger("remoteobj")

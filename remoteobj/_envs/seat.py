@@ -24,8 +24,8 @@ class Seat:
         rows: memoryview,
         step: Callable[[Any, int], RowWriter],
     ) -> None:
-        table, bell, spin_seconds, number, owner = invitation
-        self._host, self._table, self._bell = host, table, bell
+        table, doorbell, spin_seconds, number, owner = invitation
+        self._host, self._table, self._doorbell = host, table, doorbell
         self._number, self._owner, self._step = number, owner, step
         self._envs = slice(ids[0], ids[-1] + 1)
         self._own_rows, self._rows = rows, table.rows[ids[0] * ROW.size : (ids[-1] + 1) * ROW.size]
@@ -37,7 +37,7 @@ class Seat:
         table.marks[number] = table.turn[0]
 
     def fileno(self, commands: int) -> int:
-        self._watched = self._watched or self._bell.watch_in_worker(commands)
+        self._watched = self._watched or self._doorbell.watch_in_worker(commands)
         return int(self._watched.fileno())
 
     def listen(self, commands: int, seconds: float | None) -> bool:
@@ -46,7 +46,7 @@ class Seat:
         while True:
             if seconds or not spinner.run(spin, turn, self._turn, commands):
                 events = poll(seconds, 2)
-                # The bell may also be that of a turn which was found by spinning.
+                # The doorbell may also be that of a turn which was found by spinning.
                 while not spin(turn, self._turn, -1, 0.0):
                     if seconds or commands in dict(events):
                         return commands in dict(events)
@@ -86,7 +86,7 @@ class Seat:
         if table.mail_sizes[number] != size:  # Or it would take the cache line from the others.
             table.mail_sizes[number] = size
         if publish(table.marks, number, turn):
-            self._bell.wake_caller()
+            self._doorbell.wake_caller()
 
     def descriptors(self) -> list[int]:
         return [self._watched.fileno()] if self._watched else []

@@ -16,7 +16,7 @@ from remoteobj._envs.signatures import has_seed_method
 from remoteobj._host.paths import get_path, has_path, layers
 from remoteobj._host.verbs import Kwargs
 from remoteobj._step.seeds import seed_global_streams
-from remoteobj._system.random_streams import derive_seed
+from remoteobj._system.root_seeds import derive_seed
 
 _GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 

@@ -44,7 +44,7 @@ from remoteobj._step.messages import (
 from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
 from remoteobj._step.table import Invitation
-from remoteobj._system.random_streams import new_root_seeds
+from remoteobj._system.root_seeds import new_root_seeds
 from remoteobj._wire.exceptions import Failure, add_note
 
 _OVERDUE = 4

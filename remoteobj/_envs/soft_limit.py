@@ -17,8 +17,8 @@ from typing import Any, cast
 from remoteobj._errors import CallTimeout
 from remoteobj._host.host import Host
 from remoteobj._host.parts import Overdue, Parts
-from remoteobj._system.processes import GRACE_SECONDS, Stragglers, started_by
-from remoteobj._system.syscalls import children, descendants, interrupt
+from remoteobj._system.command_processes import GRACE_SECONDS, Stragglers, started_by
+from remoteobj._system.processes import children, descendants, interrupt
 
 # An interrupt could break asyncio's own code, so a coroutine must really be blocking to get one.
 _SHORTEST_SLICE = 0.25

@@ -15,7 +15,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from remoteobj._host.lasting_task import Job, LastingTask
-from remoteobj._system.syscalls import deferring_ctrl_c, renew_epoll
+from remoteobj._system.descriptors import renew_epoll
+from remoteobj._system.signals import deferring_ctrl_c
 
 if TYPE_CHECKING:
     from remoteobj._host.host import Host

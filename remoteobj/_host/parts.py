@@ -17,7 +17,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from remoteobj._system.processes import ProcessList
+from remoteobj._system.command_processes import ProcessList
 
 # The id of an env's part is a multiple of this, plus the id of the last command that has begun.
 PART_UNIT = 2**40

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from remoteobj._errors import SerializationError
 from remoteobj._inherit import imports, module_values, nesting, registries, seeding, sharing
 from remoteobj._system.modules import after_import
-from remoteobj._system.random_streams import Seeds
+from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire import foreign, script
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from remoteobj._system.modules import after_import
-from remoteobj._system.random_streams import Seeds, derive_seed, new_root_seeds
+from remoteobj._system.root_seeds import Seeds, derive_seed, new_root_seeds
 
 
 class LaunchSeeds:

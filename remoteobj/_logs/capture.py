@@ -23,7 +23,7 @@ from remoteobj._logs.warning_filters import (
     may_show_repeats,
 )
 from remoteobj._system.modules import frames
-from remoteobj._system.syscalls import after_fork
+from remoteobj._system.processes import after_fork
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
 
 # How much may wait for the next reply. Notices that could go ahead wait only if nobody reads them.

@@ -19,7 +19,7 @@ from io import FileIO
 from time import monotonic, monotonic_ns, sleep
 from typing import NamedTuple
 
-from remoteobj._system.syscalls import punch_hole
+from remoteobj._system.descriptors import punch_hole
 from remoteobj._wire.shm import SharedFile
 
 # The file begins with the caller's heartbeat. A region follows for each worker. The file is sparse,

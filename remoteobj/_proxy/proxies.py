@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Self, overload
 
 from remoteobj._backends.process import ProcessBackend
-from remoteobj._copying.spares import CopyOrder, copy_workers, new_spares
+from remoteobj._copying.orders import CopyOrder, copy_workers, new_copies
 from remoteobj._host.host import Host, resolve
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
@@ -181,7 +181,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         clone: ChildProxy[T] = object.__new__(ChildProxy)
         WorkerProxy.__init__(clone, group, Lease(group), group.workers[0], self._options)
         try:
-            with new_spares(group) as copies:
+            with new_copies(group) as copies:
                 drive(copy_workers(group, [CopyOrder(source, source.connection.label)], copies))
                 group.workers[0].replace(Reason.RESTORE, copy=copies[0])
         except BaseException:

@@ -1,6 +1,6 @@
 """The shared memory through which a whole batch steps without a message.
 
-    caller   writes the actions and the slot, publishes the next turn, and rings the bell
+    caller   writes the actions and the slot, publishes the next turn, and rings the doorbell
     worker   steps its envs, writes their rows and its mail, and publishes that turn as its mark;
              the last to do so rings back
     caller   copies the rows out, and reads the mail of those workers that left any
@@ -18,7 +18,7 @@ import numpy as np
 
 from remoteobj._step.frozen import Frozen, thaw
 from remoteobj._step.rows import ROW
-from remoteobj._system.bell import Bell
+from remoteobj._system.doorbell import Doorbell
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
 ASK = -1  # In place of a size of mail.
@@ -107,7 +107,7 @@ class Invitation(NamedTuple):
     """What a worker needs in order to take its seat."""
 
     table: Table
-    bell: Bell
+    doorbell: Doorbell
     spin_seconds: float
     seat: int
     owner: int = 0

@@ -1,73 +1,86 @@
-"""Ending what a worker started outside its process group, which only Linux lets us find.
+"""Ends the processes that a worker has left behind, even outside its process group. Linux only.
 
-The supervisor adopts its orphaned descendants, so each becomes its own child, safe to kill by id.
-An inherited environment variable tells which worker one came from.
+An orphan is a process whose parent has ended. The supervisor adopts the orphans among its
+descendants. Each is then its child, and is safe to kill by id: the id cannot be reused until the
+supervisor has reaped the process. An inherited environment variable tells from which worker an
+orphan came.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-import signal
 from collections.abc import Container
-from contextlib import suppress
 from time import monotonic, sleep
 
-from remoteobj._system.syscalls import on_linux
+from remoteobj._system.platform import on_linux
+from remoteobj._system.processes import children, kill
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MARK = "_REMOTEOBJ_WORKER"
-_LONGEST_SECONDS = 0.5
+_WORKER_VARIABLE = "_REMOTEOBJ_WORKER"
+_LONGEST_WAIT_SECONDS = 0.5
+_POLL_SECONDS = 0.001
 
 
 def adopt() -> None:
+    """In the supervisor: become the parent of each descendant that is orphaned from now on."""
     if on_linux():
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        enable = ctypes.c_ulong(1)
+        unused = ctypes.c_ulong(0)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, enable, unused, unused, unused)
 
 
 def mark_descendants() -> None:
-    os.environ[_MARK] = str(os.getpid())
+    """In a worker: put its pid in the environment, which each process that it starts inherits."""
+    os.environ[_WORKER_VARIABLE] = str(os.getpid())
+
+
+def of_this_worker() -> list[int]:
+    """In a worker: the processes that it has left in the background, now the supervisor's."""
+    worker = os.getpid()
+    siblings = [pid for pid in children(os.getppid()) if pid != worker]
+    return [pid for pid in siblings if _came_from(pid, worker)]
 
 
 def end(of_worker: int | None, spare: Container[int]) -> None:
-    """Kill and reap the orphans of one worker, or all of them."""
-    deadline = monotonic() + _LONGEST_SECONDS
-    doomed: set[int] = set()
+    """In the supervisor: kill and reap orphans.
+
+    Args:
+        of_worker: The pid of the worker whose orphans are to end, or `None` for all children.
+        spare: The pids of children to leave alone, such as the other workers.
+    """
+    if not on_linux():
+        return
+    deadline = monotonic() + _LONGEST_WAIT_SECONDS
+    dying: set[int] = set()
     # Each death hands us that process's own children, so go round until there are none.
-    while on_linux() and monotonic() < deadline:
-        doomed |= {pid for pid in children() if pid not in spare and _came_from(pid, of_worker)}
-        if not doomed:
+    while monotonic() < deadline:
+        for pid in children():
+            if pid not in spare and (of_worker is None or _came_from(pid, of_worker)):
+                dying.add(pid)
+        if not dying:
             return
-        for pid in list(doomed):
-            with suppress(PermissionError):
-                os.kill(pid, signal.SIGKILL)
-            if os.waitpid(pid, os.WNOHANG)[0]:
-                doomed.remove(pid)
-        sleep(0.001)
+        kill(dying)
+        dying = {pid for pid in dying if not _try_to_reap(pid)}
+        sleep(_POLL_SECONDS)
 
 
-def children(parent: int = 0) -> list[int]:
-    """Those of the main thread, of this process by default."""
-    parent = parent or os.getpid()
+def _try_to_reap(pid: int) -> bool:
+    """Reap a child if it has ended, and return whether it is gone."""
     try:
-        with open(f"/proc/{parent}/task/{parent}/children") as file:
-            return list(map(int, file.read().split()))
-    except OSError:
-        return []
+        reaped, _ = os.waitpid(pid, os.WNOHANG)
+    except ChildProcessError:  # A thread that a preloaded module started has waited for it.
+        return True
+    return reaped != 0
 
 
-def own() -> list[int]:
-    """In a worker: what it has left running in the background."""
-    worker = os.getpid()
-    return [pid for pid in children(os.getppid()) if pid != worker and _came_from(pid, worker)]
-
-
-def _came_from(pid: int, worker: int | None) -> bool:
+def _came_from(pid: int, worker: int) -> bool:
+    """Whether a process is in the worker's process group, or has inherited its environment."""
     try:
-        if worker is None or os.getpgid(pid) == worker:
+        if os.getpgid(pid) == worker:
             return True
         with open(f"/proc/{pid}/environ", "rb") as file:
             environ = file.read().split(b"\0")
     except OSError:
         return False
-    return f"{_MARK}={worker}".encode() in environ
+    return f"{_WORKER_VARIABLE}={worker}".encode() in environ

@@ -15,7 +15,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from remoteobj._system.syscalls import is_limited_by_quota, pipe
+from remoteobj._system.cores import is_limited_by_quota
+from remoteobj._system.descriptors import pipe
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -105,32 +104,3 @@ def read_memory(address: int, size: int) -> bytes:
     with open("/proc/self/mem", "rb", buffering=0) as memory, suppress(OSError, OverflowError):
         return os.pread(memory.fileno(), size, address)
     return b""
-
-
-def is_gvisor() -> bool:
-    """Its newer releases give their name. The older ones all claim one date of building."""
-    system = os.uname()
-    return "gvisor" in system.release or system.version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"
-
-
-def other_thread_ids() -> set[int]:
-    return set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}
-
-
-def fork() -> int:
-    """Without Python's warning about other threads, for whoever has looked at those."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
-
-
-def reap(pid: int) -> None:
-    with suppress(ChildProcessError):  # The object may ignore SIGCHLD.
-        os.waitpid(pid, 0)
-
-
-def is_running(pid: int) -> bool:
-    """Not if it has ended, and only waits to be reaped."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] != b"Z"
-    return False

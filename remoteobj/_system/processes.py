@@ -1,107 +1,93 @@
-"""Stopping the processes that a command has started, once it has passed its soft timeout.
+"""Forks, lists and signals processes.
 
-They get SIGINT, as from Ctrl-C. A shell's background job ignores that, so any that is still there a
-moment later is killed. Only Linux can list processes; elsewhere these functions find none.
+Only Linux can list processes, through /proc. Elsewhere the functions that need /proc find nothing.
 """
 
 from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from io import FileIO
-from time import monotonic
-from typing import NamedTuple
 
-from remoteobj._system.syscalls import children, descendants, on_linux
-
-GRACE_SECONDS = 1.0
+# Positions in /proc/PID/stat, among the fields that follow the process's name.
+_STATE_FIELD = 0
+_START_TIME_FIELD = 19
+_ZOMBIE = b"Z"
 
 
-class ProcessList:
-    """A worker's processes. Listing them is slow, so that is done only once any process is new."""
-
-    def __init__(self) -> None:
-        self.existing: list[int] = []
-        # By child process, the env that started it. `None` is for a task or thread, or no env.
-        self.owners: dict[int, int | None] = {}
-        self._last_pid: bytes | None = None
-        self._last_pid_file: FileIO | None = None
-
-    def update(self, env: int | None) -> None:
-        """The children that are new are `env`'s."""
-        if not on_linux():
-            return
-        last_pid = self._read_last_pid()
-        if last_pid is not None and last_pid == self._last_pid:
-            return
-        own = children()
-        adopted = [pid for pid in children(os.getppid()) if pid != os.getpid()]
-        self.existing = [*own, *(each for pid in own for each in descendants(pid)), *adopted]
-        self.owners = {pid: self.owners.get(pid, env) for pid in own}
-        self._last_pid = last_pid
-
-    def _read_last_pid(self) -> bytes | None:
-        """The id of the newest process or thread in this container, if the system tells."""
-        try:
-            self._last_pid_file = self._last_pid_file or FileIO("/proc/sys/kernel/ns_last_pid")
-            return os.pread(self._last_pid_file.fileno(), 16, 0)
-        except OSError:
-            return None
-
-    def descriptors(self) -> list[int]:
-        return [self._last_pid_file.fileno()] if self._last_pid_file else []
-
-    def close(self) -> None:
-        if self._last_pid_file:
-            self._last_pid_file.close()
+def after_fork(callback: Callable[[], object]) -> None:
+    """Have `callback` run in each fork of this process, on a system that has forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
 
 
-def started_by(worker: int, supervisor: int, spared: Collection[int]) -> set[int]:
-    """The worker's processes, apart from the `spared`.
+def fork() -> int:
+    """`os.fork` without Python's warning about other threads, for code that has checked them."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
 
-    A background job whose shell has ended is the supervisor's child, in the worker's process group.
-    """
-    found = set(descendants(worker))
-    for pid in set(children(supervisor)).difference(spared, [worker]):
+
+def reap(pid: int) -> None:
+    """Wait for a child process to end."""
+    with suppress(ChildProcessError):  # The kernel reaps it if the user's code ignores SIGCHLD.
+        os.waitpid(pid, 0)
+
+
+def interrupt(pids: Iterable[int]) -> None:
+    """Send SIGINT to each process, as Ctrl-C would."""
+    _send_signal(pids, signal.SIGINT)
+
+
+def kill(pids: Iterable[int]) -> None:
+    """Send SIGKILL to each process."""
+    _send_signal(pids, signal.SIGKILL)
+
+
+def _send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
-            if os.getpgid(pid) == worker:
-                found.update([pid, *descendants(pid)])
-    return found.difference(spared)
+            os.kill(pid, number)
 
 
-class _Interrupted(NamedTuple):
-    pid: int
-    start_time: bytes  # Tells the process from a later one that has got its id.
-    deadline: float
+def children(pid: int | str = "self") -> list[int]:
+    """The child processes of all the threads of a process, which by default is this process."""
+    found = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            path = f"/proc/{pid}/task/{thread}/children"
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                found += [int(word) for word in file.read().split()]
+    return found
 
 
-class Stragglers:
-    """Processes that have been interrupted, and are killed unless they end in time."""
-
-    def __init__(self) -> None:
-        self._waiting: list[_Interrupted] = []
-
-    def add(self, pids: Iterable[int]) -> None:
-        deadline = monotonic() + GRACE_SECONDS
-        for pid in pids:
-            if start_time := _start_time(pid):
-                self._waiting.append(_Interrupted(pid, start_time, deadline))
-
-    def kill_overdue(self) -> None:
-        while self._waiting and self._waiting[0].deadline <= monotonic():
-            process = self._waiting.pop(0)
-            if _start_time(process.pid) == process.start_time:
-                for pid in [process.pid, *descendants(process.pid)]:
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.kill(pid, signal.SIGKILL)
+def descendants(pid: int | str = "self") -> list[int]:
+    """The children of a process, their children, and so on."""
+    found = []
+    for child in children(pid):
+        found.append(child)
+        found += descendants(child)
+    return found
 
 
-def _start_time(pid: int) -> bytes | None:
+def is_running(pid: int) -> bool:
+    """Whether a process exists, and is not a zombie that only waits to be reaped."""
+    state = _stat_field(pid, _STATE_FIELD)
+    return state is not None and state != _ZOMBIE
+
+
+def start_time(pid: int) -> bytes | None:
+    """A value that tells a process from a later one with the same id. `None` if it is gone."""
+    return _stat_field(pid, _START_TIME_FIELD)
+
+
+def _stat_field(pid: int, position: int) -> bytes | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            fields_after_name = file.read().rpartition(b")")[2].split()
+            line = file.read()
     except OSError:
         return None
-    return fields_after_name[19]
+    _, _, after_name = line.rpartition(b")")  # The name may contain spaces and brackets.
+    return after_name.split()[position]

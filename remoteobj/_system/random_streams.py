@@ -1,46 +1,114 @@
-"""The process's global random streams: views of their memory, and seeds that follow from them.
+"""Gives direct access to the memory of the process's global random streams.
 
-`getstate` and `setstate` would take a hundred times as long as a cheap env's step has to spare. So
-the states of `random` and `numpy.random` are reached as memory. NumPy publishes one address. The
-others are found by looking for a known value, so a Python that differs raises an error.
+Each env has global streams of its own, which are swapped in for each of its steps. `getstate` and
+`setstate` would take a hundred times as long as a cheap step can afford. So the states of `random`
+and `numpy.random` are read and written as memory.
+
+NumPy publishes one of the addresses. The others are found by making a sample generator, and
+searching its memory for a value that it is known to hold. So a Python with another layout raises
+an error, and no wrong memory is written.
 """
 
 from __future__ import annotations
 
-import math
-import pickle
 import random
 import struct
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 from remoteobj._system.modules import imported
 
-Seeds = dict[str, int]  # By the name of the module that has the stream.
+PYTHON_STREAM: Any = random._inst  # The generator behind the functions of `random`.
 
-PYTHON_STREAM: Any = random._inst
-
-_TWISTER = struct.Struct("624Ii")  # NumPy's: the words, and the position among them.
+# NumPy makes normal numbers in pairs. This is whether the second is waiting, and that number.
+GAUSSIAN = struct.Struct("id")
+# A Mersenne Twister has 624 words and a position among them. The two libraries differ in order.
+_NUMPY_TWISTER = struct.Struct("624Ii")
 _PYTHON_TWISTER = struct.Struct("i624I")
-_GAUSSIAN = struct.Struct("id")  # Whether a second normal number is waiting, and that number.
-_SAMPLE_SEED = 0x1234_5678_9ABC_DEF0
-_MOST_TORCH_BYTES = 3072
+
+_SAMPLE_SEED = 0x1234_5678_9ABC_DEF0  # A value that is unlikely to be in memory by chance.
+_TORCH_SEARCH_BYTES = 3072
 
 
 class NumpyMemory(NamedTuple):
-    bit_generator: Any  # It owns the memory of `twister`.
+    """The state of `numpy.random`."""
+
+    bit_generator: Any  # It owns the memory of `twister`, and so must be kept alive.
     twister: memoryview
     gaussian: memoryview
 
 
-def _view(address: int, size: int) -> memoryview:
-    import ctypes
+@cache
+def python_memory() -> memoryview:
+    """The Mersenne Twister of the `random` module."""
+    sample = random.Random(0)
+    _, twister_state, _ = sample.getstate()
+    *words, position = twister_state
+    offset = _offset_in(sample, _PYTHON_TWISTER.pack(position, *words))
+    return _memory_at(id(PYTHON_STREAM) + offset, _PYTHON_TWISTER.size)
 
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+def numpy_stream() -> Any:
+    """The `RandomState` behind the functions of `numpy.random`, which must have been imported."""
+    return imported("numpy.random").mtrand._rand
+
+
+def numpy_memory() -> NumpyMemory | None:
+    """The state of `numpy.random`, or `None` if the program gave it another kind of generator."""
+    bit_generator = numpy_stream()._bit_generator
+    if type(bit_generator).__name__ != "MT19937":
+        return None
+    twister = _memory_at(bit_generator.ctypes.state_address, _NUMPY_TWISTER.size)
+    return NumpyMemory(bit_generator, twister, numpy_gaussian_memory())
+
+
+@cache
+def numpy_gaussian_memory() -> memoryview:
+    """The normal number that `numpy.random` may have waiting, in the format `GAUSSIAN`."""
+    stream = numpy_stream()
+    sample = type(stream)(0)
+    sample.normal()
+    *_, has_gaussian, gaussian = sample.get_state()
+    offset = _offset_in(sample, GAUSSIAN.pack(has_gaussian, gaussian))
+    return _memory_at(id(stream) + offset, GAUSSIAN.size)
+
+
+def torch_memory(torch: Any) -> memoryview | None:
+    """The state of torch's global stream. Only compare it: torch guards its writes with a mutex.
+
+    The state begins with the seed. It ends with a normal number that may be waiting, and a flag.
+    Comparing it only saves time, so the result is `None` if this version of torch differs.
+    """
+
+    def draw_normal(generator: Any) -> Any:
+        return torch.randn(1, dtype=torch.float64, device="cpu", generator=generator)
+
+    sample = torch.Generator().manual_seed(_SAMPLE_SEED)
+    draw_normal(sample)
+    # The second draw of an equal generator shows which number `sample` now has waiting.
+    twin = torch.Generator().manual_seed(_SAMPLE_SEED)
+    draw_normal(twin)
+    waiting = draw_normal(twin).item()
+
+    seed_offset = _word_offset(sample._cdata, struct.pack("Q", _SAMPLE_SEED))
+    waiting_offset = _word_offset(sample._cdata, struct.pack("d", waiting))
+    if seed_offset is None or waiting_offset is None:
+        return None
+    size = waiting_offset + struct.calcsize("d?") - seed_offset
+    return _memory_at(torch.default_generator._cdata + seed_offset, size)
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    import ctypes  # Here, because a program that isolates no streams does not need it.
+
+    array = (ctypes.c_ubyte * size).from_address(address)
+    return memoryview(array).cast("B")
 
 
 def _offset_in(sample: object, content: bytes) -> int:
-    offset = bytes(_view(id(sample), object.__sizeof__(sample))).find(content)
+    """Where `content` is within the memory of the Python object `sample`."""
+    memory = _memory_at(id(sample), object.__sizeof__(sample))
+    offset = bytes(memory).find(content)
     if offset < 0:
         raise RuntimeError(
             f"cannot find the state of a {type(sample).__name__} in this Python, so envs cannot "
@@ -49,115 +117,10 @@ def _offset_in(sample: object, content: bytes) -> int:
     return offset
 
 
-@cache
-def python_memory() -> memoryview:
-    sample = random.Random(0)
-    *words, position = sample.getstate()[1]
-    offset = _offset_in(sample, _PYTHON_TWISTER.pack(position, *words))
-    return _view(id(PYTHON_STREAM) + offset, _PYTHON_TWISTER.size)
-
-
-def numpy_stream() -> Any:
-    return imported("numpy.random").mtrand._rand
-
-
-def numpy_memory() -> NumpyMemory | None:
-    """`None` if the program has put a generator of another kind behind `numpy.random`."""
-    bit_generator = numpy_stream()._bit_generator
-    if type(bit_generator).__name__ != "MT19937":
-        return None
-    twister = _view(bit_generator.ctypes.state_address, _TWISTER.size)
-    return NumpyMemory(bit_generator, twister, _gaussian_memory())
-
-
-@cache
-def _gaussian_memory() -> memoryview:
-    sample = type(numpy_stream())(0)
-    sample.normal()
-    *_, has_gaussian, gaussian = sample.get_state()
-    offset = _offset_in(sample, _GAUSSIAN.pack(has_gaussian, gaussian))
-    return _view(id(numpy_stream()) + offset, _GAUSSIAN.size)
-
-
-def torch_memory(torch: Any) -> memoryview | None:
-    """The state of torch's global stream, only to be compared: torch guards it with a mutex.
-
-    It begins with the seed, and ends with a normal number that may be waiting, and its flag. This
-    only saves time, so it is `None` for a version of torch that keeps the state in another way.
-    """
-    sample = torch.Generator().manual_seed(_SAMPLE_SEED)
-    twin = torch.Generator().manual_seed(_SAMPLE_SEED)
-    draw = partial(torch.randn, 1, dtype=torch.float64, device="cpu")
-    draw(generator=sample)
-    draw(generator=twin)
-    waiting = draw(generator=twin).item()
-    start = _word_offset(sample._cdata, struct.pack("Q", _SAMPLE_SEED))
-    end = _word_offset(sample._cdata, struct.pack("d", waiting))
-    if start is None or end is None:
-        return None
-    return _view(torch.default_generator._cdata + start, end - start + struct.calcsize("d?"))
-
-
 def _word_offset(address: int, word: bytes) -> int | None:
-    """Word by word, so that nothing beyond the object is read."""
-    offsets = range(0, _MOST_TORCH_BYTES, len(word))
-    return next((at for at in offsets if _view(address + at, len(word)) == word), None)
-
-
-def derive_seed(*parts: Any) -> int:
-    return random.Random(pickle.dumps(parts)).getrandbits(63)
-
-
-class _Requests:
-    """Counts the requests for root seeds since each stream was last seeded.
-
-    Two batches in a row need different seeds, and a program that seeds its streams again needs the
-    same ones again. The streams' states are equal in both cases. So each request leaves a mark that
-    changes no draw and no state, and that seeding wipes out.
-    """
-
-    def __init__(self) -> None:
-        self._python_count = 0
-        self._numpy_count = 0
-        self._waiting_gaussian: float | None = None
-
-    def count_for_python(self) -> int:
-        """Seeding assigns `gauss_next`. The mark is that only the class has that attribute."""
-        attributes = vars(PYTHON_STREAM)
-        waiting = attributes.get("gauss_next")
-        is_marked = "gauss_next" not in attributes
-        if waiting is None:
-            random.Random.gauss_next = None  # type: ignore[attr-defined]
-            attributes.pop("gauss_next", None)
-        else:  # That number is needed, so it serves as the mark.
-            is_marked = waiting is self._waiting_gaussian
-        self._waiting_gaussian = waiting
-        self._python_count = self._python_count + 1 if is_marked else 0
-        return self._python_count
-
-    def count_for_numpy(self) -> int:
-        """Seeding sets an unused number to 0.0. The mark is -0.0 there."""
-        memory = _gaussian_memory()
-        is_used, number = _GAUSSIAN.unpack(memory)
-        if is_used:
-            return self._python_count
-        is_marked = math.copysign(1, number) < 0
-        memory[-8:] = struct.pack("d", -0.0)
-        self._numpy_count = self._numpy_count + 1 if is_marked else 0
-        return self._numpy_count
-
-
-_requests = _Requests()
-
-
-def new_root_seeds() -> Seeds:
-    """A seed that follows from each stream that the program has, without drawing from it."""
-    python_count = _requests.count_for_python()
-    roots = {"random": derive_seed(python_count, random.getstate())}
-    if imported("numpy.random"):
-        state = numpy_stream().get_state(legacy=False)
-        state["gauss"] = state["gauss"] if state["has_gauss"] else None
-        roots["numpy.random"] = derive_seed(_requests.count_for_numpy(), state)
-    if torch := imported("torch"):  # It has no room for a mark.
-        roots["torch"] = derive_seed(python_count, torch.get_rng_state().tolist())
-    return roots
+    """Where `word` is within the C++ object at `address`, whose size is unknown."""
+    # One word at a time, so that nothing beyond the match is read.
+    for offset in range(0, _TORCH_SEARCH_BYTES, len(word)):
+        if _memory_at(address + offset, len(word)) == word:
+            return offset
+    return None

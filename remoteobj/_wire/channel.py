@@ -19,7 +19,7 @@ from io import FileIO
 from itertools import repeat
 from typing import Any
 
-from remoteobj._system.syscalls import resize_pipe
+from remoteobj._system.descriptors import resize_pipe
 from remoteobj._wire import framing
 from remoteobj._wire.framing import BUNDLE, HEADER, HEADER_SIZE, PLACE, PLAIN, SHARED, frame_size
 from remoteobj._wire.serialize import Bundle, Packet

@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any, ClassVar, Protocol
 
-from remoteobj._system.syscalls import fill_standard_fds, nameless_file, punch_hole, read_into
+from remoteobj._system.descriptors import fill_standard_fds, nameless_file, punch_hole, read_into
 
 OFFSET_UNIT = mmap.ALLOCATIONGRANULARITY
 REGION_BYTES = 64 * 1024 * 1024

@@ -23,7 +23,7 @@ from numbers import Real
 from typing import Any
 
 from remoteobj._host.cancels import CancelWriter
-from remoteobj._system.bell import Bell
+from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.poll import Poller
 from remoteobj._wire.channel import Deliver
 from remoteobj._wire.serialize import Packet
@@ -145,7 +145,7 @@ class Launcher(ABC):
     """Starts the workers of one proxy, pool or batch, and holds what they have in common."""
 
     memory: Memory | None = None  # Memory that the caller and all these workers can map.
-    bell: Bell | None = None  # Wakes all these workers at once.
+    doorbell: Doorbell | None = None  # Wakes all these workers at once.
 
     @abstractmethod
     def bootstrap(self, index: int) -> Factory:

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any, Literal, cast
 
 from remoteobj._errors import ClosedError
-from remoteobj._system.syscalls import after_fork
+from remoteobj._system.processes import after_fork
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.shm import Memory, PrivateMemory
 from remoteobj._workers.backend import (
@@ -109,7 +109,8 @@ class WorkerGroup:
         source: "WorkerGroup | None" = None,
     ) -> None:
         self.workers: list[Worker] = []
-        self.spares: set[Worker] = set()  # Snapshots, new copies, and what those have replaced.
+        # Workers that serve no env or proxy: snapshots, new copies, and what those have replaced.
+        self.unassigned: set[Worker] = set()
         self.closed: str | None = None  # Why the group cannot be used.
         self.mutex = Mutex()  # For all but local workers and snapshots, which have their own.
         self.timeout, self.max_restarts = timeout, max_restarts
@@ -183,10 +184,10 @@ class WorkerGroup:
     def expect_copy(
         self, source: Worker, label: Label, is_snapshot: bool, made: list[Worker]
     ) -> tuple[int, ...]:
-        """Add a new spare to `made`. Return the arguments by which `source` makes its process."""
+        """Add an unassigned worker to `made`. Return the arguments by which `source` forks it."""
         with self.mutex.lock:
             self.check_open()
-            self._forget_closed_spares()
+            self._forget_closed_unassigned()
             try:
                 transport, address = cast(CopyingLauncher, self.launcher).expect_copy(
                     cast(RemoteConnection, source.connection).transport
@@ -198,15 +199,15 @@ class WorkerGroup:
             # A finalizer may close a snapshot in the middle of the group's other messages.
             mutex = Mutex() if is_snapshot else self.mutex
             worker = Worker(self, self._remote(label, transport), mutex, is_remote=True)
-            self.spares |= {worker}  # Operators, so that no interrupt comes between them.
+            self.unassigned |= {worker}  # Operators, so that no interrupt comes between them.
             made += (worker,)
         return address
 
-    def _forget_closed_spares(self) -> None:
-        for worker in [each for each in self.spares if each.connection.ending]:
+    def _forget_closed_unassigned(self) -> None:
+        for worker in [each for each in self.unassigned if each.connection.ending]:
             worker.catch_up()
             if worker.connection.exit:
-                self.spares.discard(worker)
+                self.unassigned.discard(worker)
 
     def unanswered(self) -> list[Call]:
         remote = [worker for worker in self.workers if worker.is_remote]
@@ -228,7 +229,7 @@ class WorkerGroup:
                 return []
         try:
             # First, so that an object is closed in its present state and not in a snapshot's.
-            yield from retire(list(self.spares), limits)
+            yield from retire(list(self.unassigned), limits)
             yield from retire(self.workers, limits)
             problems = [worker.connection.take_close_problem() for worker in self.workers]
             return [problem for problem in problems if problem is not None]
@@ -251,7 +252,7 @@ class WorkerGroup:
             "this proxy or batch belongs to another process, and this is a fork of it; "
             "make a new one here"
         )
-        workers = [*self.workers, *self.spares]
+        workers = [*self.workers, *self.unassigned]
         for mutex in self.mutex, *(worker.mutex for worker in workers):
             mutex.lock, mutex.is_busy = threading.RLock(), False  # Whoever held it is not here.
         for worker in workers:

@@ -72,7 +72,7 @@ class Replacement:
     build: Call
     setup: Call
     prepare: Prepare | None
-    copy: "Worker | None"  # A spare whose process takes over, and which gets the former one.
+    copy: "Worker | None"  # Its process takes over, and it gets the former process in return.
     held_up_by: Call | None = None  # The running command of the former's that nobody waits for,
     held_up_since = 0.0  # and when that was first seen.
 

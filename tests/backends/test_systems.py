@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from remoteobj import AsyncBatch
-from remoteobj._system import cgroups, poll
-from remoteobj._system import syscalls as system
+from remoteobj._system import cores, descriptors, poll
 from tests.support.envs import ACTION, echoes
 
 pytestmark = pytest.mark.posix
@@ -21,7 +20,7 @@ def test_shared_memory_is_memory_without_memfd_create(monkeypatch, is_glibc_old)
     monkeypatch.delattr(os, "memfd_create", raising=False)
     if is_glibc_old:
         monkeypatch.setattr(ctypes.CDLL, "memfd_create", None, raising=False)
-    with open(system.nameless_file(), "rb") as file:
+    with open(descriptors.nameless_file(), "rb") as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:remoteobj")
         assert not os.get_inheritable(file.fileno())
 
@@ -44,8 +43,8 @@ def container(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", str(tmp_path / "memberships"))
-    monkeypatch.setattr(cgroups, "_ROOT", str(tmp_path))
+    monkeypatch.setattr(cores, "_MEMBERSHIPS", str(tmp_path / "memberships"))
+    monkeypatch.setattr(cores, "_ROOT", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     return enter
 
@@ -55,7 +54,7 @@ def version_1(folder, quota):
 
 
 @pytest.mark.parametrize(
-    ("memberships", "files", "cores"),
+    ("memberships", "files", "expected"),
     [
         ("0::/", {"cpu.max": "200000 100000"}, 2),
         ("0::/", {"cpu.max": "250000 100000"}, 3),
@@ -70,9 +69,9 @@ def version_1(folder, quota):
         ("nonsense", {}, 8),
     ],
 )
-def test_the_usable_cores_follow_a_quota(container, memberships, files, cores):
+def test_the_usable_cores_follow_a_quota(container, memberships, files, expected):
     container(memberships, files)
-    assert system.usable_cores() == cores
+    assert cores.usable_cores() == expected
 
 
 def test_workers_threads_and_spinning_follow_a_quota(container, monkeypatch):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from remoteobj import CallTimeout, ChildProxy, ClosedError, ProxyPool, WorkerDied
-from remoteobj._system.syscalls import usable_cores
+from remoteobj._system.cores import usable_cores
 from tests.support.objects import SIGKILL, Thing, kill_self
 from tests.support.processes import eventually, is_gone
 

@@ -22,10 +22,11 @@ from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.host import Host, Interrupted
 from remoteobj._logs.capture import LogCapture
 from remoteobj._logs.notices import NoticeWriter
-from remoteobj._system import orphans
-from remoteobj._system.bell import Bell
+from remoteobj._system import buffers, orphans
+from remoteobj._system.doorbell import Doorbell
+from remoteobj._system.platform import on_linux
 from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, FdPoller
-from remoteobj._system.syscalls import after_fork, on_linux
+from remoteobj._system.processes import after_fork
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.shm import SharedFile
 
@@ -46,7 +47,7 @@ class _Child:
         if folders:
             folders.enter()
         self._transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
-        Bell.inherited = Bell(group.bell) if group.bell else None
+        Doorbell.inherited = Doorbell(group.doorbell) if group.doorbell else None
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
         if self._copier:
@@ -153,7 +154,7 @@ class _Child:
         else:
             if self._copier:
                 steps.append(self._copier.forget_hooks)
-            steps += atexit._run_exitfuncs, serving.flush_files
+            steps += atexit._run_exitfuncs, buffers.flush_files
         serving.run_all(steps)
         is_orphan = os.getppid() != self._supervisor
         # A supervisor that was killed with the caller may not quite be gone yet.

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from remoteobj._backends.interpreter import Interpreter
 from remoteobj._backends.posix import job_signals
 from remoteobj._host import cancels
-from remoteobj._system.syscalls import nameless_file, on_linux
+from remoteobj._system.descriptors import nameless_file
+from remoteobj._system.platform import on_linux
 from remoteobj._wire.shm import OFFSET_UNIT, REGION_BYTES, SharedFile, ShmRegion
 
 # Orders to the supervisor: what to do, a ticket that is unique to one process, and its index,
@@ -58,7 +59,7 @@ class GroupInfo(NamedTuple):
     transfer: int
     memory: int
     notices: int
-    bell: list[int]  # Empty where the system has none.
+    doorbell: list[int]  # Empty where the system has none.
     tracker: int | None  # That of `multiprocessing`'s resource tracker, if the caller has one.
     ledger: int  # For want of a tracker: see `shared_blocks.py`.
     shared: list[int]  # Those that the factories refer to.
@@ -67,7 +68,7 @@ class GroupInfo(NamedTuple):
 
     def fds(self) -> list[int]:
         tracker = [self.ledger] if self.tracker is None else [self.ledger, self.tracker]
-        return [self.transfer, self.memory, self.notices, *self.bell, *tracker, *self.shared]
+        return [self.transfer, self.memory, self.notices, *self.doorbell, *tracker, *self.shared]
 
 
 class Clock(NamedTuple):

@@ -15,7 +15,6 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from remoteobj._backends import serving
 from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.posix import control, job_signals, shared_blocks, supervisor
 from remoteobj._copying.folders import Folders
@@ -24,11 +23,14 @@ from remoteobj._inherit import imports, seeding
 from remoteobj._inherit.bootstrap import Bootstraps
 from remoteobj._inherit.sharing import SharedFds
 from remoteobj._logs.notices import NoticeFile, NoticeReader
-from remoteobj._system.bell import Bell
+from remoteobj._system import buffers
+from remoteobj._system.command_processes import started_by
+from remoteobj._system.descriptors import fill_standard_fds, pipe
+from remoteobj._system.doorbell import Doorbell
+from remoteobj._system.platform import on_linux
 from remoteobj._system.poll import LONG_SPIN, FdPoller
-from remoteobj._system.processes import started_by
-from remoteobj._system.random_streams import Seeds
-from remoteobj._system.syscalls import fill_standard_fds, interrupt, on_linux, pipe
+from remoteobj._system.processes import interrupt
+from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire import script
 from remoteobj._wire.channel import Channel
 from remoteobj._wire.serialize import introduce
@@ -76,8 +78,8 @@ class ProcessLauncher(CopyingLauncher):
             self.notices = NoticeFile()
             stack.callback(self.notices.close)
             if on_linux():
-                self.bell = Bell()
-                stack.callback(self.bell.close)
+                self.doorbell = Doorbell()
+                stack.callback(self.doorbell.close)
             self._files = stack.pop_all()
 
     def bootstrap(self, index: int) -> Factory:
@@ -142,7 +144,7 @@ class ProcessLauncher(CopyingLauncher):
             transfer=copy(self.transfer.fd),
             memory=copy(self.memory.fd),
             notices=copy(self.notices.fd),
-            bell=list(map(copy, self.bell.fds() if self.bell else ())),
+            doorbell=list(map(copy, self.doorbell.fds() if self.doorbell else ())),
             tracker=None if tracker is None else copy(tracker),
             ledger=copy(self._ledger.fileno()),
             shared=list(self._shared_fds.by_original.values()),
@@ -171,7 +173,7 @@ class ProcessLauncher(CopyingLauncher):
         classes = [value for value in script.namespace().values() if isinstance(value, type)]
         script.has_workers = True
         fingerprints = introduce([initializer, *self._factories, *classes])
-        serving.flush_output()
+        buffers.flush_output()
         with ExitStack() as copies:  # A fork closes every launcher's own descriptors.
 
             def copy(fd: int) -> int:

@@ -17,13 +17,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from time import monotonic, sleep
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from remoteobj._copying import copy_hooks, threads
+from remoteobj._copying import copy_hooks
 from remoteobj._inherit.imports import is_users
-from remoteobj._system import orphans, proc
+from remoteobj._system import orphans, proc, processes, threads
 from remoteobj._system.modules import after_import, file_of
 
 _CHECK_SECONDS = 0.25
@@ -117,19 +116,20 @@ def _left_since(before: _ProcessState, watchdog: threading.Thread) -> list[str]:
 def _has_threads(watchdog: threading.Thread) -> bool:
     if set(threading.enumerate()) - {threading.main_thread(), watchdog}:
         return True
-    if proc.other_thread_ids() - {watchdog.native_id}:
-        threads.stop_pools_that_heed_forks()
-    give_up = monotonic() + _ENDING_SECONDS
-    while (left := proc.other_thread_ids() - {watchdog.native_id}) and monotonic() < give_up:
-        sleep(0.001)
-    return bool(left)
+
+    def native_threads() -> set[int]:
+        return threads.other_thread_ids() - {watchdog.native_id}
+
+    if native_threads():
+        threads.stop_fork_aware_pools()
+    return bool(threads.wait_for_ending_threads(native_threads, _ENDING_SECONDS))
 
 
 def _process_state() -> _ProcessState:
     open_files, shared_maps = proc.open_files(), proc.maps(" rw-s ")
     handlers: list[object] = [signal.getsignal(number) for number in signal.valid_signals()]
     has_timer = any(signal.getitimer(signal.ITIMER_REAL))
-    return _ProcessState(open_files, shared_maps, handlers, has_timer, orphans.children())
+    return _ProcessState(open_files, shared_maps, handlers, has_timer, processes.children())
 
 
 def _numpy_state() -> bytes | None:

@@ -16,8 +16,8 @@ from contextlib import suppress
 from io import FileIO
 from typing import Any
 
+from remoteobj._system.descriptors import nameless_file
 from remoteobj._system.modules import after_import
-from remoteobj._system.syscalls import nameless_file
 
 _TRACKER_MODULE = "multiprocessing.resource_tracker"
 _KIND = "shared_memory"

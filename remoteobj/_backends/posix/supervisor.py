@@ -22,14 +22,14 @@ from itertools import islice
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
-from remoteobj._backends import serving
 from remoteobj._backends.interpreter import this_interpreter
 from remoteobj._backends.posix import child, control, job_signals, shared_blocks, user_forks
 from remoteobj._copying.folders import Folders
 from remoteobj._inherit import imports
-from remoteobj._system import orphans
-from remoteobj._system.processes import Stragglers
-from remoteobj._system.syscalls import fill_standard_fds, on_linux
+from remoteobj._system import buffers, orphans
+from remoteobj._system.command_processes import Stragglers
+from remoteobj._system.descriptors import fill_standard_fds
+from remoteobj._system.platform import on_linux
 from remoteobj._wire.shm import SharedFile
 from remoteobj._workers.backend import exit_hooks
 
@@ -57,7 +57,7 @@ def main(caller: int, orders: int, info: Any, modules: list[str], *unshared: Any
             command, fd = control.Program(interpreter, __name__, arguments).command()
             for each in fd, orders, *group.fds():
                 os.set_inheritable(each, True)
-            serving.flush_output()
+            buffers.flush_output()
             with job_signals.blocked(group.outlasted_signals):
                 os.execve(command[0], command, environ)
     child.main(*supervisor.run(can_fork))
@@ -253,7 +253,7 @@ class Supervisor:
 
     def _start(self, worker: _Worker, can_fork: bool) -> None:
         pipes = [worker.requests.fileno(), worker.replies.fileno()]
-        serving.flush_output()
+        buffers.flush_output()
         try:
             if not can_fork:
                 arguments = [(worker.place, worker.ticket, *pipes), tuple(self._group), None]

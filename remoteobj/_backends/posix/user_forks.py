@@ -17,8 +17,8 @@ from functools import cache
 from types import FrameType
 from typing import Any, NoReturn
 
-from remoteobj._backends import serving
 from remoteobj._backends.posix import job_signals
+from remoteobj._system import buffers
 
 _CALLERS_OF_USERS_CODE = "remoteobj._host.", "remoteobj._envs."
 
@@ -94,7 +94,7 @@ def _exit_code(error: BaseException) -> int:
 
 def _end(code: int) -> NoReturn:
     try:
-        serving.flush_files()
+        buffers.flush_files()
     finally:
         os._exit(code)
 

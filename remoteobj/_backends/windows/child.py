@@ -25,6 +25,7 @@ from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.cancels import FIRST_ID, CancelReader
 from remoteobj._host.host import Host, Interrupted
 from remoteobj._logs.capture import LogCapture
+from remoteobj._system import buffers
 
 MOST_CANCELS = 2**16
 
@@ -100,7 +101,7 @@ def main(name: str, caller: int) -> None:
         channel.send(ASIDE, CLOSING_PACKET)
         children = partial(serving.limit_wait_for_children, must_hurry=True)
         serving.run_all([host.close, _join_threads, children])
-        serving.run_all([atexit._run_exitfuncs, serving.flush_files])
+        serving.run_all([atexit._run_exitfuncs, buffers.flush_files])
         os._exit(0)  # The interpreter would wait for the threads again.
 
 

@@ -24,7 +24,7 @@ class CopyOrder(NamedTuple):
 
 
 @contextmanager
-def new_spares(group: WorkerGroup) -> Iterator[list[Worker]]:
+def new_copies(group: WorkerGroup) -> Iterator[list[Worker]]:
     """A list for copies. If the block fails, those that no replacement waits to use are ended."""
     copies: list[Worker] = []
     try:
