@@ -15,7 +15,7 @@ from benchmarks.contenders import without_spinning
 from benchmarks.rollouts import seconds_for_rollouts
 from benchmarks.workloads import Workload, gym, textworld
 from remoteobj import AsyncBatch
-from remoteobj._timing import turns
+from remoteobj._timing import round_robin
 
 _MIB = 2**20
 
@@ -44,7 +44,7 @@ def _against_sb3(envs: int = 8, rounds: int = 3) -> dict[str, float]:
     """From the constructor to the end of the first reset, with default arguments."""
     names = {"SB3": "stable_baselines3.common.vec_env", "our SB3 drop-in": "remoteobj.compat.sb3"}
     samples, factories = defaultdict(list), gym("CartPole-v1", envs).factories
-    for name in turns(list(names), rounds):
+    for name in round_robin(list(names), rounds):
         kind, before = import_module(names[name]).SubprocVecEnv, _processes()
         start = time.perf_counter()
         with closing(kind(factories)) as vector:

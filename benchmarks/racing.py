@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from benchmarks.contenders import Timer
-from remoteobj._timing import turns
+from remoteobj._timing import round_robin
 
 
 @dataclass
@@ -26,7 +26,9 @@ def run(race: Race, rounds: int) -> list[dict[str, Any]]:
     times: dict[str, list[float]] = {name: [] for name in race.contenders}
     with ExitStack() as stack:
         timers = {name: stack.enter_context(each) for name, each in race.contenders.items()}
-        for name in tqdm(turns(list(timers), rounds), race.name, rounds * len(timers), leave=False):
+        for name in tqdm(
+            round_robin(list(timers), rounds), race.name, rounds * len(timers), leave=False
+        ):
             times[name].append(timers[name](race.seconds))
         timers.clear()
     gc.collect()

@@ -18,7 +18,7 @@ from remoteobj._batch.interface import Batch
 from remoteobj._step.collate import stack
 from remoteobj._step.loop import IN_USE
 from remoteobj._system.cores import usable_cores
-from remoteobj._timing import Work, median_ratio, seconds_per_call, turns
+from remoteobj._timing import Work, median_ratio, round_robin, seconds_per_call
 
 _ROUNDS = 5
 _ACTION_SETS = 64
@@ -82,7 +82,7 @@ def _measure(factory: Callable[[], Any], envs: int, seconds: float) -> dict[str,
         for name, layout in layouts.items():
             _show_progress(len(steppers), total)
             steppers[name] = _stepper(batches.enter_context(layout([factory] * envs, True)))
-        for done, name in enumerate(turns(list(layouts), _ROUNDS), len(layouts) + 1):
+        for done, name in enumerate(round_robin(list(layouts), _ROUNDS), len(layouts) + 1):
             times[name].append(seconds_per_call(steppers[name], seconds / _ROUNDS))
             _show_progress(done, total)
     return times

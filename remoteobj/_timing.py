@@ -19,7 +19,7 @@ def seconds_per_call(work: Work, seconds: float) -> float:
     return elapsed / calls
 
 
-def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+def round_robin(names: Sequence[str], rounds: int) -> Iterator[str]:
     """Each name once in each round, with a different one going first."""
     for index in range(rounds):
         first = index % len(names)

@@ -31,9 +31,11 @@ from typing import Any
 from remoteobj._host.copy_rule import cannot_change
 from remoteobj._system.modules import imported
 from remoteobj._wire import script
-from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, globals_used_by, is_sent_by_value
+from remoteobj._wire.arrays import is_array
+from remoteobj._wire.cloudpickle_internals import is_sent_by_value
+from remoteobj._wire.code_pickler import globals_used_by
+from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS
 from remoteobj._wire.tensors import tensor_bytes
-from remoteobj._wire.views import is_array
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8

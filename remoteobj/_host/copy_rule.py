@@ -17,10 +17,10 @@ from typing import Any
 
 from remoteobj._system.modules import file_of, imported
 from remoteobj._wire import foreign
+from remoteobj._wire.arrays import is_array
 from remoteobj._wire.script import MAIN_NAMES
 from remoteobj._wire.serialize import ATOMS
 from remoteobj._wire.tensors import is_fresh_tensor, tensor_class
-from remoteobj._wire.views import is_array
 
 CONTAINERS = frozenset({list, tuple, set, frozenset, dict})
 

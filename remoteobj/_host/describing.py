@@ -14,15 +14,8 @@ from typing import Any, NamedTuple
 from remoteobj._host.copy_rule import cannot_change
 from remoteobj._host.refs import is_async
 from remoteobj._host.running import running
-from remoteobj._wire.serialize import (
-    PICKLING_ERRORS,
-    CarefulPickler,
-    Sealed,
-    seal,
-    tracked_class,
-    tracking_id,
-    unseal,
-)
+from remoteobj._wire.cloudpickle_internals import tracked_class, tracking_id
+from remoteobj._wire.serialize import PICKLING_ERRORS, CarefulPickler, Sealed, seal, unseal
 
 _EMPTY = inspect.Parameter.empty
 _HASH_OWNERS = {id(tuple.__hash__): tuple, id(str.__hash__): str}

@@ -20,6 +20,7 @@ from remoteobj._inherit import imports, module_values, nesting, registries, seed
 from remoteobj._system.modules import after_import
 from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire import foreign, script
+from remoteobj._wire.multiprocessing_internals import SharedFds, spawning
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
     Sealed,
@@ -27,7 +28,6 @@ from remoteobj._wire.serialize import (
     serialization_error,
     unseal,
 )
-from remoteobj._workers.backend import Factory
 
 _LARGEST_GLOBAL = 2**20  # That a class may use, and still be sent when nothing refers to it.
 
@@ -83,9 +83,9 @@ class Bootstraps:
 
     def __init__(
         self,
-        factories: Sequence[Factory],
+        factories: Sequence[Callable[[], Any]],
         initializer: Callable[[], object] | None,
-        fds: sharing.SharedFds | None = None,
+        fds: SharedFds | None = None,
         other_version: tuple[int, ...] | None = None,
         variables: Sequence[str] = (),
     ) -> None:
@@ -100,7 +100,7 @@ class Bootstraps:
         self._modules = set(self._caller.registries)
         self._has_started = False
         known: dict[bytes, bytes] = {}  # What several factories refer to is held once.
-        with sharing.spawning(fds):
+        with spawning(fds):
             self._initializer = self._seal(initializer, "initializer", known)
             self._factories = [self._seal(factory, "factory", known) for factory in factories]
         # The modules that every worker would import, if those may be imported once for all.
@@ -110,7 +110,7 @@ class Bootstraps:
             importable = list(filter(module_values.can_be_imported_early, importable))
         self.common_modules = importable if self._shares_imports else []
 
-    def for_worker(self, index: int) -> Factory:
+    def for_worker(self, index: int) -> Bootstrap:
         seeds = self._seeds.for_worker(index)
         own = self._initializer, self._factories[index]
         is_first, self._has_started = not self._has_started, True

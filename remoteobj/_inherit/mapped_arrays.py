@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remoteobj._wire.views import is_array, owner_of
+from remoteobj._wire.arrays import is_array, owner_of
 
 Inherit = Callable[[int], int]  # Returns the number by which workers have a descriptor.
 
@@ -80,7 +80,7 @@ def reduce_array(array: Any, inherit: Inherit | None) -> Any:
     return _rebuild_array, (region, type(array), layout, array.flags.writeable, attributes)
 
 
-def reduce_foreign_tensor(tensor: Any, inherit: Inherit | None) -> Any:
+def reduce_tensor(tensor: Any, inherit: Inherit | None) -> Any:
     """For a tensor whose memory is not torch's own, as after `torch.from_numpy`."""
     mapped = system_map(tensor.data_ptr())
     if not tensor.numel() or not mapped or not mapped.inode:

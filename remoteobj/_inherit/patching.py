@@ -28,8 +28,8 @@ from remoteobj._inherit.plain_values import (
     keys_of,
     name_of,
 )
+from remoteobj._wire.arrays import is_array, is_shared_memory
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, unseal
-from remoteobj._wire.views import is_array, is_shared_memory
 
 log = logging.getLogger("remoteobj")
 

@@ -23,9 +23,9 @@ from types import (
 from typing import Any
 
 from remoteobj._wire import script
+from remoteobj._wire.arrays import is_array, is_shared_memory
 from remoteobj._wire.serialize import PICKLING_ERRORS, CarefulPickler, Sealed, seal
 from remoteobj._wire.tensors import tensor_bytes, tensor_class
-from remoteobj._wire.views import is_array, is_shared_memory
 
 MOST_ITEMS = 50_000  # In one container, with all that is nested in it.
 MOST_BYTES = 4 * 2**20  # In one array or string.

@@ -22,8 +22,8 @@ from remoteobj._proxy.blocks import Block, begin_block, broken_block_error, open
 from remoteobj._proxy.kept import Reference
 from remoteobj._proxy.live_arguments import lending_files
 from remoteobj._proxy.live_commands import run, run_async
+from remoteobj._wire.cloudpickle_internals import is_pickling_for_worker
 from remoteobj._wire.exceptions import RaisingFailure
-from remoteobj._wire.serialize import is_pickling_for_worker
 
 if TYPE_CHECKING:
     from remoteobj._proxy.interface import Proxy

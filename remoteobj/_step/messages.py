@@ -20,7 +20,7 @@ from remoteobj._host.verbs import Verb
 from remoteobj._step.frozen import Frozen, freeze
 from remoteobj._step.rows import Extras, Rows
 from remoteobj._wire.exceptions import Failure
-from remoteobj._wire.serialize import plain
+from remoteobj._wire.serialize import atoms_only
 
 Effect = Literal["load", "seed", "reset", "step"]
 EFFECTS = frozenset(get_args(Effect))
@@ -69,7 +69,7 @@ class SeedState(NamedTuple):
     is_new: bool  # No reset has used it yet.
 
 
-@plain
+@atoms_only
 class Report(NamedTuple):
     """The answer to anything but a clean step. It speaks of the envs that the command was for.
 
@@ -91,7 +91,7 @@ class Report(NamedTuple):
     broken_env: int | None = None
 
 
-@plain
+@atoms_only
 class Values(NamedTuple):
     """The answer to a query that went well in every env."""
 

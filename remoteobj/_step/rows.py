@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from remoteobj._step.frozen import SCALAR_TYPES, Frozen, thaw
 from remoteobj._step.obs_buffer import NO_SLOT
-from remoteobj._wire.serialize import plain
+from remoteobj._wire.serialize import atoms_only
 
 # The bits of a row's flags. An ordinary step has none.
 DONE, TERMINATED, TRUNCATED, REPLAYED, WAS_RESET, RAISED, CRASHED = 1, 2, 4, 8, 16, 32, 64
@@ -68,7 +68,7 @@ class Extras(TypedDict, total=False):
     crash: Frozen  # The error with which its worker was lost.
 
 
-@plain
+@atoms_only
 class Rows(NamedTuple):
     """A result for each of some envs. Never changed once made. The dicts are by env, with gaps."""
 

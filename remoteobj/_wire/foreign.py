@@ -16,7 +16,7 @@ from functools import cache, partial
 from typing import Any
 
 from remoteobj._system.modules import after_import
-from remoteobj._wire import recipes
+from remoteobj._wire import portable
 
 OWN_CLOUDPICKLE = "_remoteobj_cloudpickle"
 VERSION = sys.version_info[:2]
@@ -25,13 +25,13 @@ is_worker = OWN_CLOUDPICKLE in sys.modules
 cloudpickle: Any = importlib.import_module(OWN_CLOUDPICKLE if is_worker else "cloudpickle")
 
 unpickle = pickle.loads
-reducers: recipes.Reducers = {}  # Not in `copyreg`, which `deepcopy` heeds too.
+reducers: portable.Reducers = {}  # Not in `copyreg`, which `deepcopy` heeds too.
 
-_RECIPES = {"numpy": recipes.dtypes_of, "numpy.random": recipes.generators_of}
+_RECIPES = {"numpy": portable.dtypes_of, "numpy.random": portable.generators_of}
 _WORKERS_RECIPES = {
-    **dict.fromkeys(["gym.spaces", "gymnasium.spaces"], recipes.spaces_of),
-    "gym.wrappers.frame_stack": recipes.frames_of,
-    "gymnasium.wrappers.frame_stack": recipes.frames_of,
+    **dict.fromkeys(["gym.spaces", "gymnasium.spaces"], portable.spaces_of),
+    "gym.wrappers.frame_stack": portable.frames_of,
+    "gymnasium.wrappers.frame_stack": portable.frames_of,
 }
 _NUMPY_CORE = re.compile(r"numpy\._?core\b")
 _MOVED = {
@@ -51,7 +51,7 @@ def translate_from_now_on() -> None:
         after_import(module, partial(_add_reducers, find))
 
 
-def _add_reducers(find: Callable[[Any], recipes.Reducers], module: Any) -> None:
+def _add_reducers(find: Callable[[Any], portable.Reducers], module: Any) -> None:
     reducers.update(find(module))
 
 

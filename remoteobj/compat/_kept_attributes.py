@@ -14,7 +14,7 @@ from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple, Union
 
 from remoteobj._errors import SerializationError
-from remoteobj._wire.connections import is_connection
+from remoteobj._wire.multiprocessing_internals import is_connection
 from remoteobj._wire.serialize import PICKLING_ERRORS, CarefulPickler, Sealed, seal, unseal
 
 _MIB = 2**20

@@ -21,7 +21,6 @@ from remoteobj._copying.folders import Folders
 from remoteobj._host.cancels import CancelWriter
 from remoteobj._inherit import imports, seeding
 from remoteobj._inherit.bootstrap import Bootstraps
-from remoteobj._inherit.sharing import SharedFds
 from remoteobj._logs.notices import NoticeFile, NoticeReader
 from remoteobj._system import buffers
 from remoteobj._system.command_processes import started_by
@@ -33,6 +32,7 @@ from remoteobj._system.processes import interrupt
 from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire import script
 from remoteobj._wire.channel import Channel
+from remoteobj._wire.multiprocessing_internals import SharedFds
 from remoteobj._wire.serialize import introduce
 from remoteobj._wire.shm import SharedFile
 from remoteobj._workers.backend import CopyingLauncher, ExitInfo, Factory, Transport
