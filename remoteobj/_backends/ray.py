@@ -1,4 +1,9 @@
-"""`RayBackend`: each worker is a Ray actor. Ray schedules them and carries the packets."""
+"""`RayBackend`, which runs each worker as a Ray actor.
+
+Ray places the actors and carries the packets: each command is one call of the actor's `answer`
+method. Everything else is the same code as for local workers, except that there is no shared memory
+and no way to interrupt a command.
+"""
 
 import atexit
 import os
@@ -9,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from remoteobj._host.host import Host
 from remoteobj._inherit.bootstrap import Bootstraps
@@ -23,12 +28,21 @@ from remoteobj._workers.backend import Backend, ExitInfo, Factory, Launcher, Tra
 
 # No CPU is reserved, so that more envs than CPUs still start.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
-# These would refuse commands, or run them out of order, twice, on an empty actor, or after the
-# caller is gone.
+# These options would make Ray refuse commands, or run them out of order, twice, on an actor that
+# has no object, or after the caller is gone.
 _REFUSED_OPTIONS = {
-    *("max_concurrency", "concurrency_groups", "allow_out_of_order_execution", "max_pending_calls"),
-    *("max_restarts", "max_task_retries", "lifetime", "name", "get_if_exists"),
+    "allow_out_of_order_execution",
+    "concurrency_groups",
+    "get_if_exists",
+    "lifetime",
+    "max_concurrency",
+    "max_pending_calls",
+    "max_restarts",
+    "max_task_retries",
+    "name",
 }
+_LAST_STANDARD_FD = 2
+_WAKEUP_BYTES = 4096  # How many wake-ups are cleared from the pipe at once.
 
 
 class RayBackend(Backend):
@@ -37,8 +51,9 @@ class RayBackend(Backend):
     Args:
         initializer: A function that runs in each actor before its factory.
         start_timeout: Seconds within which an actor must be placed and built, or it is killed.
-        **actor_options: Ray's own, such as `num_cpus`, `num_gpus`, `resources`, `runtime_env` and
-            `scheduling_strategy`.
+            `None` means no limit.
+        **actor_options: Ray's options for each actor, such as `num_cpus`, `num_gpus`, `resources`,
+            `runtime_env` and `scheduling_strategy`.
     """
 
     _can_interrupt = False
@@ -54,10 +69,12 @@ class RayBackend(Backend):
         if sys.platform == "win32":
             raise NotImplementedError("RayBackend does not run on Windows; use it from WSL")
         _import_ray()
-        if refused := sorted(_REFUSED_OPTIONS.intersection(actor_options)):
+        refused = sorted(_REFUSED_OPTIONS.intersection(actor_options))
+        if refused:
             raise ValueError(
-                f"RayBackend cannot take {refused}: remoteobj orders, restarts and ends its own "
-                'actors. To survive crashes, pass on_crash="restart".'
+                f"RayBackend cannot take {refused}: remoteobj runs each actor's commands in order, "
+                "and restarts and ends the actors itself. "
+                'To survive crashes, pass on_crash="restart".'
             )
         self._options = _DEFAULT_OPTIONS | actor_options
 
@@ -74,40 +91,48 @@ def _import_ray() -> Any:
 
 
 class _Actor:
+    """The worker's end. Ray makes one instance of this class in each actor's process."""
+
     def __init__(self) -> None:
         self._host = Host(LogCapture())
         self._is_new = True
 
     def answer(self, request: bytes | Sealed) -> bytes | Sealed:
+        """Run one command. The first call after the object has been closed ends the actor."""
         if self._is_new:  # Only now is the caller's connection among the sockets.
             self._is_new = False
             _keep_sockets_from_children()
         if self._host.finished:
-            threading._shutdown()  # type: ignore[attr-defined]  # Its threads finish first.
+            # Let the object's threads finish first, as they would at the end of a program.
+            threading._shutdown()  # type: ignore[attr-defined]
             _import_ray().actor.exit_actor()
         return _for_ray(self._host.answer(_from_ray(request)))
 
 
 def _keep_sockets_from_children() -> None:
     """Ray learns of an actor's death when its sockets close, so no child may hold them open."""
-    inodes = {}
-    for fd in map(int, os.listdir("/dev/fd")):
+    inodes = {}  # By descriptor. They show later whether a number still stands for the same socket.
+    for name in os.listdir("/dev/fd"):
+        fd = int(name)
+        if fd <= _LAST_STANDARD_FD:
+            continue
         with suppress(OSError):
-            if fd > 2 and stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode):
                 os.set_inheritable(fd, False)
                 inodes[fd] = status.st_ino
 
-    def close_them() -> None:
+    def close_sockets() -> None:
         for fd, inode in inodes.items():
             with suppress(OSError):
                 if os.fstat(fd).st_ino == inode:
                     os.close(fd)
 
-    after_fork(close_them)
+    after_fork(close_sockets)
 
 
 def _for_ray(packet: Packet) -> bytes | Sealed:
-    """Ray passes bytes as they are, and pickles a tuple once more."""
+    """Put a packet in a form that Ray can carry. Ray passes bytes on, and pickles a tuple."""
     return seal(packet) if isinstance(packet, Bundle) else bytes(packet)
 
 
@@ -116,13 +141,17 @@ def _from_ray(message: bytes | Sealed) -> Packet:
 
 
 class _RayLauncher(Launcher):
+    """Starts the actors of one group, and a Ray session if there is none yet."""
+
     def __init__(self, bootstraps: Bootstraps, options: dict[str, Any]) -> None:
-        self._bootstraps, self._options = bootstraps, options
-        self._ray = ray = _import_ray()
-        self._actor_class = ray.remote(_Actor).options(**options)
-        if not ray.is_initialized():
-            ray.init()
-        # Again, so that at exit the objects are closed before Ray shuts down.
+        self._bootstraps = bootstraps
+        self._options = options
+        self._ray = _import_ray()
+        self._actor_class = self._ray.remote(_Actor).options(**options)
+        if not self._ray.is_initialized():
+            self._ray.init()
+        # The last exit hook to be registered runs first. Ours must close the objects before Ray's
+        # hook shuts Ray down.
         for hook in exit_hooks:
             atexit.unregister(hook)
             atexit.register(hook)
@@ -134,15 +163,27 @@ class _RayLauncher(Launcher):
         return _RayTransport(self._ray, self._actor_class.remote())
 
     def slow_start_advice(self) -> str:
-        free = {k: v for k, v in self._ray.available_resources().items() if "node:" not in k}
+        resources = self._ray.available_resources()
+        free = {name: amount for name, amount in resources.items() if "node:" not in name}
         return (
             f"Each actor asked for {self._options}, and the cluster has {free} free. Ask for "
             "less, add nodes, or pass a longer RayBackend(start_timeout=...)."
         )
 
 
+class _SentCommand(NamedTuple):
+    """A command whose reply has not been delivered yet."""
+
+    call_id: int
+    outcome: list[Any]  # Empty until Ray's thread appends the reply, or an exception.
+    reference: Any  # Ray keeps the reply only while its `ObjectRef` is alive.
+
+
 class _RayTransport(Transport):
-    """Ray tells of a reply on a thread of its own, which passes that on through a pipe.
+    """The link to one actor.
+
+    Ray reports each reply on a thread of its own. That thread stores the reply and writes to a
+    pipe, so the core can wait for a descriptor as it does for a local worker.
 
     Nothing can be cancelled: Ray cannot interrupt a running method, nor say at once whether it has
     dropped a queued one.
@@ -151,13 +192,16 @@ class _RayTransport(Transport):
     poller = FdPoller(0)
 
     def __init__(self, ray: Any, actor: Any) -> None:
-        self._ray, self._actor = ray, actor
-        self._calls: deque[tuple[int, list[Any], Any]] = deque()
-        self._cause = "it was killed"
+        self._ray = ray
+        self._actor = actor
+        self._sent: deque[_SentCommand] = deque()
+        self._cause = "it was killed"  # Why the actor was lost.
         self._killed = False
-        self.last_sent, self.backlog = 0, deque()
-        self._wakeup, self._waker = pipe()
-        self.read_fd, self.write_fd = self._wakeup.fileno(), self._waker.fileno()
+        self.last_sent = 0
+        self.backlog = deque()  # Always empty, because Ray takes each packet at once.
+        self._wakeup_reader, self._wakeup_writer = pipe()
+        self.read_fd = self._wakeup_reader.fileno()
+        self.write_fd = self._wakeup_writer.fileno()
         for fd in self.read_fd, self.write_fd:
             os.set_blocking(fd, False)
 
@@ -166,28 +210,35 @@ class _RayTransport(Transport):
             self.last_sent = call_id
             return
         reference = self._actor.answer.remote(_for_ray(packet))
-        outcome: list[Any] = []
-        # What `reference.future()` is made of, less a lock that Ctrl-C can leave held.
-        reference._on_completed(partial(self._wake, outcome))
+        command = _SentCommand(call_id, outcome=[], reference=reference)
+        # Ctrl-C: `reference.future()` does the same, but takes a lock that could be left held.
+        reference._on_completed(partial(self._on_completed, command.outcome))
+        # Ctrl-C: no call may come between these lines, or the core would wait for a lost reply.
         self.last_sent = call_id
-        self._calls.append((call_id, outcome, reference))
+        self._sent.append(command)
 
-    def _wake(self, outcome: list[Any], result: Any) -> None:
+    def _on_completed(self, outcome: list[Any], result: Any) -> None:
+        """Runs on Ray's thread."""
         outcome.append(result)
-        with suppress(OSError, ValueError):
-            self._waker.write(b"!")
+        self._wake()
+
+    def _wake(self) -> None:
+        with suppress(OSError, ValueError):  # The pipe may be closed by now.
+            self._wakeup_writer.write(b"!")
 
     def exchange(self, deliver: Deliver) -> bool:
-        self._wakeup.read(4096)
+        self._wakeup_reader.read(_WAKEUP_BYTES)
         moved = False
-        while self._calls and self._calls[0][1]:
-            call_id, (result,), _ = self._calls[0]
+        while self._sent and self._sent[0].outcome:
+            command = self._sent[0]
+            (result,) = command.outcome
             if isinstance(result, BaseException):
                 self._cause = " ".join(str(result).split())
                 self.kill()
                 raise EOFError
-            deliver(call_id, _from_ray(result))
-            self._calls.popleft()
+            # Ctrl-C: the command is removed only after its reply has been delivered.
+            deliver(command.call_id, _from_ray(result))
+            self._sent.popleft()
             moved = True
         return moved
 
@@ -196,16 +247,17 @@ class _RayTransport(Transport):
 
     def kill(self) -> None:
         if not self.has_ended():
-            with suppress(self._ray.exceptions.RayError, ValueError):  # From an earlier session.
+            # Ray raises these for an actor of a session that has since been shut down.
+            with suppress(self._ray.exceptions.RayError, ValueError):
                 self._ray.kill(self._actor)
         self._killed = True
-        self._wake([], None)
+        self._wake()
 
     def exit_info(self) -> ExitInfo:
         cause = self._cause if self._ray.is_initialized() else "Ray was shut down"
         return ExitInfo("was lost", reason=cause.rstrip("."), loses_replies=True)
 
     def release(self) -> None:
-        self._calls.clear()
-        self._wakeup.close()
-        self._waker.close()
+        self._sent.clear()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()

@@ -1,4 +1,9 @@
-"""A worker process on Windows: answers commands until it is closed."""
+"""The main program of a worker on Windows, which answers commands until it is closed.
+
+Windows has no signal that one process can send to another. So to cancel a command or to close the
+worker, the caller writes its wish to shared memory and sets an event. A thread in the worker waits
+for that event, and raises a signal within the process.
+"""
 
 from __future__ import annotations
 
@@ -27,51 +32,60 @@ from remoteobj._host.host import Host, Interrupted
 from remoteobj._logs.capture import LogCapture
 from remoteobj._system import buffers
 
-MOST_CANCELS = 2**16
+MOST_CANCELS = 2**16  # The size of the ring in `_host/cancels.py`.
+_NUMBER_BYTES = 8
+_RETRY_SECONDS = 0.0001
 
 
 class Control:
-    """What a caller tells its worker beside the commands. It sets `event` to be heard at once."""
+    """The shared memory and the event by which a caller interrupts its worker.
 
-    def __init__(self, name: str) -> None:
-        numbers = memoryview(section(f"{name}-control", 8 * (1 + FIRST_ID + MOST_CANCELS))).cast(
-            "Q"
-        )
-        self.must_close, self.cancels = numbers[:1], numbers[1:]
-        self.event = Event(f"{name}-signal")
-
-
-class _Relay:
-    """A thread that turns the control's event into SIGINT: of all signals, only that ends a sleep.
-
-    A real Ctrl-C never reaches a worker.
+    Both sides make this object, with the same `name`.
     """
 
-    def __init__(self, control: Control, host: Host, caller: int) -> None:
-        self._control, self._host, self._is_signalling = control, host, False
-        self._caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, caller)
+    def __init__(self, name: str) -> None:
+        size = _NUMBER_BYTES * (1 + FIRST_ID + MOST_CANCELS)
+        numbers = memoryview(section(f"{name}-control", size)).cast("Q")
+        self.must_close = numbers[:1]  # One number, which is 1 once the worker is to close.
+        self.cancels = numbers[1:]  # The numbers that `_host/cancels.py` describes.
+        self.event = Event(f"{name}-signal")  # Makes the worker look at both at once.
+
+
+class _SignalRelay:
+    """A thread that turns the control's event into SIGINT, the only signal that ends a sleep.
+
+    SIGINT is free for this use, because a real Ctrl-C never reaches a worker.
+    """
+
+    def __init__(self, control: Control, host: Host, caller_pid: int) -> None:
+        self._control = control
+        self._host = host
+        self._is_signalling = False  # True from the reset of the event until the signal is raised.
+        self._caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, caller_pid)
         control.event.process = self._caller
-        host.follow(CancelReader(control.cancels, self._read_post, MOST_CANCELS))
+        host.follow(CancelReader(control.cancels, self._read_cancel, MOST_CANCELS))
 
     def start(self) -> None:
         signal.signal(signal.SIGINT, self._handle)
         threading.Thread(target=self._run, name="remoteobj", daemon=True).start()
 
-    def _read_post(self, place: int) -> int:
-        # The caller has settled its post, but our signal could still cut the next command short.
+    def _read_cancel(self, place: int) -> int:
+        # The caller has finished cancelling, but our signal may still be on its way. Wait for it,
+        # or it could interrupt the next command.
         while is_set(self._control.event) or self._is_signalling:
-            sleep(0.0001)
+            sleep(_RETRY_SECONDS)
         return self._control.cancels[place]
 
     def _run(self) -> None:
         while EventPoller().wait([self._control.event], (), None):
             if is_set(self._caller):
-                os._exit(1)  # The caller died before it had put us in our job.
+                os._exit(1)  # The caller died before it had put us in our Job Object.
             self._is_signalling = True
             reset_event(self._control.event)
             signal.raise_signal(signal.SIGINT)
             self._is_signalling = False
-            if loop := self._host.loop:  # Once any other loop has closed, no signal wakes it.
+            loop = self._host.loop
+            if loop:  # Once any other event loop has been closed, a signal no longer wakes ours.
                 loop.wake()
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
@@ -80,32 +94,38 @@ class _Relay:
         self._host.heed_cancel(frame)
 
 
-def main(name: str, caller: int) -> None:
-    """Returns when all that is left to do is the interpreter's own exit."""
-    # Or a crashed worker would live on behind a dialog.
+def main(name: str, caller_pid: int) -> None:
+    """Run the worker whose sections and events begin with `name`.
+
+    This returns when all that is left to do is the interpreter's own exit.
+    """
+    # Without this, a crashed worker would live on behind an error dialog.
     msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
-    channel, host = RingChannel(name, "worker", "caller"), Host(LogCapture())
+    channel = RingChannel(name, ours="worker", theirs="caller")
+    host = Host(LogCapture())
     serving.flush_each_line()
     serving.open_debugger_at_breakpoints()
     with suppress(RuntimeError):  # There is no error output.
         faulthandler.enable()
-    _Relay(Control(name), host, caller).start()
+    _SignalRelay(Control(name), host, caller_pid).start()
     try:
         try:
             serving.serve(channel, host, EventPoller())
         finally:
             host.finished = True
-    except EOFError:
-        serving.run_all([host.close, lambda: serving.limit_wait_for_children(must_hurry=False)])
-    except Interrupted:
+    except EOFError:  # The usual end.
+        limit_wait = partial(serving.limit_wait_for_children, must_hurry=False)
+        serving.run_all([host.close, limit_wait])
+    except Interrupted:  # A command was holding up the closing.
         channel.send(ASIDE, CLOSING_PACKET)
-        children = partial(serving.limit_wait_for_children, must_hurry=True)
-        serving.run_all([host.close, _join_threads, children])
+        limit_wait = partial(serving.limit_wait_for_children, must_hurry=True)
+        serving.run_all([host.close, _join_threads, limit_wait])
         serving.run_all([atexit._run_exitfuncs, buffers.flush_files])
         os._exit(0)  # The interpreter would wait for the threads again.
 
 
 def _join_threads() -> None:
+    """Wait only briefly, because the interrupted command may have been stuck on these threads."""
     deadline = monotonic() + serving.STUCK_THREADS_SECONDS
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():

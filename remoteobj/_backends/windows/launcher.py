@@ -1,4 +1,7 @@
-"""The caller's side of workers on Windows."""
+"""The caller's side of workers on Windows: starting each as a new interpreter, and ending it.
+
+The docstring of this package explains the design.
+"""
 
 import sys
 
@@ -16,13 +19,15 @@ from typing import Any
 from remoteobj._backends.launch_options import LaunchOptions
 from remoteobj._backends.windows import child
 from remoteobj._backends.windows.channel import RingChannel, section
-from remoteobj._backends.windows.job import Job
+from remoteobj._backends.windows.job_object import JobObject
 from remoteobj._backends.windows.waiting import EventPoller, set_event
 from remoteobj._host.cancels import CancelWriter
 from remoteobj._inherit.bootstrap import Bootstraps
 from remoteobj._workers.backend import ExitInfo, Factory, Launcher, Transport
 
 _KILLED = 0x10000  # The exit code that `multiprocessing` gives a process that it ends.
+_EXIT_SECONDS = 1.0  # How long a killed worker may take to let go of its files.
+_CRASH_CODES = range(0xC0000000, 0xD0000000)  # The status codes that Windows counts as errors.
 _CRASHES = {
     0xC0000005: "an access violation",
     0xC00000FD: "a stack overflow",
@@ -36,7 +41,7 @@ def _new_name() -> str:
 
 
 class _NamedMemory:
-    """`Memory` with a section for each offset."""
+    """Shared `Memory` that has a section for each offset, because a section cannot grow."""
 
     def __init__(self) -> None:
         self._name = _new_name()
@@ -46,42 +51,59 @@ class _NamedMemory:
 
 
 class WindowsLauncher(Launcher):
+    """Starts the workers of one group. They cannot be copied, because Windows cannot fork."""
+
     def __init__(self, factories: Sequence[Factory], options: LaunchOptions) -> None:
         # The rings need 64-bit stores that other cores see in order.
-        if (platform := sysconfig.get_platform()) != "win-amd64":
+        platform = sysconfig.get_platform()
+        if platform != "win-amd64":
             raise NotImplementedError(f"on Windows, workers need an x86-64 Python, not {platform}")
         if getattr(sys, "frozen", False):  # Each worker would run the whole program again.
             raise NotImplementedError("a frozen program has no interpreter to start workers with")
         self._bootstraps = Bootstraps(
             factories, options.initializer, None, options.other_version, options.users_variables
         )
-        self.memory, self._options, self._folder = _NamedMemory(), options, os.getcwd()
+        self.memory = _NamedMemory()
+        self._options = options
+        self._folder = os.getcwd()  # A restarted worker starts here too.
 
     def bootstrap(self, index: int) -> Factory:
         return self._options.with_template(self._bootstraps.for_worker(index))
 
     def start(self) -> "_WindowsTransport":
-        return _WindowsTransport(
-            self._options, self._folder if os.path.isdir(self._folder) else None
-        )
+        folder = self._folder if os.path.isdir(self._folder) else None
+        return _WindowsTransport(self._options, folder)
 
 
 class _WindowsTransport(RingChannel, Transport):
+    """Starts one worker in the working folder `folder`, and is the link to that worker."""
+
     def __init__(self, options: LaunchOptions, folder: str | None) -> None:
-        super().__init__(name := _new_name(), "caller", "worker")
-        self.poller, self._control, self._job = EventPoller(), child.Control(name), Job()
+        name = _new_name()
+        super().__init__(name, ours="caller", theirs="worker")
+        self.poller = EventPoller()
+        self._control = child.Control(name)
+        self._job_object = JobObject()
         numbers = self._control.cancels
         self._cancels = CancelWriter(numbers.__setitem__, numbers.__getitem__, child.MOST_CANCELS)
+        self._workdir: TemporaryDirectory[str] | None = None
+
+        # The worker reads its start data from a section, which we must keep open for that.
         interpreter = options.interpreter
-        start = interpreter.start_data((name, os.getpid()))
-        self._start = section(f"{name}-start", len(start))
-        self._start[:] = start
-        # A virtual environment's python.exe would start the real one, perhaps outside our job.
-        python, environ = interpreter.base_executable, dict(options.environ)
+        data = interpreter.start_data((name, os.getpid()))
+        self._start_data = section(f"{name}-start", len(data))
+        self._start_data[:] = data
+        read_data = f"import mmap; data = mmap.mmap(-1, {len(data)}, tagname='{name}-start')"
+
+        # A virtual environment's python.exe only starts the real Python, which might then be
+        # outside our Job Object. So start the real one, with the variable that it would be given.
+        python = interpreter.base_executable
+        environ = dict(options.environ)
         if os.path.normcase(python) != os.path.normcase(interpreter.executable):
             environ["__PYVENV_LAUNCHER__"] = interpreter.executable
-        read = f"import mmap; data = mmap.mmap(-1, {len(start)}, tagname='{name}-start')"
-        process = self._workdir = None
+        command = [python, *interpreter.command(child.__name__, read_data)]
+
+        process = None
         try:
             if options.workdirs_in:
                 self._workdir = TemporaryDirectory(
@@ -89,23 +111,24 @@ class _WindowsTransport(RingChannel, Transport):
                 )
                 folder = self._workdir.name
                 environ |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], folder)
-            self._process = process = subprocess.Popen(
-                [python, *interpreter.command(child.__name__, read)],
+            process = subprocess.Popen(
+                command,
                 stdin=subprocess.DEVNULL,
-                # With no console, as under pythonw, it would get a broken pipe.
+                # With no console, as under pythonw, the worker would get a broken pipe.
                 stdout=None if sys.__stdout__ else subprocess.DEVNULL,
                 stderr=None if sys.__stderr__ else subprocess.DEVNULL,
                 env=environ,
                 cwd=folder,
-                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Which Ctrl-C passes by.
+                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C does not reach it.
             )
+            self._process = process
             self.read_fd.process = process._handle  # type: ignore[attr-defined]
-            self._job.add(process._handle)  # type: ignore[attr-defined]
+            self._job_object.add(process._handle)  # type: ignore[attr-defined]
         except BaseException:
             if process:
                 process.kill()
                 process.wait()
-            self._job.close()
+            self._job_object.close()
             raise
 
     def has_ended(self) -> bool:
@@ -117,8 +140,8 @@ class _WindowsTransport(RingChannel, Transport):
 
     def cancel(self, call_id: int, decide: Callable[[], bool]) -> None:
         if self.last_sent - self.last_read >= child.MOST_CANCELS:
-            return
-        event = self._control.event
+            return  # The ring of cancels might overflow.
+        event = self._control.event  # Now, because `decide` may release this transport.
         with self._cancels.posting(call_id):
             if decide():
                 set_event(event)
@@ -131,22 +154,24 @@ class _WindowsTransport(RingChannel, Transport):
         return self._cancels.last_begun()
 
     def kill(self) -> None:
-        self._job.terminate(_KILLED)
+        self._job_object.terminate(_KILLED)
 
     def exit_info(self) -> ExitInfo:
         code = self._process.poll()
         if code is None or code == _KILLED:
             return ExitInfo("was killed", code)
-        if 0xC0000000 <= code < 0xD0000000:
+        if code in _CRASH_CODES:
             return ExitInfo(f"crashed with code 0x{code:X}", code, _CRASHES.get(code, ""))
         return ExitInfo(f"exited with code {code}", code)
 
     def release(self) -> None:
-        if "_process" in vars(self):
-            self._job.close()
-            with suppress(subprocess.TimeoutExpired):  # Until then it holds its files open.
-                self._process.wait(1)
-            if self._workdir:
-                self._workdir.cleanup()
-            super().release()
-            del self._process, self._control, self._cancels, self._start
+        if not hasattr(self, "_process"):  # It has been released already.
+            return
+        self._job_object.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        if self._workdir:
+            self._workdir.cleanup()
+        super().release()
+        # Each of these closes its handles once no other thread is using it.
+        del self._process, self._control, self._cancels, self._start_data

@@ -1,4 +1,8 @@
-"""Events, and waiting for them."""
+"""Waiting for workers on Windows, where *events* take the place of file descriptors.
+
+An event is a flag in the kernel that one process sets and another waits for. `EventPoller` lets the
+core wait for events through the same interface as it waits for pipes elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -19,25 +23,32 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _MOST_HANDLES = 62  # Windows takes 64 in one wait, and Python fewer: it adds one for Ctrl-C.
+_ONE_GROUP_SECONDS = 1.0  # The longest single wait, if it can cover all the handles.
+_MANY_GROUPS_SECONDS = 0.001  # The same if it cannot. Windows rounds this up to a clock tick.
+_READY = 1  # Stands for the event mask that `poll` gives with each descriptor.
 
 
 class Event(int):
-    """Stays set until it is reset. It is closed only as garbage, so never while a thread waits.
+    """The handle of an event, which stays set until it is reset.
 
-    It also counts as set once its `process` has ended.
+    The handle is closed only when this object is garbage, and so never while a thread waits for it.
     """
 
+    # The handle of a process. To `EventPoller`, the event counts as set once that has ended.
     process: int | None = None
 
     def __new__(cls, name: str | None = None) -> Event:
+        """Create an event, or open the event that already has this `name`."""
+        # The arguments ask for default security, a manual reset, and an event that is not yet set.
         return super().__new__(cls, _overlapped.CreateEvent(None, True, False, name))
 
     def __del__(self, close: Any = _winapi.CloseHandle) -> None:
-        close(self)
+        close(self)  # A default argument, because the module may be gone when Python exits.
 
 
-# Not methods, at whose start Ctrl-C could strike.
-set_event, reset_event = _overlapped.SetEvent, _overlapped.ResetEvent
+# Ctrl-C: these are C functions, because a method could be interrupted before it had any effect.
+set_event = _overlapped.SetEvent
+reset_event = _overlapped.ResetEvent
 
 
 def is_set(handle: int) -> bool:
@@ -50,18 +61,19 @@ class EventPoller:
     def wait(
         self, readers: Iterable[Any], writers: Iterable[Any], seconds: float | None
     ) -> list[tuple[int, int]]:
-        events = {handle: each for each in (*readers, *writers) for handle in (each, each.process)}
-        handles = list(filter(None, events))
+        events = {}  # For each handle to wait for, the event that it makes ready.
+        for event in (*readers, *writers):
+            events[event] = event
+            if event.process:
+                events[event.process] = event
+        handles = list(events)
         groups = [handles[at : at + _MOST_HANDLES] for at in range(0, len(handles), _MOST_HANDLES)]
         deadline = math.inf if seconds is None else monotonic() + seconds
         while True:
-            # Several groups take turns, for a tick of the clock each.
-            longest = max(0, min(deadline - monotonic(), 1 if len(groups) == 1 else 0.001))
-            ready = [each for group in groups if len(groups) > 1 for each in _set_among(group, 0)]
-            ready = ready or _set_among(groups[0], longest)
+            ready = _wait_once(groups, deadline)
             if ready or monotonic() >= deadline:
-                return [(events[handle], 1) for handle in ready]
-            groups.append(groups.pop(0))
+                return [(events[handle], _READY) for handle in ready]
+            groups.append(groups.pop(0))  # The next wait is for the next group.
 
     @contextmanager
     def wakeup(self) -> Iterator[tuple[int, Callable[[], None]]]:
@@ -71,10 +83,12 @@ class EventPoller:
     def watch(
         self, loop: AbstractEventLoop, fd: Any, is_write: bool, callback: Callable[[], None]
     ) -> Callable[[], None]:
-        """By a thread, because no event loop has a public way to wait for a handle."""
-        if is_write:  # Room to write is told by the event that is watched for reading.
+        """Wait on a thread, because no event loop has a public way to wait for a handle."""
+        if is_write:  # The event that is watched for reading also tells of room to write.
             return lambda: None
-        stop, handled = Event(), threading.Semaphore(0)
+        stop = Event()
+        # The event stays set until the callback has run, so the thread must wait for that.
+        handled = threading.Semaphore(0)
         is_stopped = False
 
         def call_back() -> None:
@@ -100,8 +114,22 @@ class EventPoller:
         return unwatch
 
 
+def _wait_once(groups: list[list[int]], deadline: float) -> list[int]:
+    """Return the handles that are set, after at most one short wait for the first group."""
+    longest = _ONE_GROUP_SECONDS
+    if len(groups) > 1:
+        longest = _MANY_GROUPS_SECONDS
+        ready = [handle for group in groups for handle in _set_among(group, 0)]
+        if ready:
+            return ready
+    return _set_among(groups[0], max(0, min(deadline - monotonic(), longest)))
+
+
 def _set_among(handles: list[int], seconds: float) -> list[int]:
-    """Wait for one, and return all that are set: a wait itself tells only of the first."""
+    """Wait up to `seconds` for any of `handles`, and return all that are set.
+
+    One wait tells only of the first that is set, so the handles after that are tried again.
+    """
     found = []
     with suppress(InterruptedError):  # A handler of Ctrl-C has run, and raised nothing.
         while handles:
@@ -109,5 +137,6 @@ def _set_among(handles: list[int], seconds: float) -> list[int]:
             if first == _winapi.WAIT_TIMEOUT:
                 break
             found.append(handles[first])
-            handles, seconds = handles[first + 1 :], 0
+            handles = handles[first + 1 :]
+            seconds = 0
     return found
