@@ -19,7 +19,7 @@ from remoteobj._envs.dialects import (
 from remoteobj._proxy.interface import Proxy, function_name
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
-from remoteobj._step.rows import CRASHED, DONE, marks_of
+from remoteobj._step.rows import CRASHED, DONE, flag_bytes
 from remoteobj._workers.backend import Backend, check_limit
 from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import CloseLimits, Label
@@ -176,7 +176,7 @@ def info_arrays(step: Step) -> dict[str, Any] | None:
 def unusual_rows(step: Step) -> list[int]:
     """The rows that have a `final_obs`, or that `crashed`."""
     rows = step._rows
-    crashed = marks_of(CRASHED, rows.data)
+    crashed = flag_bytes(CRASHED, rows.data)
     if 1 not in crashed:
         return [*map(rows.index_of, rows.extras)]
     return [row for row, env in enumerate(rows.ids) if crashed[row] or env in rows.extras]

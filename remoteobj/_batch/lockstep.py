@@ -28,7 +28,7 @@ from remoteobj._step.frozen import thaw
 from remoteobj._step.loop import publish, spin
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import ROW, Rows, rows_from
-from remoteobj._step.table import ASK, TURNS, Invitation, Table
+from remoteobj._step.table import NEEDS_MESSAGE, SEQUENCE_MODULUS, Table, TableAccess
 from remoteobj._system.cores import usable_cores
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, Spinner
@@ -75,30 +75,32 @@ class Lockstep:
         self._own_lock = shards[0].worker.mutex.lock
         self._own_envs = slice(len(self._own.ids) if self._own else 0)
         self._own_host = self._find_own_host()
-        self._seated = shards[1:] if self._own else shards
+        self._remote_shards = shards[1:] if self._own else shards
         self._patience = min(_PATIENCE_SECONDS, group.timeout / 10)
         self.table: Table | None = None
         for shard in shards:
             shard.worker.before_command = weakly(self.unsettle)
 
-    def invite(self, soft_timeout: float) -> None:
-        """Seat the workers at a table, if they can have one."""
+    def create_table(self, soft_timeout: float) -> None:
+        """Give the workers a table, if they can have one."""
         group = self._group
         self._patience = min(self._patience, soft_timeout / 10)
         if group.launcher and (doorbell := group.launcher.doorbell) and group.memory:
             with suppress(OSError):  # With no room to map it, messages carry everything.
-                self._seat(Table(group.memory, len(self._latest.ids), len(self._seated)), doorbell)
+                self._share_table(
+                    Table(group.memory, len(self._latest.ids), len(self._remote_shards)), doorbell
+                )
 
-    def _seat(self, table: Table, doorbell: Doorbell) -> None:
-        seconds = LONG_SPIN if len(self._seated) < usable_cores() else SHORT_SPIN
+    def _share_table(self, table: Table, doorbell: Doorbell) -> None:
+        seconds = LONG_SPIN if len(self._remote_shards) < usable_cores() else SHORT_SPIN
         calls = [
-            shard.share(Invitation(table, doorbell, seconds, seat))
-            for seat, shard in enumerate(self._seated)
+            shard.share(TableAccess(table, doorbell, seconds, index))
+            for index, shard in enumerate(self._remote_shards)
         ]
         drive(until_done(calls))
         if not any(call.error for call in calls):
             self.table, self._doorbell, self._spinner = table, doorbell, Spinner(seconds)
-            self._no_mail = table.mail_sizes.tobytes()
+            self._no_payloads = table.payload_sizes.tobytes()
 
     def begin(self, step: PendingStep, actions: Any) -> bool:
         """Start a step if the table can take it, and run the caller's share."""
@@ -119,12 +121,12 @@ class Lockstep:
                 try:
                     mutex.is_busy, slot = True, self._slot
                     if table:
-                        if not table.write_order(actions, slot):
+                        if not table.write_actions(actions, slot):
                             return False
-                        step.turn = (table.turn[0] + 1) % TURNS
+                        step.sequence = (table.sequence[0] + 1) % SEQUENCE_MODULUS
                     self._state, self._step, self._slots.of_whole = OPEN, step, step
                     if table:
-                        publish(table.turn, 0, step.turn)
+                        publish(table.sequence, 0, step.sequence)
                         self._doorbell.wake_workers()
                 finally:
                     mutex.is_busy = False
@@ -150,13 +152,13 @@ class Lockstep:
 
     def wait(self, give_up: float) -> None:
         """A short wait for the workers."""
-        table, turn = self.table, self._step.turn
-        if table is None or self._spinner.run(spin, table.marks, turn, -1):
+        table, sequence = self.table, self._step.sequence
+        if table is None or self._spinner.run(spin, table.acks, sequence, -1):
             return
         deadline = min(give_up, (now := monotonic()) + self._patience)
         while now < deadline and self._state is OPEN:
             self._doorbell.sleep_in_caller(deadline - now)
-            if spin(table.marks, turn, -1, 0.0):
+            if spin(table.acks, sequence, -1, 0.0):
                 return
             now = monotonic()
 
@@ -170,14 +172,14 @@ class Lockstep:
                     step.calls is None
                     and type(own) is RowWriter
                     and not own.needs_report
-                    and (not table or spin(table.marks, step.turn, -1, 0.0))
+                    and (not table or spin(table.acks, step.sequence, -1, 0.0))
                 ):
                     ids, data = self._latest.ids, b"".join(self._row_parts)
                     rows: Rows | None = rows_from(
                         (ids, data, own.obs or _NONE, own.infos or _NONE, own.extras or _NONE)
                     )
-                    if table and table.mail_sizes.tobytes() != self._no_mail:
-                        rows = _with_mail(cast(Rows, rows), table)
+                    if table and table.payload_sizes.tobytes() != self._no_payloads:
+                        rows = _with_payloads(cast(Rows, rows), table)
                     if rows:
                         self._latest.note(rows)
                         self._state, self._slot, self._next_slot = (
@@ -237,12 +239,12 @@ class Lockstep:
         self.table, self._row_parts = None, []
         self._step.own_outcome = None  # It has a view of the slot that the caller's share wrote.
         for shard in self._shards:
-            shard.invitation = None
+            shard.table_access = None
             shard.deciding = {}  # A "setup" call has the table and the buffer as its arguments.
 
     def _settle(self, step: PendingStep) -> bool:
         self.unsettle()
-        if self._group.closed or self._step.is_wanted or (self._seated and not self.table):
+        if self._group.closed or self._step.is_wanted or (self._remote_shards and not self.table):
             return False
         if self._flights.by_call:
             return False
@@ -258,7 +260,7 @@ class Lockstep:
             if worker.is_remote and connection.log_settings is not settings:
                 return False
             shard.deciding.clear()
-        # Once all latest results are in one slot, it and any other can take turns.
+        # Once all latest results are in one slot, steps can alternate between it and any other.
         if (slot := self._slots.claim(step)) == NO_SLOT and self._slots.are_there():
             return False
         self._slot, self._next_slot = slot, slot if slot == NO_SLOT else slot ^ 1
@@ -282,7 +284,7 @@ class Lockstep:
                 mutex.is_busy = True
                 if step.calls is None:
                     step.calls = [
-                        ShardCall(shard, shard.ids, "step()", "collect", step.turn)
+                        ShardCall(shard, shard.ids, "step()", "collect", step.sequence)
                         for shard in self._shards
                     ]
                 for call in step.calls:
@@ -320,15 +322,15 @@ def _answer_own(call: ShardCall, step: PendingStep) -> None:
         quiet(call).fail(CallCancelled("the step was interrupted"), CANCELLED)
 
 
-def _with_mail(rows: Rows, table: Table) -> Rows | None:
+def _with_payloads(rows: Rows, table: Table) -> Rows | None:
     """`None` if a worker has asked for a message."""
     ids, data, obs, infos, extras = rows
     obs, infos, extras = obs.copy(), infos.copy(), extras.copy()
-    for seat, size in enumerate(table.mail_sizes.tolist()):
-        if size == ASK:
+    for index, size in enumerate(table.payload_sizes.tolist()):
+        if size == NEEDS_MESSAGE:
             return None
         if size:
-            more_obs, more_infos, more_extras = table.read_mail(seat, size)
+            more_obs, more_infos, more_extras = table.read_payload(index, size)
             obs |= more_obs
             infos |= more_infos
             extras |= more_extras

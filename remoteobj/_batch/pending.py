@@ -12,7 +12,7 @@ from remoteobj._workers.call import SENT
 class PendingStep:
     calls: list[ShardCall] | None = None  # One for each shard, unless it is at the table.
     is_wanted = True  # Somebody is yet to read its result.
-    turn = 0  # For these three, see `lockstep.py`.
+    sequence = 0  # For these three, see `lockstep.py`.
     is_sent = False
     own_outcome: Any = None
 

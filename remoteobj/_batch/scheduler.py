@@ -97,7 +97,7 @@ class Scheduler:
             flights = Flights(self.whole)
             self.stepper = Stepper(group, self.shards, self.whole, reader, self.advisor, flights)
             self.first_ready = FirstReady(group, self.stepper, flights, self.whole, reader)
-            self.stepper.lockstep.invite(config.soft_timeout)
+            self.stepper.lockstep.create_table(config.soft_timeout)
             table = self.stepper.lockstep.table
             reader.connect(group.memory, table.end if table else 0, self._share_buffer)
             group.on_close = weakly(self._release_memory)

@@ -31,7 +31,7 @@ from remoteobj._step.messages import (
 )
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
-from remoteobj._step.table import Invitation
+from remoteobj._step.table import TableAccess
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import dumps_atoms
 from remoteobj._workers.call import LOST, Call, quiet
@@ -86,7 +86,7 @@ class ShardProxy:
         self.unseedable: set[int] = set()
         self.deciding: dict[int, Call] = {}  # Calls whose answer may change `needs_reset`.
         self.journals = {env: Journal() for env in ids}
-        self.invitation: Invitation | None = None
+        self.table_access: TableAccess | None = None
         self._group, self._reader, self._latest = group, reader, reader.latest
         self._seed_root = seed_root
         worker.prepare = partial(weakly(self._prepare_new), Phase.RUNNING)
@@ -138,10 +138,10 @@ class ShardProxy:
         if not call.done:
             self.deciding.update(dict.fromkeys(ids, call))
 
-    def share(self, invitation: Invitation | None = None) -> Call:
+    def share(self, table_access: TableAccess | None = None) -> Call:
         """A worker that never hears of the buffer keeps its observations in its messages."""
-        self.invitation = invitation or self.invitation
-        shared = self._reader.buffer, invitation
+        self.table_access = table_access or self.table_access
+        shared = self._reader.buffer, table_access
         return self.worker.submit(quiet(Call(self.worker, "call", "share", (shared, {}))))
 
     def apply(self, call: ShardCall, answer: Any) -> Any:
@@ -312,10 +312,12 @@ class ShardProxy:
         self._prepare(setup, [EnvState(latest, [], None, None, False)])
 
     def _prepare(self, setup: Call, states: list[EnvState]) -> None:
-        if invitation := self.invitation:  # From now on, the former process ignores the table.
-            self.invitation = invitation = invitation._replace(owner=invitation.owner + 1)
-            invitation.table.owners[invitation.seat] = invitation.owner
-        setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, invitation),), {}
+        access = self.table_access
+        if access:  # From now on, the former process ignores the table.
+            access = access._replace(generation=access.generation + 1)
+            self.table_access = access
+            access.table.generations[access.worker_index] = access.generation
+        setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, access),), {}
         setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
         setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))
 

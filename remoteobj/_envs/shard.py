@@ -24,8 +24,8 @@ import numpy as np
 from remoteobj._envs.awaiting import await_all, has_async_methods, then
 from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRunner
-from remoteobj._envs.seat import Seat
 from remoteobj._envs.soft_limit import SoftLimiter
+from remoteobj._envs.table_listener import TableListener
 from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import resolve
 from remoteobj._host.paths import get_path, has_path, layers
@@ -43,7 +43,7 @@ from remoteobj._step.messages import (
 )
 from remoteobj._step.obs_buffer import NOWHERE, ObsBuffer, Slot
 from remoteobj._step.rows import ROW, Rows, join, rows_from
-from remoteobj._step.table import Invitation
+from remoteobj._step.table import TableAccess
 from remoteobj._system.root_seeds import new_root_seeds
 from remoteobj._wire.exceptions import Failure, add_note
 
@@ -115,9 +115,9 @@ class EnvShard:
         runners = None if ids == self._ids else [*map(self._runners.__getitem__, ids)]
         return self.answer_step(self.take_step(thaw(actions), slot, runners), runners)
 
-    def collect(self, turn: int) -> Rows | Report:
+    def collect(self, sequence: int) -> Rows | Report:
         """The answer to a step that came by the table."""
-        out = cast(Seat, self._host.listener).collect(turn)
+        out = cast(TableListener, self._host.listener).collect(sequence)
         return self.answer_step(out) if out else join([])
 
     def take_step(self, actions: Any, slot: int, runners: Runners | None = None) -> RowWriter:
@@ -233,12 +233,14 @@ class EnvShard:
 
         return self._each(ids, ids, spaces)
 
-    def share(self, buffer: ObsBuffer | None, invitation: Invitation | None) -> None:
+    def share(self, buffer: ObsBuffer | None, access: TableAccess | None) -> None:
         """Begin to use the memory that the batch has for observations, and for whole steps."""
         if buffer:
             self._buffer, self._slots = buffer, buffer.slots
-        if invitation:
-            self._host.listener = Seat(self._host, invitation, self._ids, self.rows, self.take_step)
+        if access:
+            self._host.listener = TableListener(
+                self._host, access, self._ids, self.rows, self.take_step
+            )
 
     def take_over(self, states: list[EnvState], *shared: Any) -> Report:
         """Carry on from the envs of a former worker, whose ids may be others. Then `share`."""

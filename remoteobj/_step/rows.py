@@ -145,14 +145,14 @@ def was_stepped(flags: int) -> bool:
     return not flags & (REPLAYED | RAISED | CRASHED) and flags != WAS_RESET
 
 
-def marks_of(flag: int, data: bytes) -> bytes:
+def flag_bytes(flag: int, data: bytes) -> bytes:
     """For each packed row 1 if it has `flag`, or else 0."""
     return data[FLAGS_COLUMN].translate(_HAS[flag])
 
 
 def having(flag: int, data: bytes) -> NDArray[np.bool_]:
     """A new array that says which of the packed rows have `flag`."""
-    return np.frombuffer(bytearray(marks_of(flag, data)), BOOL)
+    return np.frombuffer(bytearray(flag_bytes(flag, data)), BOOL)
 
 
 def rewards_in(data: bytes) -> Any:

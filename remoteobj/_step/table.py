@@ -1,17 +1,25 @@
-"""The shared memory through which a whole batch steps without a message.
+"""The step table: shared memory through which a whole batch steps without a message.
 
-    caller   writes the actions and the slot, publishes the next turn, and rings the doorbell
-    worker   steps its envs, writes their rows and its mail, and publishes that turn as its mark;
-             the last to do so rings back
-    caller   copies the rows out, and reads the mail of those workers that left any
+A message to each worker and a reply from each would cost more than a cheap env's step. So the
+caller and all its workers map one table, and a step goes like this:
 
-Each worker has a seat: a mark, a mailbox, and the number of the process that may use them. Mail is
-what its rows carry, marshalled. For anything else it asks the caller to `collect` by message.
+    caller   writes the actions and the slot, publishes the next sequence number, and wakes the
+             workers
+    worker   steps its envs, writes their rows and its payload, and publishes that sequence number
+             as its ack; the last worker to do so wakes the caller
+    caller   copies the rows out, and reads the payloads
+
+The *sequence number* counts steps, and a worker's *ack* is the number of the last step that it has
+finished. A worker's *payload* is whatever its rows have no room for, such as infos. A worker that
+has more to tell, such as an error, asks the caller to `collect` the step by message instead.
+
+The caller's side is `_batch/lockstep.py`, and the worker's is `_envs/table_listener.py`.
 """
 
 from __future__ import annotations
 
 import marshal
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,99 +29,150 @@ from remoteobj._step.rows import ROW
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
-ASK = -1  # In place of a size of mail.
-TURNS = 256
-_LEAST_BYTES, _BYTES_FOR_AN_ENV, _NOTE_BYTES = 64 * 1024, 1024, 1024
-_SLOT, _NOTE_NUMBER, _NOTE_SIZE = range(3)
-_NO_ARRAY = np.empty((0, 0), object)
+NEEDS_MESSAGE = -1  # In place of a payload's size: the caller must `collect` this step.
+SEQUENCE_MODULUS = 256  # A sequence number is one byte.
+
+_CACHE_LINE_BYTES = 64
+# The room for the actions, and for each payload. What is larger travels by message.
+_LEAST_BYTES = 64 * 1024
+_BYTES_FOR_AN_ENV = 1024
+_ARRAY_OFFSET = 1024  # Where an array of actions begins, after its description.
+
+# The 64-bit fields of the header.
+_SLOT = 0  # The slot that the step writes its observations to.
+_DESCRIPTION_VERSION = 1  # It goes up with each new description, and never comes round again.
+_DESCRIPTION_SIZE = 2
+_HEADER_BYTES = 3 * 8
+
+_NO_ARRAY = np.empty((0, 0), object)  # No array of actions has this dtype.
 
 
 class Table:
-    """Sent to a worker, it arrives as a view of the same memory."""
+    """One process's view of the table. Sent to a worker, it arrives as a view of the same memory.
 
-    def __init__(self, memory: Memory, envs: int, seats: int) -> None:
-        self._arguments = memory, envs, seats
-        self._mail_bytes = max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * -(-envs // seats))
-        sizes = [
-            *(1, 3 * 8, seats, 4 * seats, 4 * seats, ROW.size * envs),
-            _NOTE_BYTES + max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * envs),
-            self._mail_bytes * seats,
-        ]
-        # Each part begins a cache line.
-        starts = np.cumsum([0, *(size + -size % 64 for size in sizes)]).tolist()
-        self.end = starts[-1] + -starts[-1] % OFFSET_UNIT
+    The actions begin with a marshalled *description*. This is either the list of frozen actions
+    itself, or the dtype and shape of an array that follows. Most steps have an array like the last
+    one, so its description is neither written nor read again.
+    """
+
+    def __init__(self, memory: Memory, envs: int, workers: int) -> None:
+        self._arguments = memory, envs, workers
+        self._payload_bytes = _room_for(math.ceil(envs / workers))
+        sizes = {
+            "sequence": 1,
+            "header": _HEADER_BYTES,
+            "acks": workers,
+            "payload_sizes": 4 * workers,
+            "generations": 4 * workers,
+            "rows": ROW.size * envs,
+            "actions": _ARRAY_OFFSET + _room_for(envs),
+            "payloads": self._payload_bytes * workers,
+        }
+        regions = {}
+        start = 0
+        for name, size in sizes.items():
+            regions[name] = slice(start, start + size)
+            start += _round_up(size, _CACHE_LINE_BYTES)
+        self.end = _round_up(start, OFFSET_UNIT)  # Where other users of `memory` may begin.
         data = memoryview(memory.map(0, self.end))
-        parts = (data[start : start + size] for start, size in zip(starts, sizes))
-        self.turn, head, self.marks, mail_sizes, owners, self.rows, self._note, self._mail = parts
-        self._head = head.cast("q")  # With 64 bits, the note's number never comes round again.
-        self.mail_sizes = mail_sizes.cast("i")
-        self.owners = owners.cast("i")
-        # The note is a list of frozen actions, or else says how to read the array that follows it.
-        self._note_number, self._array = 0, _NO_ARRAY
+
+        # The caller writes these.
+        self.sequence = data[regions["sequence"]]
+        self.generations = data[regions["generations"]].cast("i")  # See `TableAccess`.
+        self._header = data[regions["header"]].cast("q")
+        self._actions = data[regions["actions"]]
+
+        # Each worker writes its own share of these.
+        self.acks = data[regions["acks"]]
+        self.rows = data[regions["rows"]]
+        self.payload_sizes = data[regions["payload_sizes"]].cast("i")
+        self._payloads = data[regions["payloads"]]
+
+        # This process's view of the array of actions, and in a worker the version that it is for.
+        self._array = _NO_ARRAY
+        self._array_version = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, self._arguments
 
-    def write_order(self, actions: Any, slot: int) -> bool:
-        """Return whether they fit: an array of numbers, or a list of frozen actions."""
-        self._head[_SLOT], array = slot, self._array
+    def write_actions(self, actions: Any, slot: int) -> bool:
+        """Write an array of numbers, or a list of frozen actions. Return whether they fit."""
+        self._header[_SLOT] = slot
         if type(actions) is list:
-            return self._write_note(actions)
+            return self._write_description(actions)
+        array = self._array
         if actions.dtype is not array.dtype or actions.shape != array.shape:
-            if actions.nbytes > len(self._note) - _NOTE_BYTES:
+            if actions.nbytes > len(self._actions) - _ARRAY_OFFSET:
                 return False
-            self._write_note((actions.dtype.char, actions.shape))
-            self._array = array = self._view(actions.dtype.char, actions.shape)
+            self._write_description((actions.dtype.char, actions.shape))
+            array = self._view_of_array(actions.dtype.char, actions.shape)
+            self._array = array
         array[...] = actions
         return True
 
-    def read_order(self, envs: slice) -> tuple[Any, int]:
-        """The actions of `envs`, which are always the same ones, and the slot."""
-        head = self._head
-        if head[_NOTE_NUMBER] != self._note_number:
-            note = marshal.loads(self._note[: head[_NOTE_SIZE]])
-            if type(note) is list:
-                return thaw(note[envs]), head[_SLOT]
-            self._note_number, self._array = head[_NOTE_NUMBER], self._view(*note)[envs]
-        # An env may keep its action. A number is a copy anyway, but a row is not.
-        return self._array if self._array.ndim == 1 else self._array.copy(), head[_SLOT]
+    def read_actions(self, envs: slice) -> tuple[Any, int]:
+        """Return the actions of `envs`, and the slot. A worker always passes the same `envs`."""
+        header = self._header
+        if header[_DESCRIPTION_VERSION] != self._array_version:
+            description = marshal.loads(self._actions[: header[_DESCRIPTION_SIZE]])
+            if type(description) is list:
+                return thaw(description[envs]), header[_SLOT]
+            self._array = self._view_of_array(*description)[envs]
+            self._array_version = header[_DESCRIPTION_VERSION]
+        # An env may keep its action. A number taken from an array is a copy, but a row is not.
+        if self._array.ndim == 1:
+            return self._array, header[_SLOT]
+        return self._array.copy(), header[_SLOT]
 
-    def write_mail(self, seat: int, mail: Frozen) -> int:
-        """Return what belongs in `mail_sizes`."""
-        data, start = _marshalled(mail, self._mail_bytes), seat * self._mail_bytes
+    def write_payload(self, worker: int, payload: Frozen) -> int:
+        """Return the payload's size, or `NEEDS_MESSAGE` if it does not fit."""
+        data = _marshal_if_small(payload, self._payload_bytes)
         if data is None:
-            return ASK
-        self._mail[start : start + len(data)] = data
+            return NEEDS_MESSAGE
+        start = worker * self._payload_bytes
+        self._payloads[start : start + len(data)] = data
         return len(data)
 
-    def read_mail(self, seat: int, size: int) -> Frozen:
-        start = seat * self._mail_bytes
-        return marshal.loads(self._mail[start : start + size])
+    def read_payload(self, worker: int, size: int) -> Frozen:
+        start = worker * self._payload_bytes
+        return marshal.loads(self._payloads[start : start + size])
 
-    def _write_note(self, note: Any) -> bool:
-        if (data := _marshalled(note, len(self._note))) is None:
+    def _write_description(self, description: Any) -> bool:
+        data = _marshal_if_small(description, len(self._actions))
+        if data is None:
             return False
-        head, self._array = self._head, _NO_ARRAY
-        self._note[: len(data)] = data
-        head[_NOTE_SIZE] = len(data)
-        head[_NOTE_NUMBER] += 1
+        # Ctrl-C: the array is forgotten first, so that the next step describes its array again.
+        self._array = _NO_ARRAY
+        self._actions[: len(data)] = data
+        self._header[_DESCRIPTION_SIZE] = len(data)
+        self._header[_DESCRIPTION_VERSION] += 1
         return True
 
-    def _view(self, code: str, shape: tuple[int, ...]) -> Any:
-        return np.ndarray(shape, code, self._note, _NOTE_BYTES)
+    def _view_of_array(self, dtype_code: str, shape: tuple[int, ...]) -> Any:
+        return np.ndarray(shape, dtype_code, self._actions, _ARRAY_OFFSET)
 
 
-class Invitation(NamedTuple):
-    """What a worker needs in order to take its seat."""
+class TableAccess(NamedTuple):
+    """What a worker needs in order to step by the table."""
 
     table: Table
     doorbell: Doorbell
     spin_seconds: float
-    seat: int
-    owner: int = 0
+    worker_index: int  # Which ack, payload and generation are this worker's.
+    # This goes up when the worker's process is replaced. The former process may live on for a
+    # while, and ignores the table once `table.generations` has another number.
+    generation: int = 0
 
 
-def _marshalled(value: Frozen, most_bytes: int) -> bytes | None:
+def _room_for(envs: int) -> int:
+    return max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * envs)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _marshal_if_small(value: Frozen, most_bytes: int) -> bytes | None:
     try:
         data = marshal.dumps(value)
     except (ValueError, MemoryError):  # It stops at 2 GiB, or when there is no room for a copy.

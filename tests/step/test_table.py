@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from remoteobj import AsyncBatch, ProcessBackend, SerializationError
-from remoteobj._step.table import _NOTE_NUMBER, Table
+from remoteobj._step.table import _DESCRIPTION_VERSION, Table
 from tests.support.compare import assert_same
 from tests.support.envs import ACTION, TIME, Recorder, echoes
 from tests.support.objects import SIGKILL
@@ -260,10 +260,10 @@ def test_an_old_array_of_actions_is_not_taken_for_the_current_ones():
         def map(self, offset, size):
             return self.data
 
-    caller, worker = (Table(SameMemory(), envs=1, seats=1) for _ in range(2))
-    caller.write_order(np.array([5]), 0)
-    assert worker.read_order(slice(1))[0].tolist() == [5]
+    caller, worker = (Table(SameMemory(), envs=1, workers=1) for _ in range(2))
+    caller.write_actions(np.array([5]), 0)
+    assert worker.read_actions(slice(1))[0].tolist() == [5]
     for power in 30, 31, 32:  # As if that many lists of actions had come since.
-        caller._head[_NOTE_NUMBER] = 2**power
-        caller.write_order(["look"], 0)
-        assert worker.read_order(slice(1))[0] == ["look"]
+        caller._header[_DESCRIPTION_VERSION] = 2**power
+        caller.write_actions(["look"], 0)
+        assert worker.read_actions(slice(1))[0] == ["look"]
