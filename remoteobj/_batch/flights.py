@@ -18,6 +18,7 @@ class Flights:
         self.by_call: dict[ShardCall, Orders] = {}
         self._whole = whole
         self._call_of: dict[int, ShardCall] = {}  # By env. An interrupt may leave a stale entry.
+        self.call_of = self._call_of.__getitem__  # Hot path: `recv` calls it for each env.
         self._numbers = itertools.count()
 
     def add(self, ids: list[int], calls: list[ShardCall]) -> None:
@@ -61,9 +62,6 @@ class Flights:
         return [
             env for env, call in zip(ids, calls, strict=True) if env in self.by_call.get(call, ())
         ]
-
-    def call_of(self, env: int) -> ShardCall:
-        return self._call_of[env]
 
 
 def oldest(flights: Iterable[Orders], count: int | None = None) -> list[int]:

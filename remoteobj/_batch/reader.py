@@ -54,8 +54,8 @@ class Reader:
         self._stacks_parts = stacks_parts
         self._hand_out = _copy_each if not stack else np.ndarray.copy if copy else np.ndarray.view
         self._buffers: list[ObsBuffer] = []  # Buffer i has the slots from i * SLOTS.
-        # If observations are one array: by the slots of all envs' rows, those that are stacked.
-        self._stacked: dict[bytes, Any] = {}
+        # If observations are one array: for each slot, a view of all envs' observations there.
+        self._stacked: dict[int, Any] = {}
         self._memory: Memory | None = None
         self._misses = self._patience = 0  # Steps in a row that missed the buffer, and a limit.
         self._api_examples: dict[str, int] = {}
@@ -127,8 +127,8 @@ class Reader:
     def make_step(self, rows: Rows, is_new: bool = True) -> Step:
         ids, data, _, _, extras = rows
         try:
-            obs = self._stacked.get(data[SLOT_COLUMN])
-            if obs is not None and (ids is self._ids or ids == self._ids):
+            obs = self._view_of_block(ids, data[SLOT_COLUMN])
+            if obs is not None:
                 obs, mask, self._misses = self._hand_out(obs), None, 0
             else:
                 obs, mask = self._observations(rows)
@@ -156,6 +156,16 @@ class Reader:
                 continue
             if self.latest.holding(env) is source:  # Or another thread has reused the slot.
                 return rows._replace(data=row._replace(slot=NO_SLOT).pack(), obs=obs)
+
+    def _view_of_block(self, ids: list[int], slots: bytes) -> Any:
+        """A view of the envs' observations if they lie side by side in one slot, or else `None`."""
+        stacked = self._stacked.get(slots[0]) if slots else None
+        if stacked is None or slots.count(slots[0]) < len(ids):
+            return None
+        if ids is self._ids:
+            return stacked
+        block = slice(ids[0], ids[0] + len(ids))
+        return stacked[block] if ids == self._ids[block] else None
 
     def _observations(self, rows: Rows) -> tuple[Any, AgentMask | None]:
         self._check_one_api()
@@ -247,14 +257,14 @@ class Reader:
         if self.buffer:
             self._share()
 
-    def _stack_all(self, buffer: ObsBuffer) -> dict[bytes, Any]:
-        layout, envs = buffer.layout, len(self._ids)
+    def _stack_all(self, buffer: ObsBuffer) -> dict[int, Any]:
+        layout = buffer.layout
         if type(layout) is not Leaf or self.api.by_agent:
             return {}
         # The rest take more than `_hand_out`: numbers are never views, and keep their own types.
         if not ((self._stack and self._copy) or (layout.shape and (self._stack or self._copy))):
             return {}
-        return {bytes([slot]) * envs: read_only(buffer.whole(slot)) for slot in buffer.slots}
+        return {slot: read_only(buffer.whole(slot)) for slot in buffer.slots}
 
     def _check_one_api(self) -> None:
         if len(self._api_examples) > 1:

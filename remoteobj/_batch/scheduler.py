@@ -26,8 +26,8 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
-from remoteobj._step.frozen import map_distinct
-from remoteobj._step.messages import EFFECTS, NO_ARGUMENTS, EnvCommand, ResetArguments
+from remoteobj._step.frozen import Frozen, map_distinct
+from remoteobj._step.messages import EFFECTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
 from remoteobj._system.root_seeds import derive_seed, new_root_seeds
 from remoteobj._workers.backend import Backend, Factory
@@ -178,7 +178,7 @@ class Scheduler:
         command = partial(EnvCommand, verb, path, keep=keep, soft_timeout=seconds)
         loans: dict[int, Loan] = {}
         if len(arguments) == 1 and not any(arguments[0]):
-            frozen = [NO_ARGUMENTS]
+            frozen: list[Frozen] = [None]
         else:
             with collecting_loans() as loans:
                 frozen = self.reader.freeze_each(arguments, describe(verb, path))

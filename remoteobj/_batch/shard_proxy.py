@@ -18,7 +18,6 @@ from remoteobj._host.paths import names_a_layer
 from remoteobj._host.verbs import Verb, describe
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.messages import (
-    NO_ARGUMENTS,
     Api,
     Effect,
     EnvCommand,
@@ -107,7 +106,9 @@ class ShardProxy:
     ) -> ShardCall:
         """With `options`, it is the command of one env's proxy."""
         verb, path = commands[0].verb, commands[0].path
-        call = ShardCall(self, ids, describe(verb, path), "run", ids, commands)
+        bare_commands = [tuple(command) for command in commands]
+        call = ShardCall(self, ids, describe(verb, path), "run", ids, bare_commands)
+        _marshal_if_possible(call, path)
         call.commands = commands
         call.is_single = bool(options)
         call.use(options or USUAL)
@@ -127,7 +128,7 @@ class ShardProxy:
     ) -> ShardCall:
         """See `EnvShard.query`."""
         call = ShardCall(self, ids, describe(verb, path), "query", ids, verb, path, arguments)
-        call.encode = dumps_atoms
+        _marshal_if_possible(call, path)
         grant(call, loans)
         self.worker.submit(call)
         if arguments and verb == "call":
@@ -172,7 +173,7 @@ class ShardProxy:
         if not call.loans:  # A loan ends with its call, so that call cannot be repeated.
             self.journals[env].note_command(command, effect)
         is_repeated = not call.loans and bool(effect or command.topic)
-        if command.verb == "call" and command.arguments is not NO_ARGUMENTS and not is_repeated:
+        if command.verb == "call" and command.arguments and not is_repeated:
             self.worker.unrepeated_calls.add(command.path)
 
     def _note_rows(self, call: ShardCall, rows: Rows) -> None:
@@ -320,6 +321,12 @@ class ShardProxy:
         setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, access),), {}
         setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
         setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))
+
+
+def _marshal_if_possible(call: ShardCall, path: str) -> None:
+    """Frozen arguments can be marshalled, which is several times as fast as pickling them."""
+    if type(path) is str:  # A `numpy.str_` would arrive as bytes.
+        call.encode = dumps_atoms
 
 
 def _make_repeatable(call: ShardCall) -> None:

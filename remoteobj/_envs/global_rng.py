@@ -35,6 +35,7 @@ from remoteobj._system.random_streams import (
 from remoteobj._system.root_seeds import Seeds, derive_seed
 
 _FIRST_STEPS = 32
+_NO_IMAGE = bytearray()
 _call = operator.methodcaller("__call__")
 
 
@@ -103,7 +104,8 @@ class _Switchboard:
 
     def load_for_step(self, new: Streams) -> None:
         self.load(new)
-        new.steps_with_torch = max(0, new.steps_with_torch - 1)
+        if new.steps_with_torch:
+            new.steps_with_torch -= 1
 
     def load_torch(self, new: Streams) -> None:
         old = self.with_torch
@@ -112,12 +114,16 @@ class _Switchboard:
             return
         if new.torch is None:  # Not `torch.manual_seed`, which would seed the GPUs too.
             new.torch = type(generator)().manual_seed(new.torch_seed).get_state()
+        if old.torch_image == self._torch_memory:  # It was not used, so it need not be saved.
+            # Ctrl-C: no call may come between the comparison and `set_state`. Without its image,
+            # `new` only counts as used.
+            new.torch_image = _NO_IMAGE
+            self.with_torch = new
+            generator.set_state(new.torch)
+            new.torch_image = self._copy_torch_memory()
+            return
         load = partial(generator.set_state, new.torch)
         # Calls inside `map` are a single instruction, so nothing can come between these lines.
-        if old.torch_image == self._torch_memory:
-            _, new.torch_image = map(_call, (load, self._copy_torch_memory))
-            self.with_torch = new
-            return
         calls = generator.get_state, load, self._copy_torch_memory
         old.torch, _, new.torch_image = map(_call, calls)
         self.with_torch = new
@@ -182,7 +188,7 @@ class IsolatedStreams:
         return loaded if loaded.thread is None or loaded.thread[0] == thread else board.own
 
     def end(self, outer: Streams) -> None:
-        self.switch_to(outer)
+        self.board.load(outer)
         self.board.restore_bit_generator()
 
     def switch_to(self, streams: Streams) -> None:

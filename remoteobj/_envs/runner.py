@@ -38,6 +38,7 @@ from remoteobj._step.messages import (
     EnvState,
     Phase,
     Progress,
+    thaw_arguments,
 )
 from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
 from remoteobj._step.records import Form
@@ -226,7 +227,8 @@ class EnvRunner:
 
     def run(self, out: RowWriter, command: EnvCommand, effect: Effect | None) -> Any:
         """Run a generic command, and follow its effect on the episode."""
-        verb, path, (args, kwargs) = command.verb, command.path, thaw(command.arguments)
+        verb, path = command.verb, command.path
+        args, kwargs = thaw_arguments(command.arguments)
         if effect == "step" and self.phase is ENDING:
             raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
         if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):

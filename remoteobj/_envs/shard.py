@@ -171,7 +171,8 @@ class EnvShard:
     def reseed(self, ids: list[int], seeds: list[int | None]) -> Report:
         return self._each(ids, seeds, lambda runner, _, seed: runner.reseed(seed))
 
-    def run(self, ids: list[int], commands: list[EnvCommand]) -> Report:
+    def run(self, ids: list[int], bare_commands: list[tuple[Any, ...]]) -> Report:
+        commands = [EnvCommand._make(fields) for fields in bare_commands]
         effects = {}
 
         def run_one(runner: EnvRunner, out: RowWriter, command: EnvCommand) -> Any:

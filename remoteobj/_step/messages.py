@@ -16,8 +16,8 @@ import math
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, get_args
 
-from remoteobj._host.verbs import Verb
-from remoteobj._step.frozen import Frozen, freeze
+from remoteobj._host.verbs import Arguments, Verb
+from remoteobj._step.frozen import Frozen, thaw
 from remoteobj._step.rows import Extras, Rows
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import atoms_only
@@ -103,15 +103,12 @@ class EnvCommand(NamedTuple):
 
     verb: Verb
     path: str
-    arguments: Frozen  # Positional and keyword ones, as a pair.
+    arguments: Frozen  # Positional and keyword ones, as a pair; or `None` if there are none.
     keep: int = 0  # See `Call.keep`.
     soft_timeout: float = math.inf
     # These two are for a setting: see `_workers/settings.py`. No other command has a topic.
     topic: str = ""
     size: int = 0
-
-
-NO_ARGUMENTS = freeze(((), {}))
 
 
 class ResetArguments(NamedTuple):
@@ -128,3 +125,11 @@ class EnvState(NamedTuple):
     progress: Progress | None  # A copy has its own.
     tells_truncation: bool  # A rebuilt plain class has yet to show that again.
     crash: Frozen = None  # The error with which the former worker was lost, if it was.
+
+
+def thaw_arguments(frozen: Frozen) -> Arguments:
+    """A new copy of a command's `arguments`."""
+    if frozen is None:
+        return (), {}
+    args, kwargs = thaw(frozen)
+    return args, kwargs

@@ -22,6 +22,13 @@ def test_commands_give_a_row_per_env(make_batch):
     assert batch.apply(lambda env, factor: env.id * factor, factor=2) == [0, 2, 4]
 
 
+def test_a_path_may_come_from_an_array_of_names(make_batch):
+    batch = make_batch(echoes(9, 9))
+    (path,) = np.array(["level"])
+    batch.set(path, 3)
+    assert batch.get(path) == [3, 3]
+
+
 @pytest.mark.shared_workers
 def test_each_env_gets_its_own_copy(make_batch):
     batch, value = make_batch(echoes(9, 9, 9)), {"tasks": [1]}
