@@ -22,7 +22,7 @@ _CHILDREN_SECONDS = 1.0  # How long it waits for its `multiprocessing` children.
 def serve(channel: Any, host: Host, poller: Poller) -> None:
     """Raises EOFError once the host is closed or the caller is gone."""
     host.caller = caller = CallerLine(channel, poller)
-    requests = caller.requests
+    requests = caller.commands
     while True:
         seconds, listener = None, host.listener
         if host.loop:
@@ -38,8 +38,8 @@ def serve(channel: Any, host: Host, poller: Poller) -> None:
         while requests:
             call_id, request = requests.popleft()
             reply, request = host.answer(request, call_id), b""
-            if caller.term:
-                caller.end_term()
+            if caller.loan_scope:
+                caller.close_loan_scope()
             must_look |= caller.send(call_id, reply)
             reply = b""  # Either may be large.
             if host.after_reply:

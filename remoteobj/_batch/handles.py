@@ -9,8 +9,7 @@ from remoteobj._batch.selection import Selection
 from remoteobj._envs.shard import resolve_env
 from remoteobj._errors import SerializationError
 from remoteobj._host.host import Host
-from remoteobj._host.live import LIVE_VERBS
-from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb
+from remoteobj._host.verbs import LIVE_VERBS, Args, Arguments, Kwargs, Verb
 from remoteobj._proxy.blocks import check_blocks
 from remoteobj._proxy.interface import Proxy
 from remoteobj._step.frozen import by_reference

@@ -5,7 +5,7 @@
 
 The process in between exits at once, which makes the copy a child of the supervisor. From then on
 it is a worker like any other, and owes nothing to its source. It stays paused until the caller
-sends it a "copy" with no arguments, which a snapshot never gets. See `resources.py` for the steps.
+sends it a "resume" command, which a snapshot never gets. See `resources.py` for the steps.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ from remoteobj._copying.sdl import Sdl
 from remoteobj._copying.temporary_folders import TemporaryFolders
 from remoteobj._copying.threads import Threads, TqdmMonitors
 from remoteobj._copying.workdir import Workdir
-from remoteobj._host.host import Host, Interrupted
+from remoteobj._host.code_runner import Interrupted
+from remoteobj._host.host import Host
 from remoteobj._system import processes
 from remoteobj._system.descriptors import pipe
 
@@ -76,10 +77,6 @@ class Copier:
             resources.Timers(),  # Last, or an alarm that rang meanwhile would ring again.
         ]
 
-    def obey(self, *order: Any) -> int:
-        """Run a "copy" command, as its source or as the new copy. Return the copy's pid."""
-        return self._copy(*order) if order else self._resume()
-
     def is_last(self) -> bool:
         """Leave the family of copies, and return whether the object is now this one's to close."""
         return self._family is None or self._family.leave()
@@ -110,14 +107,14 @@ class Copier:
         ours.update(self._temporary_folders.fds())
         return Holdings(self._host.obj, self._inheritance, ours)
 
-    def _copy(
+    def copy(
         self,
         ticket: int,
         index: int,
         is_snapshot: bool,
         find_context: Callable[[Any], Context | None] | None,
     ) -> int:
-        """In the copy, this raises `Copied`."""
+        """Run a "copy" command, and return the copy's pid. In the copy, this raises `Copied`."""
         with ExitStack() as afterwards:
             if not self._is_paused:
                 self._hooks.context = find_context(self._host.obj) if find_context else None
@@ -135,7 +132,8 @@ class Copier:
                 afterwards.pop_all()
                 raise
 
-    def _resume(self) -> int:
+    def resume(self) -> int:
+        """Run a "resume" command, in a paused copy. Return its pid."""
         self._is_paused = False
         for resource in reversed(self._resources):
             resource.resume_copy()

@@ -57,7 +57,7 @@ def copy_workers(
     calls = forks
     if all(call.error is None for call in forks):
         # A command of their own, so that a hook which fails or hangs there costs only the copy.
-        calls = [copy.submit(quiet(Call(copy, "copy"))) for copy in running]
+        calls = [copy.submit(quiet(Call(copy, "resume"))) for copy in running]
         yield from until_done(calls)
     if failed := [call for call in calls if call.error is not None]:
         # A source answers again once the process between it and its copy is gone.

@@ -38,8 +38,8 @@ async def settled(value: Any) -> Any:
 def await_all(host: Host, waiting: dict[int, tuple[Context, Any]], enter: Enter) -> dict[int, Any]:
     """Await a coroutine for each of some envs. Return each one's value, or its `Failure`."""
     work = [(context, _as_env(env, each, enter)) for env, (context, each) in waiting.items()]
-    jobs = zip(waiting, host.await_all(work))
-    return {env: job.value if job.error is None else Failure(job.error) for env, job in jobs}
+    runs = zip(waiting, host.await_all(work))
+    return {env: run.value if run.error is None else Failure(run.error) for env, run in runs}
 
 
 async def _as_env(env: int, inner: Coroutine[Any, Any, Any], enter: Enter) -> Any:

@@ -27,9 +27,9 @@ from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvConfig, EnvRun
 from remoteobj._envs.soft_limit import SoftLimiter
 from remoteobj._envs.table_listener import TableListener
 from remoteobj._envs.writer import RowWriter
-from remoteobj._host.host import resolve
+from remoteobj._host.host import Host
 from remoteobj._host.paths import get_path, has_path, layers
-from remoteobj._host.running import running
+from remoteobj._host.running import resolve, running
 from remoteobj._host.verbs import Verb, close_object, run
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import step_rows
@@ -58,7 +58,7 @@ class EnvShard:
     def __init__(
         self, factories: Sequence[Callable[[], Any]], ids: Sequence[int], config: EnvConfig
     ) -> None:
-        assert running.host is not None
+        assert isinstance(running.host, Host)
         self._config, self._host = config, running.host
         self._runners: dict[int, EnvRunner] = {}
         self._instances: dict[int, Any] = {}  # Those to close.

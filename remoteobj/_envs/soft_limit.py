@@ -1,7 +1,7 @@
 """A batch's `soft_timeout`, which limits each env's own call, however many share a worker.
 
-While an env's code runs, only the caller can interrupt it: see `_host/parts.py`. While a coroutine
-waits, a timer here cancels it.
+While an env's code runs, only the caller can interrupt it: see `_host/timed_sections.py`.
+While a coroutine waits, a timer here cancels it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from remoteobj._errors import CallTimeout
 from remoteobj._host.host import Host
-from remoteobj._host.parts import Overdue, Parts
+from remoteobj._host.timed_sections import Overdue, TimedSections
 from remoteobj._system.command_processes import GRACE_SECONDS, Stragglers, started_by
 from remoteobj._system.processes import children, descendants, interrupt
 
@@ -58,34 +58,34 @@ class SoftLimiter:
 
     def run(self, limit: Limit, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`. It or its coroutine raises `CallTimeout` once it passes `limit`."""
-        parts: Any = self._host.parts
+        sections: Any = self._host.sections
         try:
-            value = parts.run(limit.env, limit.microseconds, function, args)
+            value = sections.run(limit.env, limit.microseconds, function, args)
         except Overdue as overdue:
             raise limit.error() from overdue.__cause__
         if type(value) is CoroutineType:
-            return self._await(_Call(limit, parts.processes.existing), value)
+            return self._await(_Call(limit, sections.processes.existing), value)
         return value
 
     def note_processes(self, env: int | None) -> None:
         """The new ones are `env`'s. `None` is for those of a task or thread, which may be any's."""
-        cast(Parts, self._host.parts).processes.update(env)
+        cast(TimedSections, self._host.sections).processes.update(env)
 
     def _spared(self, call: _Call) -> list[int]:
         self.note_processes(None)
         if not self._is_shared:
             return call.older
-        owners = cast(Parts, self._host.parts).processes.owners
+        owners = cast(TimedSections, self._host.sections).processes.owners
         others = [pid for pid, env in owners.items() if env != call.limit.env]
         return [*call.older, *others, *(each for pid in others for each in descendants(pid))]
 
     def _run_slice(self, call: _Call, seconds: float, resume: Any, value: Any) -> Any:
-        parts = cast(Parts, self._host.parts)
-        parts.spare(self._spared(call))
+        sections = cast(TimedSections, self._host.sections)
+        sections.report_processes(self._spared(call))
         try:
-            return parts.run(call.limit.env, _in_microseconds(seconds), resume, (value,))
+            return sections.run(call.limit.env, _in_microseconds(seconds), resume, (value,))
         finally:
-            parts.expect_new_processes()
+            sections.expect_new_processes()
 
     async def _await(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Any:
         try:
@@ -102,7 +102,7 @@ class SoftLimiter:
 
     @coroutine
     def _drive(self, call: _Call, inner: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Await `inner`, with each slice between two of its waits as a part."""
+        """Await `inner`, with each slice between two of its waits as a timed section."""
         self._watch(call, self._clock())
         resume, value = inner.send, None
         try:

@@ -47,7 +47,7 @@ class TableListener:
         self._table_rows = table.rows[self._envs.start * ROW.size : self._envs.stop * ROW.size]
         self._poller: Any = None
         # Commands that were read from the pipe during a step, as happens under a debugger.
-        self._requests = host.caller.requests if host.caller else ()
+        self._requests = host.caller.commands if host.caller else ()
         self._outcome: RowWriter | BaseException | None = None  # Of the last step, for `collect`.
         self._next_sequence = (table.sequence[0] + 1) % SEQUENCE_MODULUS
         table.acks[self._index] = table.sequence[0]

@@ -1,1 +1,5 @@
-"""Runs in a worker: its one object, and the commands that reach it."""
+"""The worker's end of the conversation: the object, and the commands that reach it.
+
+Start with `protocol.py` for the messages, `verbs.py` for what each command does, and `host.py` for
+how a command is run. An object in the caller's own process is served by the same code.
+"""

@@ -160,7 +160,7 @@ def _is_buffer(obj: Any) -> bool:
 
 
 def _name_of(cls: type) -> ClassName:
-    is_in_caller = running.host is not None and running.host.logs is None
+    is_in_caller = running.host is not None and running.host.in_caller
     itself = cls if is_in_caller else None
     return ClassName(str(cls.__module__), cls.__qualname__, tracking_id(cls), itself)
 

@@ -1,4 +1,13 @@
-"""The one event loop on which a host awaits its object's coroutines."""
+"""`EventLoop`: the one asyncio loop on which a host awaits its object's coroutines.
+
+The loop has no thread of its own. A command that returns a coroutine runs the loop until that
+coroutine has ended. Between commands a worker runs the loop too, so that the object's background
+tasks go on. Each context has a `LastingTask`, in which its coroutines run.
+
+The hard part is interrupts. An exception from a signal handler is safe inside the user's coroutine,
+but inside asyncio's own code it can make the loop forget to wake a task. So the handlers call
+`defer` or `cancel_soon`, which look at the interrupted frame and act later if it is not safe.
+"""
 
 from __future__ import annotations
 
@@ -6,48 +15,64 @@ import asyncio
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
-from functools import partial
 from inspect import CO_COROUTINE
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from remoteobj._host.lasting_task import Job, LastingTask
+from remoteobj._host.lasting_task import CoroutineRun, LastingTask
 from remoteobj._system.descriptors import renew_epoll
 from remoteobj._system.signals import deferring_ctrl_c
 
-if TYPE_CHECKING:
-    from remoteobj._host.host import Host
-
 T = TypeVar("T")
 
+# Coroutines to await, each with the context that it is to run in.
 Work = Sequence[tuple[Context, Coroutine[Any, Any, Any]]]
 
-_PAUSE_SECONDS = 0.001
-_LOOPS_CODE = "asyncio", "remoteobj._host.lasting_task", "remoteobj._host.event_loop"
+_REST_SECONDS = 0.001  # For so long after it has run, an idle loop with nothing ready is skipped.
+# The modules whose code must not be interrupted.
+_LOOP_MODULES = "asyncio", "remoteobj._host.lasting_task", "remoteobj._host.event_loop"
+# The attributes of a loop that hold its epoll, and the two sockets by which it is woken.
+_DESCRIPTOR_ATTRIBUTES = "_selector", "_ssock", "_csock"
+
+
+class LoopOwner(Protocol):
+    """What the loop needs of its `CodeRunner`, which documents these."""
+
+    in_caller: bool
+    interruption: type[BaseException]
+
+    def on_cancel_signal(self, frame: FrameType | None) -> None: ...
+
+    def is_from_outside(self, error: BaseException) -> bool: ...
 
 
 class EventLoop:
-    """The loop is the process's own, unless it is `in_caller`.
+    """In a worker this is the loop of the process. In the caller it is a private loop."""
 
-    Once a coroutine raises an `interruption`, the others are cancelled and that is raised.
-    """
-
-    def __init__(self, in_caller: bool, host: Host) -> None:
-        self._loop = _beside_any_loop(asyncio.new_event_loop) if in_caller else _loop_of_process()
-        self._in_caller, self._host = in_caller, host
+    def __init__(self, owner: LoopOwner) -> None:
+        self._owner = owner
+        if owner.in_caller:
+            self._loop = _outside_any_loop(asyncio.new_event_loop)
+        else:
+            self._loop = _loop_of_process()
         self._tasks: dict[int, LastingTask] = {}  # By the id of their context.
-        self.busy: list[LastingTask] = []  # Those of the command.
-        self._unwinding: list[LastingTask] = []  # Those of one that was interrupted.
-        self._earlier_tasks: set[asyncio.Task[Any]] = set()
-        self._jobs_left, self._is_idling, self._ran_at = 0, False, 0.0
-        self._interrupted_by: BaseException | None = None
-        self._paused_tasks: set[asyncio.Task[Any]] | None = None
+        self.busy: list[LastingTask] = []  # The tasks that are working for the running command.
+        self._unwinding: list[LastingTask] = []  # The tasks of a command that was interrupted.
+        self._earlier_tasks: set[asyncio.Task[Any]] = set()  # Those from before the command.
+        self._runs_left = 0  # The loop stops when so many more runs have ended.
+        self._interrupted_by: BaseException | None = None  # To raise once the loop has stopped.
+        self._is_idling = False  # The loop is running between commands.
+        self._last_idled_at = 0.0
+        self._paused_tasks: set[asyncio.Task[Any]] | None = None  # From `pause` until `resume`.
 
-    def run(self, work: Work) -> list[Job]:
-        """Await each coroutine in the task of its context, and all of them together."""
+    def run(self, work: Work) -> list[CoroutineRun]:
+        """Await all the coroutines together, each in the task of its context.
+
+        If one raises the owner's `interruption`, the others are cancelled and that is raised.
+        """
         if self._loop.is_running():
             for _, coroutine in work:
                 coroutine.close()
@@ -55,25 +80,35 @@ class EventLoop:
                 "an earlier async command is still running, as under a signal handler"
             )
         try:
-            with deferring_ctrl_c(self.defer) if self._in_caller else nullcontext():
-                return _beside_any_loop(partial(self._run, work))
+            with self._guard_against_ctrl_c():
+                return _outside_any_loop(self._run, work)
         finally:
             self._raise_if_interrupted()
 
-    def _run(self, work: Work) -> list[Job]:
-        self.resume()  # For the `close` of a snapshot.
-        tasks, jobs = [self._task_of(context) for context, _ in work], [Job(c) for _, c in work]
+    def _guard_against_ctrl_c(self) -> AbstractContextManager[Any]:
+        """Only the caller gets the real Ctrl-C. A worker's own handlers call `defer` themselves."""
+        if self._owner.in_caller:
+            return deferring_ctrl_c(self.defer)
+        return nullcontext()
+
+    def _run(self, work: Work) -> list[CoroutineRun]:
+        self.resume()  # A snapshot is still paused when its object's `close` is awaited.
+        tasks = [self._task_of(context) for context, _ in work]
+        runs = [CoroutineRun(coroutine) for _, coroutine in work]
         try:
             self.busy = tasks
-            self._unwind()  # If a second interrupt has cut that short.
-            self._earlier_tasks, self._jobs_left = asyncio.all_tasks(self._loop), len(jobs)
-            self._loop.call_soon(self._host.heed_cancel, None)  # It may have come too early.
-            for task, job in zip(tasks, jobs):
-                task.start(job)
-            while self._jobs_left:
+            self._unwind()  # A second interrupt may have cut the last command's unwinding short.
+            self._earlier_tasks = asyncio.all_tasks(self._loop)
+            self._runs_left = len(runs)
+            # The handler ignores a cancel signal that comes while the loop is being set up.
+            self._loop.call_soon(self._owner.on_cancel_signal, None)
+            for task, run in zip(tasks, runs):
+                task.start(run)
+            while self._runs_left:
                 self._run_until_stopped()
-            return jobs
-        except BaseException:  # It must not go on beside the next command.
+            return runs
+        except BaseException:  # The coroutines must not go on beside the next command.
+            # Ctrl-C: this line makes no call, so a second interrupt finds the tasks recorded.
             self._unwinding = [*{*self._unwinding, *tasks}]
             self._unwind()
             raise
@@ -81,10 +116,14 @@ class EventLoop:
             self.busy = []
 
     def _unwind(self) -> None:
+        """Cancel the coroutines of an interrupted command, and wait until they have ended."""
         for task in self._unwinding:
             task.cancel()
-        while left := sum(task.job is not None for task in self._unwinding):
-            self._jobs_left = left
+        while True:
+            unfinished = [task for task in self._unwinding if task.run is not None]
+            if not unfinished:
+                break
+            self._runs_left = len(unfinished)
             self._run_until_stopped()
         self._unwinding = []
 
@@ -92,50 +131,68 @@ class EventLoop:
         try:
             self._loop.run_forever()
         except (SystemExit, KeyboardInterrupt) as error:
-            # asyncio lets these out of any task, but also gives them to whoever awaits that.
-            if self._host.is_from_outside(error):
+            # asyncio lets these two out of the loop from any task. It also gives them to whoever
+            # awaits that task, so one that the user's code has raised is not lost here.
+            if self._owner.is_from_outside(error):
                 raise
         self._raise_if_interrupted()
 
     def _raise_if_interrupted(self) -> None:
-        error, self._interrupted_by = self._interrupted_by, None
+        # Ctrl-C: no call may come between these lines, or a second interrupt could be erased.
+        error = self._interrupted_by
+        self._interrupted_by = None
         if error:
             raise error
 
-    def defer(self, error: BaseException, frame: FrameType | None) -> bool:
-        """For a signal handler: raise `error` later, and say so, if it is not safe at `frame`."""
-        # In the caller, under a loop of its own, ours runs on another thread.
-        is_elsewhere = self._in_caller and asyncio._get_running_loop() not in (None, self._loop)
-        if is_elsewhere or self._is_idling or (self.busy and not _is_in_users_coroutine(frame)):
-            self._interrupted_by = error
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            return True
-        return False
-
     def _task_of(self, context: Context) -> LastingTask:
-        found = self._tasks.get(id(context))
-        if found is None or found.task.done():
-            found = self._tasks[id(context)] = LastingTask(self._loop, context, self._note_end)
-        return found
+        lasting = self._tasks.get(id(context))
+        if lasting is None or lasting.task.done():
+            lasting = LastingTask(self._loop, context, self._on_run_end)
+            self._tasks[id(context)] = lasting
+        return lasting
 
-    def _note_end(self, job: Job) -> None:
-        self._jobs_left -= 1
-        if isinstance(job.error, self._host.interruption):
-            self._interrupted_by = job.error
-        if self._interrupted_by or not self._jobs_left:
-            self._loop.call_soon(self._loop.stop)  # After the first step of the tasks that it made.
+    def _on_run_end(self, run: CoroutineRun) -> None:
+        self._runs_left -= 1
+        if isinstance(run.error, self._owner.interruption):
+            self._interrupted_by = run.error
+        if self._interrupted_by or not self._runs_left:
+            # Not at once, so that the tasks which the coroutine has made get their first step.
+            self._loop.call_soon(self._loop.stop)
 
-    def is_cancelling(self) -> bool:
-        return any(task.job and task.job.is_cancelled for task in (*self.busy, *self._unwinding))
+    def defer(self, error: BaseException, frame: FrameType | None) -> bool:
+        """For a signal handler: if `error` cannot be raised safely at `frame`, raise it later.
+
+        Return whether it was deferred. If not, the handler is to raise it.
+        """
+        if self._is_safe_to_raise_at(frame):
+            return False
+        self._interrupted_by = error
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        return True
+
+    def _is_safe_to_raise_at(self, frame: FrameType | None) -> bool:
+        if self._owner.in_caller and asyncio._get_running_loop() not in (None, self._loop):
+            return False  # This thread runs the caller's own loop, so ours is on another thread.
+        if self._is_idling:
+            return False
+        return not self.busy or _is_in_users_coroutine(frame)
 
     def cancel_soon(self, frame: FrameType | None, on_cancel: Callable[[], None]) -> bool:
-        """For a signal handler. Return False if the command is busy in code that does not await."""
-        busy, running = self.busy, asyncio.current_task(self._loop)
-        if not busy or (running and self._is_commands(running) and _is_in_users_coroutine(frame)):
+        """For a signal handler: have the loop call `on_cancel`, and cancel the command's runs.
+
+        Return False, and do nothing, if the handler should raise instead. That is so if the command
+        is not awaiting anything, or is itself busy at `frame` and so keeps the loop from running.
+        """
+        busy = self.busy
+        current = asyncio.current_task(self._loop)
+        if not busy:
+            return False
+        if current and self._works_for_command(current) and _is_in_users_coroutine(frame):
             return False
 
         def cancel() -> None:
-            if self.busy is busy and not self.is_cancelling():  # Or the next command has begun.
+            is_same_command = self.busy is busy
+            if is_same_command and not self.is_cancelling():
                 on_cancel()
                 for task in busy:
                     task.cancel()
@@ -143,26 +200,37 @@ class EventLoop:
         self._loop.call_soon_threadsafe(cancel)
         return True
 
-    def _is_commands(self, task: asyncio.Task[Any]) -> bool:
+    def is_cancelling(self) -> bool:
+        """Return whether a coroutine of a command has been cancelled, and has yet to end."""
+        tasks = [*self.busy, *self._unwinding]
+        return any(task.run and task.run.is_cancelled for task in tasks)
+
+    def _works_for_command(self, task: asyncio.Task[Any]) -> bool:
+        """Return whether `task` runs a coroutine of the command, or was made since that began."""
         for lasting in self._tasks.values():
             if lasting.task is task:
-                return bool(lasting.job and lasting.job.is_running)
+                return bool(lasting.run and lasting.run.is_running)
         return task not in self._earlier_tasks
 
     def wake(self) -> None:
-        """From any thread."""
-        with suppress(RuntimeError):  # It is closed.
+        """Make the loop return from its wait. Any thread may call this."""
+        with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(lambda: None)
 
     def run_while_idle(self, watch: Callable[..., Callable[[], None]]) -> float | None:
-        """Let the object's own tasks go on, until `watch` tells of the next command.
+        """Let the object's background tasks go on until the next command arrives.
 
-        That takes longer than a small command does. So a loop that has just run and has nothing
-        ready sits out. Return for how long the worker may wait before it calls this again.
+        `watch(loop, callback=...)` arranges for the callback to run when a command arrives, and
+        returns a function that undoes that.
+
+        Running the loop takes longer than a small command does. So a loop that has just run, and
+        has nothing ready, is skipped. Return for how long the worker may wait for a command before
+        it must call this again, or `None` for no limit.
         """
         if self._loop.is_closed() or self._paused_tasks is not None:
             return None
-        if getattr(self._loop, "_ready", True) or monotonic() > self._ran_at + _PAUSE_SECONDS:
+        has_ready_callbacks = getattr(self._loop, "_ready", True)  # Only asyncio's loops can tell.
+        if has_ready_callbacks or monotonic() > self._last_idled_at + _REST_SECONDS:
             unwatch = watch(self._loop, callback=self._loop.stop)
             try:
                 self._is_idling = True
@@ -171,89 +239,106 @@ class EventLoop:
                 self._is_idling = False
                 unwatch()
             self._raise_if_interrupted()
-            self._ran_at = monotonic()
-        return _PAUSE_SECONDS
+            self._last_idled_at = monotonic()
+        return _REST_SECONDS
 
     def stop_idling(self) -> None:
+        """Make `run_while_idle` return, if it is running."""
         if self._is_idling:
             self._loop.stop()
 
     def descriptors(self) -> list[int]:
-        """Those of the loop itself: its epoll, and the sockets by which it is woken."""
-        parts = (getattr(self._loop, name, None) for name in ("_selector", "_ssock", "_csock"))
-        return [part.fileno() for part in parts if part and hasattr(part, "fileno")]
+        """Return the file descriptors of the loop itself."""
+        fds = []
+        for name in _DESCRIPTOR_ATTRIBUTES:
+            holder = getattr(self._loop, name, None)
+            if holder and hasattr(holder, "fileno"):
+                fds.append(holder.fileno())
+        return fds
 
     def pause(self) -> None:
-        """Before a fork: let no task run while idle, and take them off asyncio's list.
+        """Before a fork: let no task run while idle, and take the tasks off asyncio's list.
 
-        In a fork, Python 3.14 empties that list but leaves them linked to it, which corrupts it.
+        In a fork, Python 3.14 empties that list but leaves the tasks linked, which corrupts it.
         """
         self._paused_tasks = asyncio.all_tasks(self._loop)
         for task in self._paused_tasks:
             asyncio._unregister_task(task)
 
     def resume(self) -> None:
+        """Undo `pause`, if the loop is paused."""
         for task in self._paused_tasks or ():
             asyncio._register_task(task)
         self._paused_tasks = None
 
     def leave_to_source(self) -> None:
-        """In a copy of the worker: put new ones under the same numbers."""
+        """In a copy of the worker: replace the descriptors that the loop shares with the source."""
         asyncio.set_event_loop(self._loop)
-        if len(fds := self.descriptors()) == 3:
+        fds = self.descriptors()
+        if len(fds) == len(_DESCRIPTOR_ATTRIBUTES):
             renew_epoll(*fds)
 
     def close(self) -> None:
+        """Cancel all tasks, wait until they have ended, and close the loop."""
         if not self._loop.is_closed():
-            _beside_any_loop(self._close)
+            _outside_any_loop(self._close)
 
     def _close(self) -> None:
         self.resume()
         try:
-            for each in self._tasks.values():
-                each.close()
+            for lasting in self._tasks.values():
+                lasting.close()
             ending = self._loop.create_task(self._end_tasks())
             ending.add_done_callback(lambda _: self._loop.stop())
-            while not ending.done():
+            while not ending.done():  # A lasting task may stop the loop sooner.
                 self._loop.run_forever()
             ending.result()
         finally:
             self._loop.close()
 
     async def _end_tasks(self) -> None:
-        lasting = {each.task for each in self._tasks.values()}
-        others = asyncio.all_tasks() - {asyncio.current_task()} | lasting
-        for task in others:
+        hidden_tasks = {lasting.task for lasting in self._tasks.values()}
+        tasks = (asyncio.all_tasks() - {asyncio.current_task()}) | hidden_tasks
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self._loop.shutdown_asyncgens()
 
 
 def _is_in_users_coroutine(frame: FrameType | None) -> bool:
-    """An exception that is raised anywhere else can make the loop forget to wake a task."""
-    while frame and not str(frame.f_globals.get("__name__")).startswith(_LOOPS_CODE):
+    """Return whether a coroutine lies between `frame` and the nearest frame of the loop's code."""
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_LOOP_MODULES):
+            return False
         if frame.f_code.co_flags & CO_COROUTINE:
             return True
         frame = frame.f_back
     return False
 
 
-def _beside_any_loop(function: Callable[[], T]) -> T:
-    """Call it on another thread if this one is running a loop, for a thread can run only one.
+def _outside_any_loop(function: Callable[..., T], *args: Any) -> T:
+    """Return `function(*args)`, which is called on another thread if this one is running a loop.
 
-    On Windows, even making or closing a second would leave the first deaf to Ctrl-C.
+    A thread can run only one loop. On Windows, even making or closing a second loop would leave the
+    first deaf to Ctrl-C.
     """
     if asyncio._get_running_loop() is None:
-        return function()
+        return function(*args)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
+        return thread.submit(function, *args).result()
 
 
 def _loop_of_process() -> asyncio.AbstractEventLoop:
-    """A plain `__init__` may have tied its connections to that loop already."""
+    """Return the current loop if it can be used, or else a new one.
+
+    A plain `__init__` may have tied its connections to the current loop already.
+    """
     with suppress(RuntimeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if not (loop := asyncio.get_event_loop()).is_closed() and not loop.is_running():
+        loop = asyncio.get_event_loop()
+        if not loop.is_closed() and not loop.is_running():
             return loop
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     return loop

@@ -1,21 +1,28 @@
-"""The worker's end of `live`: it runs a command, and decides what the reply copies.
+"""The worker's end of `live`: runs a live value's command, and decides what the reply copies.
 
-    run ──> Outcome ── reply ──> a plain copy, or a `Reply` with placeholders in it
+A command has two stages:
 
-`copy_rule.py` says which values are copied, and `changes.py` how changed arguments go back. The
-result travels from `run` to `reply` inside an `Outcome`, and never in a variable, because the rule
-counts its references.
+    a handler, such as `invoke` ──> `Outcome` ── `reply` ──> a plain copy of the result, or
+                                                             a `Reply` with placeholders in it
+
+The host may await a coroutine in between. `copy_rule.py` says which values are copied. The others
+stay in the `RefTable`, and the caller makes a stand-in for each. `changes.py` says how the changes
+that a call makes to its copied arguments get back to the caller.
+
+The rule counts the references to a result. So the result is never in a variable while the rule is
+applied. It is the one item of a list, which is called its *box*.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Literal, NamedTuple
 
-from remoteobj._host.changes import KINDS, Copies, changeable_objects
+from remoteobj._host.changes import Copies, changeable_objects
 from remoteobj._host.copy_rule import (
     CONTAINERS,
     ENTER,
@@ -24,6 +31,7 @@ from remoteobj._host.copy_rule import (
     is_plain_buffer,
     replace_parts,
 )
+from remoteobj._host.kinds import KINDS
 from remoteobj._host.operations import OPERATIONS
 from remoteobj._host.paths import get_path
 from remoteobj._host.refs import Kept, RefTable, hidden_methods
@@ -32,28 +40,25 @@ from remoteobj._wire import script
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS
 from remoteobj._wire.tensors import refuse_gradients
 
-# "read" gives an attribute. "invoke" calls one, or the object itself if the path is empty.
-# "invoke_async" also awaits the result. "operate" runs one of the `OPERATIONS`. "finish" goes on
-# with an `Outcome` that was kept.
-LIVE_VERBS = frozenset(["read", "invoke", "invoke_async", "operate", "finish"])
-INVENTORY = "<inventory>"  # The keyword under which a command's `Inventory` travels.
+INVENTORY = "<inventory>"  # The keyword argument under which a command's `Inventory` travels.
 
 _AWAITED_OPERATIONS = "__anext__", "__aenter__", "__aexit__", "__await__"
-_MOST_LIVE_PARTS = 1000  # A fresh container with more stays whole, which saves making each one.
+# A fresh container with more live values in it stays whole, which saves a stand-in for each.
+_MOST_LIVE_PARTS = 1000
 
 
 class Itself:
-    """This class is a reply in place of the object that a command or a question was for."""
+    """Stands for the very object that a command or a question was for. The class itself is sent."""
 
 
 class Inventory(NamedTuple):
-    """The changeable objects in the arguments of a call."""
+    """The changeable objects in the arguments of a call, which the caller sends along."""
 
     objects: list[Any]
     kinds: list[str]  # For each object, its name in `KINDS`.
-    script_globals: dict[str, int]  # For those that are globals of the script, the index.
-    are_originals: bool  # The object is in the caller's process, so nothing was pickled.
-    number: int  # Under this, the command's `Outcome` is kept if it raises.
+    script_globals: dict[str, int]  # The index of each object that is a global of the script.
+    are_originals: bool  # The call runs in the caller's process, so nothing was pickled.
+    number: int  # The command's `Outcome` is kept under this number if the call raises.
 
 
 class Placeholder(NamedTuple):
@@ -63,74 +68,129 @@ class Placeholder(NamedTuple):
     position: int  # In `Reply.kept`, or in the `Inventory`.
 
 
-# With "pending", the result is a coroutine, for "finish" to await. With "stopped", an iterator has
-# ended, and the result is the value of its StopIteration. With "suspended", it is a generator or a
-# context manager, which may change the call's arguments whenever it is used.
+# How a command has ended:
+# - "returned": it has a result, and nothing more will happen.
+# - "pending": its result is a coroutine, which a "finish" command can await.
+# - "stopped": an iterator has ended, and the result is the value of its `StopIteration`.
+# - "suspended": its result is a generator or a context manager, which may change the call's
+#   arguments whenever it is used.
 Status = Literal["returned", "pending", "stopped", "suspended"]
 
 
 class Reply(NamedTuple):
-    """The reply to a command of `live`, unless a copy of the result says everything."""
+    """The reply to a live value's command, unless a copy of the result says everything."""
 
-    value: Any
-    kept: list[Kept]  # Their numbers follow the command's own.
+    value: Any  # The result, with a `Placeholder` for each part that is not copied.
+    kept: list[Kept]  # The objects that stay. Their numbers follow the command's own number.
     changes: list[tuple[int, Any]]  # An index in the `Inventory`, and that object's change.
     status: Status
+    # These two describe the object that the command was for, as in `Kept`.
     target_identity: int
-    hidden_methods: tuple[str, ...]  # Those of the object that the command was for.
+    hidden_methods: tuple[str, ...]
 
 
-def run(obj: Any, verb: str, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return an `Outcome`, a coroutine that gives one, or a reply that needs no more work."""
-    if verb == "finish":
-        return obj.finish()
-    if INVENTORY in kwargs:
-        watch: _Watch | None = _Watch(kwargs.pop(INVENTORY), args, kwargs)
-    else:
-        watch = _suspended_watches.get(id(obj))
-    try:
-        if verb == "operate":
-            box = [OPERATIONS[path](obj, *args, **kwargs)]
-        elif verb == "read":
-            box = [get_path(obj, path)]
-        else:
-            function = get_path(obj, path) if path else obj
-            box = [function(*args, **kwargs)]
-            del function
-    except BaseException as error:
-        if path == "__next__" and type(error) is StopIteration:
-            return Outcome(obj, [error.value], watch, "stopped")
-        if watch:
-            watch.keep_after_failure(obj)
-        raise
-    if type(box[0]) in ATOMS and not watch and not hidden_methods(obj):
-        return box[0]
-    outcome = Outcome(obj, box, watch)
-    if type(box[0]) is CoroutineType:
-        if verb == "invoke_async" or path in _AWAITED_OPERATIONS:
-            return outcome.awaited(stops=path == "__anext__")
-        if verb != "read":
-            outcome.status = "pending"
+_Action = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _live_handler(coroutine_is: Literal["awaited", "pending", "a value"]) -> Callable[..., _Action]:
+    """Return a decorator that turns an action on an object into the handler of a live verb.
+
+    The handler watches the arguments while the action runs. It returns an `Outcome`, a coroutine
+    that gives one, or a result that is so simple that it is its own reply.
+
+    `coroutine_is` says what becomes of a result that is a coroutine. It is awaited now, or left
+    pending until the caller awaits it, or treated like any other value.
+    """
+
+    def decorate(action: _Action) -> _Action:
+        @wraps(action)
+        def handler(obj: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            watch: _Watch | None
+            if INVENTORY in kwargs:
+                inventory = kwargs.pop(INVENTORY)
+                watch = _Watch(inventory, args, kwargs)
+            else:
+                watch = _suspended_watches.get(id(obj))
+
+            try:
+                box = [action(obj, path, args, kwargs)]
+            except BaseException as error:
+                if path == "__next__" and type(error) is StopIteration:
+                    return Outcome(obj, [error.value], watch, "stopped")
+                if watch:
+                    watch.keep_after_failure(obj)
+                raise
+
+            if type(box[0]) in ATOMS and not watch and not hidden_methods(obj):
+                return box[0]
+            outcome = Outcome(obj, box, watch)
+            if type(box[0]) is CoroutineType:
+                if coroutine_is == "awaited" or path in _AWAITED_OPERATIONS:
+                    return outcome.awaited(may_stop=path == "__anext__")
+                if coroutine_is == "pending":
+                    outcome.status = "pending"
+            return outcome
+
+        return handler
+
+    return decorate
+
+
+@_live_handler(coroutine_is="a value")
+def read(obj: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Read an attribute."""
+    return get_path(obj, path)
+
+
+@_live_handler(coroutine_is="pending")
+def invoke(obj: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a method; or, if the path is empty, the object itself."""
+    function = get_path(obj, path) if path else obj
+    return function(*args, **kwargs)
+
+
+@_live_handler(coroutine_is="awaited")
+def invoke_async(obj: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Do the same as `invoke`, and await the result."""
+    function = get_path(obj, path) if path else obj
+    return function(*args, **kwargs)
+
+
+@_live_handler(coroutine_is="pending")
+def operate(obj: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of the `OPERATIONS`. The path is its name, such as `__add__`."""
+    return OPERATIONS[path](obj, *args, **kwargs)
+
+
+def finish(outcome: Outcome, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Go on with an `Outcome` that was kept, because it was pending or its call had raised."""
+    if outcome.status == "pending":
+        return outcome.awaited()
     return outcome
 
 
 class Outcome:
-    """What a command has done, before the rule is applied to it."""
+    """What a command has done, before the rule is applied to its result."""
 
     def __init__(
         self, target: Any, box: list[Any], watch: _Watch | None, status: Status = "returned"
     ) -> None:
         self.box = box  # Holds the result.
         self.status = status
-        self._target = target
+        self._target = target  # The object that the command was for.
         self._watch = watch
 
-    async def awaited(self, stops: bool = False) -> Outcome:
+    async def awaited(self, may_stop: bool = False) -> Outcome:
+        """Replace the coroutine in the box by its result.
+
+        With `may_stop`, a `StopAsyncIteration` is the end of an iterator and not an error.
+        """
         try:
             self.box = [await self.box.pop()]
             self.status = "returned"
         except BaseException as error:
-            if not (stops and type(error) is StopAsyncIteration):
+            has_stopped = may_stop and type(error) is StopAsyncIteration
+            if not has_stopped:
                 if self._watch:
                     self._watch.keep_after_failure(self._target)
                 raise
@@ -138,27 +198,31 @@ class Outcome:
             self.status = "stopped"
         return self
 
-    def finish(self) -> Any:
-        return self.awaited() if self.status == "pending" else self
-
     def reply(self, refs: RefTable, number: int) -> Any:
-        """`number` is the first of the command's block."""
+        """Apply the rule, keep what is not copied, and return the reply.
+
+        `number` is the first in the command's block of numbers: see `refs.py`.
+        """
         hidden = hidden_methods(self._target)
         if self.status == "pending":
             refs.keep(number, self)
             return Reply(None, [], [], "pending", id(self._target), hidden)
-        changes = self._watch.copies.take_changes() if self._watch else []
+
+        changes = []
+        if self._watch:
+            changes = self._watch.copies.take_changes()
         export = _Export(self.box, changes, self._watch, self._target)
         if self._watch:
             self._end_watch(self._watch, has_live_result=bool(export.staying))
         kept = [refs.keep(number + 1 + index, each) for index, each in enumerate(export.staying)]
-        if export.is_plain_copy and self.status == "returned" and not (hidden or changes):
+
+        if export.is_plain_copy and self.status == "returned" and not hidden and not changes:
             return export.value
         return Reply(export.value, kept, export.changes, self.status, id(self._target), hidden)
 
     def _end_watch(self, watch: _Watch, has_live_result: bool) -> None:
-        """Unless the call goes on in a generator."""
-        if _suspended_watches.get(id(self._target)) is watch:
+        """Stop watching the arguments, unless the call goes on in a generator."""
+        if _suspended_watches.get(id(self._target)) is watch:  # The target is such a generator.
             watch.copies.remember()
             return
         watch.guard_gradients(has_live_result)
@@ -169,18 +233,27 @@ class Outcome:
 
 
 def _is_suspended_call(value: Any) -> bool:
+    """Return whether `value` is a generator, or a context manager that is made from one."""
     kind = type(value)
     if kind is GeneratorType or kind is AsyncGeneratorType:
         return True
     return kind.__module__ == "contextlib" and hasattr(value, "gen")
 
 
-_suspended_watches: dict[int, _Watch] = {}  # By the id of the generator or context manager.
+# The watches of calls that go on in a generator or a context manager, by the id of that object.
+_suspended_watches: dict[int, _Watch] = {}
 
 
 def keep_whole(refs: RefTable, number: int, value: Any) -> Reply:
-    """The reply for a value that stays, whatever the rule would say."""
-    return Reply(Placeholder("kept", 0), [refs.keep(number + 1, value)], [], "returned", 0, ())
+    """Keep `value` in the worker whatever the rule would say, and return the reply for it."""
+    return Reply(
+        value=Placeholder("kept", 0),
+        kept=[refs.keep(number + 1, value)],
+        changes=[],
+        status="returned",
+        target_identity=0,
+        hidden_methods=(),
+    )
 
 
 class _Watch:
@@ -190,37 +263,44 @@ class _Watch:
         assert running.host is not None
         self._refs = running.host.refs
         self.inventory = inventory
+        # The containers whose references to the arguments do not make those shared.
         self.arguments = [args, kwargs, inventory.objects]
         self._watch_own_globals()
         self.copies = Copies(inventory.objects, inventory.kinds)
 
+    def _watch_own_globals(self) -> None:
+        """Watch the worker's own version of each global of the script, in place of the copy.
+
+        If the worker has such a global already, it has kept that and dropped the copy.
+        """
+        objects = self.inventory.objects
+        for name, index in self.inventory.script_globals.items():
+            own = script.namespace().get(name)
+            if own is objects[index] or not _are_alike(own, objects[index]):
+                continue
+            sent_parts = changeable_objects([objects[index]])
+            own_parts = changeable_objects([own])
+            own_by_id = {id(sent): ours for (sent, _), (ours, _) in zip(sent_parts, own_parts)}
+            objects[:] = [own_by_id.get(id(each), each) for each in objects]
+
     def has_copies(self) -> bool:
+        """Return whether any argument is a copy that could be changed."""
         return any(kind != "fixed" for kind in self.inventory.kinds)
 
     def continue_with(self, generator: Any) -> None:
-        """Go on watching in each command on `generator`, for as long as that lives."""
+        """Go on watching during each command on `generator`, for as long as the generator lives."""
         self.copies.remember()
+        # Ctrl-C: the callback runs no Python code, so no interrupt can be lost inside it.
         forget = partial(_suspended_watches.pop, id(generator))
         self._generator = weakref.ref(generator, forget)
         _suspended_watches[id(generator)] = self
 
-    def _watch_own_globals(self) -> None:
-        """The worker keeps a global of the script that it has already, and drops the copy."""
-        objects = self.inventory.objects
-        for name, index in self.inventory.script_globals.items():
-            own = script.namespace().get(name)
-            if own is not objects[index] and _are_alike(own, objects[index]):
-                sent_parts = changeable_objects([objects[index]])
-                own_parts = changeable_objects([own])
-                own_by_id = {id(sent): ours for (sent, _), (ours, _) in zip(sent_parts, own_parts)}
-                objects[:] = [own_by_id.get(id(each), each) for each in objects]
-
     def keep_after_failure(self, target: Any) -> None:
-        """A call that raises may have changed its arguments first, so the caller will ask."""
+        """Keep the watch for a "finish" command: the call may have changed things, then raised."""
         self._refs.keep(self.inventory.number, Outcome(target, [None], self))
 
     def guard_gradients(self, has_live_result: bool) -> None:
-        """A later backward pass could not reach the caller's tensors, so make it raise."""
+        """Make a later backward pass raise, because it could not reach the caller's tensors."""
         for each, kind in zip(self.inventory.objects, self.inventory.kinds):
             # A `Parameter` that leads to no result was given to the worker to be its own.
             if kind == "tensor" and (has_live_result or type(each).__name__ != "Parameter"):
@@ -235,7 +315,14 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 
 class _Export:
-    """Applies the rule to a result, and to the new contents of changed arguments."""
+    """Applies the rule to a result, and to the new contents of changed arguments.
+
+    Attributes:
+        value: The result, with a `Placeholder` for each part that is not copied.
+        changes: The changes, with placeholders in the same way.
+        staying: The objects that must be kept, in the order of their placeholders' positions.
+        is_plain_copy: Whether nothing was replaced.
+    """
 
     def __init__(
         self, box: list[Any], changes: list[tuple[int, Any]], watch: _Watch | None, target: Any
@@ -243,13 +330,25 @@ class _Export:
         self.staying: list[Any] = []
         self.is_plain_copy = True
         self._target = target
-        self._inventory = watch.inventory if watch else Inventory([], [], {}, False, 0)
-        self._index_of = {id(each): index for index, each in enumerate(self._inventory.objects)}
+        holders: list[Any] = [box, changes]
+        if watch:
+            self._inventory = watch.inventory
+            holders += watch.arguments
+        else:
+            self._inventory = _NO_INVENTORY
+        objects = self._inventory.objects
         kinds = self._inventory.kinds
-        self._census = Census({key: KINDS[kinds[i]].parts for key, i in self._index_of.items()})
-        self._census.count_from([box, changes, *(watch.arguments if watch else ())])
-        # What a call puts into an argument is meant for the caller, even if the worker keeps that.
-        self._census.count_from([self._inventory.objects[index] for index, _ in changes])
+        self._index_of = {id(each): index for index, each in enumerate(objects)}
+
+        part_listers: dict[int, Callable[[Any], list[Any]]] = {
+            key: KINDS[kinds[index]].parts for key, index in self._index_of.items()
+        }
+        self._census = Census(part_listers)
+        self._census.count_from(holders)
+        # What a call puts into an argument is meant for the caller, even if the worker keeps that
+        # argument. So the references of a changed argument do not make its parts shared.
+        self._census.count_from([objects[index] for index, _ in changes])
+
         self.value = self._export_result(box[0])
         replaced: dict[int, Any] = {}
         self.changes = [
@@ -258,6 +357,7 @@ class _Export:
         ]
 
     def _export_result(self, result: Any) -> Any:
+        """A result that is too deep, or has too many live values in it, stays whole."""
         with suppress(RecursionError):
             value = replace_parts(result, self._replace_in_result, {})
             if len(self.staying) <= _MOST_LIVE_PARTS:
@@ -269,24 +369,29 @@ class _Export:
         index = self._index_of.get(id(value))
         if index is None:
             return self._apply_rule(value)
-        is_same_there = self._inventory.are_originals or self._inventory.kinds[index] == "fixed"
-        if is_same_there or self._census.is_unshared(value):
+        is_same_in_caller = self._inventory.are_originals or self._inventory.kinds[index] == "fixed"
+        if is_same_in_caller or self._census.is_unshared(value):
             return self._refer_to_argument(index)
-        return self._keep(value)  # As for `setdefault("queue", [])`, where the worker has the list.
+        # The worker has stored this argument, as `setdefault("queue", [])` stores the list.
+        return self._keep(value)
 
     def _replace_in_change(self, value: Any) -> Any:
         index = self._index_of.get(id(value))
-        return self._apply_rule(value) if index is None else self._refer_to_argument(index)
+        if index is None:
+            return self._apply_rule(value)
+        return self._refer_to_argument(index)
 
     def _apply_rule(self, value: Any) -> Any:
-        if type(value) is tuple:  # Even a shared one cannot change, and its parts are judged apart.
+        if type(value) is tuple:  # Even a shared tuple cannot change, so only its items matter.
             return ENTER
         if self._census.is_unshared(value):
             if type(value) in CONTAINERS:
                 return ENTER
             if is_plain_buffer(value):
                 return value
-        return value if cannot_change(value) else self._keep(value)
+        if cannot_change(value):
+            return value
+        return self._keep(value)
 
     def _refer_to_argument(self, index: int) -> Placeholder:
         self.is_plain_copy = False
@@ -298,3 +403,6 @@ class _Export:
             return Itself
         self.staying.append(value)
         return Placeholder("kept", len(self.staying) - 1)
+
+
+_NO_INVENTORY = Inventory(objects=[], kinds=[], script_globals={}, are_originals=False, number=0)

@@ -45,13 +45,6 @@ class LogSettings(NamedTuple):
 NO_SETTINGS = LogSettings({}, {}, [])
 
 
-class Noticed(NamedTuple):
-    """A result that notices have come ahead of, or come with."""
-
-    notices: list[bytes]
-    result: Any
-
-
 class CaughtWarning(NamedTuple):
     text: str
     categories: list[Sealed]  # Its class, and then the nearest that is built in.
@@ -97,8 +90,9 @@ class LogCapture:
         warnings.showwarning = self._on_warning
         keep_only_errors()
 
-    def configure(self, new: LogSettings) -> None:
+    def configure(self, settings: tuple[Any, ...]) -> None:
         """Follow the caller's changes, and leave alone what only the worker has set."""
+        new = LogSettings(*settings)
         old, self._settings = self._settings, new
         for name in old.loggers.keys() | new.loggers.keys():
             level, _ = new.loggers.get(name, (logging.NOTSET, []))

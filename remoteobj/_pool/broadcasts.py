@@ -9,8 +9,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from remoteobj._host.host import repeat_broadcast
-from remoteobj._host.verbs import Args, Kwargs
+from remoteobj._host.verbs import Args, Kwargs, repeat_broadcast
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, serialization_error
 from remoteobj._workers.call import DONE, LOST, Call
 from remoteobj._workers.loans import collecting_loans

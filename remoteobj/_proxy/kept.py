@@ -13,10 +13,10 @@ from types import MethodType, SimpleNamespace
 from typing import Any, cast
 
 from remoteobj._errors import ClosedError
-from remoteobj._host.host import resolve
-from remoteobj._host.live import LIVE_VERBS, Reply
+from remoteobj._host.live import Reply
 from remoteobj._host.refs import BLOCK_SIZE
-from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._host.running import resolve
+from remoteobj._host.verbs import LIVE_VERBS, Args, Kwargs, Verb
 from remoteobj._proxy.blocks import check_blocks, open_blocks
 from remoteobj._wire.serialize import are_atoms, dumps_atoms
 from remoteobj._workers.call import NEW, Call

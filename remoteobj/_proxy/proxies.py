@@ -6,8 +6,9 @@ from typing import Any, NoReturn, Self, overload
 
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._copying.orders import CopyOrder, copy_workers, new_copies
-from remoteobj._host.host import Host, resolve
+from remoteobj._host.host import Host
 from remoteobj._host.paths import check_path
+from remoteobj._host.running import resolve
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy

@@ -108,7 +108,7 @@ class Transport(ABC):
         whether the command is running now. If it is, the transport signals the worker.
         """
 
-    def posts(self) -> CancelWriter | None:
+    def cancel_writer(self) -> CancelWriter | None:
         """The way to withdraw commands and to halt the worker, or `None` if there is none now."""
         return None
 

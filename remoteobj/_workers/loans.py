@@ -87,7 +87,7 @@ def lend(value: T) -> T:
 
 
 class Loan:
-    living: ClassVar[dict[int, "weakref.ref[Loan]"]] = {}  # While it is empty, nobody need look.
+    living: ClassVar = borrowed.living_loans  # While it is empty, nobody need look for loans.
 
     def __init__(self, value: Any) -> None:
         self.value, self.number = value, (number := _new_number())
@@ -125,12 +125,9 @@ class Loan:
         return getattr(self.value, name)
 
 
-borrowed.lent_here = lambda number: cast(Loan, Loan.living[number]()).__deepcopy__()
-
-
 def _is_arriving_here() -> bool:
     """Whether a command for an object in this process is reading its arguments."""
-    return _collecting.loans is None and (host := running.host) is not None and host.logs is None
+    return _collecting.loans is None and (host := running.host) is not None and host.in_caller
 
 
 def _is_async(function: Any) -> bool:

@@ -13,10 +13,10 @@ from time import monotonic
 from typing import Any, cast
 
 from remoteobj._errors import CallCancelled, CallTimeout, WorkerDied
-from remoteobj._host.caller import ASIDE, CLOSING, SPARED
-from remoteobj._host.host import Skipped
-from remoteobj._host.live import LIVE_VERBS
-from remoteobj._logs.capture import NO_SETTINGS, Noticed
+from remoteobj._host import protocol
+from remoteobj._host.protocol import SIDE_ID, Noticed, Skipped
+from remoteobj._host.verbs import LIVE_VERBS
+from remoteobj._logs.capture import NO_SETTINGS
 from remoteobj._logs.replay import log_settings, replay
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
@@ -24,7 +24,6 @@ from remoteobj._wire.serialize import (
     Bundle,
     Packet,
     Sealed,
-    dumps_atoms,
     loads,
     serialization_error,
 )
@@ -49,7 +48,7 @@ _CLOSE_SECONDS = 60.0
 _KILL_SECONDS = 1.0
 _CHECK_SECONDS = 0.5  # A dead worker's pipe stays open if an orphan of its holds it.
 _LOGGING_CHECK_SECONDS = 0.01  # A worker that logs much must wait until its records are read.
-_PART_CHECK_SECONDS = 0.01  # How late the clock of an env's soft timeout may start.
+_SECTION_CHECK_SECONDS = 0.01  # How late the clock of an env's soft timeout may start.
 _QUIET_SECONDS = 0.001  # A shorter silence is not worth looking into.
 _UNWIND_SECONDS = 1.0
 _UNREAD_REPLIES = 32  # Beyond this many, sending reads too: a full pipe stalls the worker.
@@ -93,13 +92,14 @@ class RemoteConnection(Connection):
         self._check_seconds = _CHECK_SECONDS
         self._run = NOT_BEGUN
         self._spared: list[int] = []  # By a soft timeout.
-        self._part_check_due = math.inf  # Until the worker shows that it has soft timeouts.
+        self._section_check_due = math.inf  # Until the worker shows that it has soft timeouts.
 
     def send(self, call: Call) -> bool:
         settings = log_settings()
         changed = None if settings is self.log_settings else tuple(settings)
         try:
             is_soft = call.soft_timeout != math.inf
+            # Hot path: these are the fields of a `protocol.Command`, sent as a bare tuple.
             command = call.verb, call.path, call.arguments, changed, call.target, call.keep, is_soft
             packet = call.encode(command)
         except PICKLING_ERRORS as error:
@@ -145,7 +145,7 @@ class RemoteConnection(Connection):
             return math.inf
         check = max(self._since, self._checked) + self._check_seconds
         limits = self._time_limit_ends(), self._soft_limit_ends(), self._state_ends
-        check = min(check, self._part_check_due)
+        check = min(check, self._section_check_due)
         return min(*limits, check, monotonic() + self._timeout)
 
     def cancel(self, call: Call) -> None:
@@ -154,8 +154,8 @@ class RemoteConnection(Connection):
 
     def withdraw(self, call: Call) -> None:
         if self.state in (State.STARTING, State.RUNNING) and call in self.pending:
-            posts = self.transport.posts()
-            if posts and posts.withdraw(call.id):
+            cancels = self.transport.cancel_writer()
+            if cancels and cancels.withdraw(call.id):
                 self._take_back(call)
 
     def _take_back(self, call: Call) -> None:
@@ -174,7 +174,8 @@ class RemoteConnection(Connection):
 
     def send_answer(self, question: Question, answer: Sealed) -> None:
         if self.exit is None:
-            self.transport.send(ASIDE, dumps_atoms((question.number, answer)))
+            message = protocol.Answer(question.number, answer)
+            self.transport.send(SIDE_ID, protocol.pack_side_message(message))
         if self.question is question:
             self.question, self._since = None, monotonic()
 
@@ -207,9 +208,9 @@ class RemoteConnection(Connection):
     def _deliver(self, call_id: int, packet: Packet) -> None:
         pending = self.pending
         if not pending or pending[0].id != call_id or self.state is _KILLING:
-            if call_id == ASIDE:
+            if call_id == SIDE_ID:
                 self._replay(self.transport.take_notices())  # Such a command is never silent.
-                self._note_aside(*loads(packet))
+                self._on_side_message(protocol.unpack_side_message(packet))
             return
         call = pending[0]
         if not call.done or call.state is CANCELLED:  # It may have had effects.
@@ -230,7 +231,7 @@ class RemoteConnection(Connection):
                 self._explain(call, result)
             elif call.on_reply:
                 result = call.on_reply(call, result)
-            if self._run.interrupted_at != math.inf and not self._run.part_id:
+            if self._run.interrupted_at != math.inf and not self._run.section_id:
                 result = Failure(self._soft_timeout_error(call, result))
             call.warning_error = call.warning_error or self._warning_error
             self._warning_error = None
@@ -252,18 +253,18 @@ class RemoteConnection(Connection):
         self._since = monotonic()
         self.pending.popleft()
 
-    def _note_aside(self, kind: int, *content: Any) -> None:
-        if kind == CLOSING:
+    def _on_side_message(self, message: protocol.SideMessage) -> None:
+        if isinstance(message, protocol.ClosingReport):
             if self.state is State.INTERRUPTED:
                 self._enter(State.CLOSING, self._close_seconds)
-        elif kind == SPARED:
-            (self._spared,) = content
+        elif isinstance(message, protocol.ProcessReport):
+            self._spared = message.pids
             if self.label.ids:
-                self._part_check_due = monotonic() + _PART_CHECK_SECONDS
-        else:
+                self._section_check_due = monotonic() + _SECTION_CHECK_SECONDS
+        elif isinstance(message, protocol.Question):
             if self._run is NOT_BEGUN:
                 self._run = Run(began_at=self._since)
-            number, seconds, sealed, dropped = content
+            number, seconds, sealed, dropped = message
             if number > self._last_question:  # Or an interrupt has had it delivered again.
                 run = self._run.after(seconds)
                 question = Question(self, number, sealed, dropped)
@@ -352,9 +353,9 @@ class RemoteConnection(Connection):
         if call is None or call.done or self.state is not State.RUNNING:
             return math.inf
         if run.interrupted_at == math.inf:
-            return self._limit_ends(run.part_limit if run.part_id else call.soft_timeout)
+            return self._limit_ends(run.section_limit if run.section_id else call.soft_timeout)
         # With no `timeout` to end it, a command that does not stop is left behind.
-        is_endless = (call.time_limit or self._timeout) == math.inf and not run.part_id
+        is_endless = (call.time_limit or self._timeout) == math.inf and not run.section_id
         return run.interrupted_at + _UNWIND_SECONDS if is_endless else math.inf
 
     def _limit_ends(self, limit: float) -> float:
@@ -373,7 +374,7 @@ class RemoteConnection(Connection):
             if is_due and (is_cancelled or run.interrupted_at != math.inf):
                 # A signal that comes just before a blocking system call does not interrupt that.
                 self._signalled = self._checked
-                stuck = call.id if is_cancelled else run.part_id or call.id
+                stuck = call.id if is_cancelled else run.section_id or call.id
                 self.transport.cancel(stuck, lambda: not self.transport.exchange(self._deliver))
         # Last, or a reply that comes while slow handlers run would seem to be late.
         self._replay(self.transport.take_notices())
@@ -381,8 +382,8 @@ class RemoteConnection(Connection):
     def _check_limits(self) -> bool:
         """Return whether one has been passed."""
         now = monotonic()
-        if now >= self._part_check_due and self.pending:
-            self._check_part(now)
+        if now >= self._section_check_due and self.pending:
+            self._check_section(now)
         if now < min(self._time_limit_ends(), self._soft_limit_ends()):
             return False
         self._discount_pauses()
@@ -392,22 +393,22 @@ class RemoteConnection(Connection):
         elif now >= self._soft_limit_ends() and self._run.interrupted_at != math.inf:
             call.fail(self._soft_timeout_error(call, None))
         elif now >= self._soft_limit_ends():
-            part_id = self._run.part_id
-            self.transport.cancel(part_id or call.id, partial(self._interrupt, call, part_id))
+            section_id = self._run.section_id
+            self.transport.cancel(section_id or call.id, partial(self._interrupt, call, section_id))
         return True
 
-    def _check_part(self, now: float) -> None:
-        """An env's part gets its time from when it is first seen to be running."""
-        self._part_check_due = now + _PART_CHECK_SECONDS
-        part_id, limit = self._running_part()
-        if part_id != self._run.part_id:
+    def _check_section(self, now: float) -> None:
+        """An env's section gets its time from when it is first seen to be running."""
+        self._section_check_due = now + _SECTION_CHECK_SECONDS
+        section_id, limit = self._running_section()
+        if section_id != self._run.section_id:
             self._discount_pauses()
             unreported = 0.0 if self.question else monotonic() - self._since
-            self._run = self._run.entering(part_id, unreported + limit)
+            self._run = self._run.entering(section_id, unreported + limit)
 
-    def _running_part(self) -> tuple[int, float]:
-        posts = self.transport.posts()
-        return posts.running_part() if posts else (0, math.inf)
+    def _running_section(self) -> tuple[int, float]:
+        cancels = self.transport.cancel_writer()
+        return cancels.running_section() if cancels else (0, math.inf)
 
     def _discount_pauses(self) -> None:
         """Take a suspension off the command's time, where the worker's reports will count it."""
@@ -415,12 +416,12 @@ class RemoteConnection(Connection):
             self._run = self._run._replace(began_at=self._since)
         self._run = self._run.after(-self.transport.paused_seconds(self._run.began_at))
 
-    def _interrupt(self, call: Call, part_id: int) -> bool:
+    def _interrupt(self, call: Call, section_id: int) -> bool:
         """Return whether it is still running. Meanwhile the worker cannot begin anything else."""
         while not call.done and self.transport.exchange(self._deliver):
             self._since = monotonic()
-        if call.done or self._running_part()[0] != part_id:
-            self._run = self._run.entering(0, math.inf) if part_id else self._run
+        if call.done or self._running_section()[0] != section_id:
+            self._run = self._run.entering(0, math.inf) if section_id else self._run
             return False
         self._signalled = now = monotonic()
         self._run = self._run._replace(interrupted_at=now)
@@ -437,11 +438,11 @@ class RemoteConnection(Connection):
 
     def _time_out(self, call: Call) -> None:
         """Kill the worker, but never in a later command. If it has begun one, this call is done."""
-        posts = self.transport.posts()
-        if posts is None:
+        cancels = self.transport.cancel_writer()
+        if cancels is None:
             return self._kill_for(call)
-        with posts.halting(call.id + 1, stands=lambda: self.state is _KILLING):
-            if posts.last_begun() <= call.id:
+        with cancels.halting(call.id + 1, stands=lambda: self.state is _KILLING):
+            if cancels.last_begun() <= call.id:
                 self._kill_for(call)
 
     def _kill_for(self, call: Call) -> None:

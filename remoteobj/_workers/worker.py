@@ -17,7 +17,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from remoteobj._errors import CallCancelled, ClosedError
-from remoteobj._host.host import Built
+from remoteobj._host.protocol import Built
 from remoteobj._wire.serialize import PICKLING_ERRORS, Pickled, serialization_error
 from remoteobj._workers.call import CANCELLED, LOST, NEW, Call, quiet
 from remoteobj._workers.connection import FINISH_SECONDS, USUAL_LIMITS, CloseLimits, Connection

@@ -90,7 +90,7 @@ def test_a_reply_that_is_slow_to_unpickle_cancels_no_other_call():
 
 def test_a_call_that_is_reached_as_it_is_withdrawn_runs_once(monkeypatch):
     def withdraw_too_late(self, call_id):
-        with self.posting(call_id + 2**63):
+        with self.requesting(call_id + 2**63):
             return False
 
     monkeypatch.setattr("remoteobj._host.cancels.CancelWriter.withdraw", withdraw_too_late)

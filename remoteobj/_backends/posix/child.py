@@ -18,8 +18,9 @@ from remoteobj._backends import serving
 from remoteobj._backends.posix import control, job_signals, shared_blocks, user_forks
 from remoteobj._copying.folders import Folders
 from remoteobj._copying.forking import Copied, Copier
-from remoteobj._host.caller import ASIDE, CLOSING_PACKET
-from remoteobj._host.host import Host, Interrupted
+from remoteobj._host.code_runner import Interrupted
+from remoteobj._host.host import Host
+from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
 from remoteobj._logs.capture import LogCapture
 from remoteobj._logs.notices import NoticeWriter
 from remoteobj._system import buffers, orphans
@@ -50,8 +51,7 @@ class _Child:
         Doorbell.inherited = Doorbell(group.doorbell) if group.doorbell else None
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
-        if self._copier:
-            host.copy, host.is_last_copy = self._copier.obey, self._copier.is_last
+        host.copier = self._copier
         self._stack_fd, self._has_lost_caller = 2, False
         self._connect(address, is_snapshot=False)
         after_fork(self._leave_to_parent)
@@ -100,8 +100,10 @@ class _Child:
         host, was_stuck = self._host, False
         try:
             try:
-                signal.signal(control.SIGNALS[control.INTERRUPT], lambda _, at: host.heed_close(at))
-                signal.signal(control.CANCEL_SIGNAL, lambda _, at: host.heed_cancel(at))
+                signal.signal(
+                    control.SIGNALS[control.INTERRUPT], lambda _, at: host.on_close_signal(at)
+                )
+                signal.signal(control.CANCEL_SIGNAL, lambda _, at: host.on_cancel_signal(at))
                 while True:
                     try:
                         self._serve()
@@ -114,7 +116,7 @@ class _Child:
         except Interrupted:
             was_stuck = True
             with suppress(ValueError):  # In a fork, whose channel is closed.
-                self._channel.send(ASIDE, CLOSING_PACKET)
+                self._channel.send(SIDE_ID, CLOSING_PACKET)
         except BaseException:
             if os.getpid() == self._pid:
                 traceback.print_exc()

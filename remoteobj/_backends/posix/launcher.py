@@ -326,14 +326,14 @@ class _ProcessTransport(Channel, Transport):
         self._signal(control.INTERRUPT)
 
     def cancel(self, call_id: int, decide: Callable[[], bool]) -> None:
-        with self._cancels.posting(call_id):
+        with self._cancels.requesting(call_id):
             if decide():
                 pid, exitcode = control.read_status(self._transfer, self.index)
                 if pid and exitcode is None:
                     with suppress(ProcessLookupError):
                         os.kill(pid, control.CANCEL_SIGNAL)
 
-    def posts(self) -> CancelWriter:
+    def cancel_writer(self) -> CancelWriter:
         return self._cancels
 
     def last_begun(self) -> int:

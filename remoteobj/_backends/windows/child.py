@@ -26,9 +26,10 @@ from types import FrameType
 from remoteobj._backends import serving
 from remoteobj._backends.windows.channel import RingChannel, section
 from remoteobj._backends.windows.waiting import Event, EventPoller, is_set, reset_event
-from remoteobj._host.caller import ASIDE, CLOSING_PACKET
 from remoteobj._host.cancels import FIRST_ID, CancelReader
-from remoteobj._host.host import Host, Interrupted
+from remoteobj._host.code_runner import Interrupted
+from remoteobj._host.host import Host
+from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
 from remoteobj._logs.capture import LogCapture
 from remoteobj._system import buffers
 
@@ -90,8 +91,8 @@ class _SignalRelay:
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
         if self._control.must_close[0]:
-            self._host.heed_close(frame)
-        self._host.heed_cancel(frame)
+            self._host.on_close_signal(frame)
+        self._host.on_cancel_signal(frame)
 
 
 def main(name: str, caller_pid: int) -> None:
@@ -117,7 +118,7 @@ def main(name: str, caller_pid: int) -> None:
         limit_wait = partial(serving.limit_wait_for_children, must_hurry=False)
         serving.run_all([host.close, limit_wait])
     except Interrupted:  # A command was holding up the closing.
-        channel.send(ASIDE, CLOSING_PACKET)
+        channel.send(SIDE_ID, CLOSING_PACKET)
         limit_wait = partial(serving.limit_wait_for_children, must_hurry=True)
         serving.run_all([host.close, _join_threads, limit_wait])
         serving.run_all([atexit._run_exitfuncs, buffers.flush_files])

@@ -142,11 +142,11 @@ class _WindowsTransport(RingChannel, Transport):
         if self.last_sent - self.last_read >= child.MOST_CANCELS:
             return  # The ring of cancels might overflow.
         event = self._control.event  # Now, because `decide` may release this transport.
-        with self._cancels.posting(call_id):
+        with self._cancels.requesting(call_id):
             if decide():
                 set_event(event)
 
-    def posts(self) -> CancelWriter | None:
+    def cancel_writer(self) -> CancelWriter | None:
         has_room = self.last_sent - self.last_read < child.MOST_CANCELS // 2
         return self._cancels if has_room else None
 
