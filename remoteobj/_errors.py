@@ -22,12 +22,17 @@ class WorkerDied(RemoteObjError):
 
 
 class CallTimeout(RemoteObjError):
-    """A command or a start-up passed its time limit, so its worker was killed.
+    """A command or a start-up passed its time limit.
 
-    After a `soft_timeout`, it was only interrupted.
+    `killed` says whether its worker was killed. It is `False` after a `soft_timeout`, which only
+    interrupts the command, so that the object lives on.
 
     Not a `TimeoutError`: that one means "not yet", and this one "never".
     """
+
+    def __init__(self, *args: object, killed: bool = True) -> None:
+        super().__init__(*args)
+        self.killed = killed
 
 
 class CallCancelled(RemoteObjError):

@@ -5,7 +5,7 @@ import docutils.core
 import pytest
 
 from remoteobj._pool import pool
-from remoteobj._proxy import interface, proxies
+from remoteobj._proxy import future, interface, proxies
 from remoteobj._wire import named
 from remoteobj._workers import loans
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
@@ -22,7 +22,7 @@ def test_snippets_run(page, games, tmp_path):
     run_snippets(tmp_path, [block for block in snippets(page) if not is_extended(block)])
 
 
-@pytest.mark.parametrize("module", [interface, proxies, pool, loans, named])
+@pytest.mark.parametrize("module", [future, interface, proxies, pool, loans, named])
 def test_docstring_examples_run(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -79,6 +79,11 @@ def test_the_search_solves_what_the_random_agent_does_not(tmp_path):
     assert numbers(run(tmp_path, "tree_search"), pattern) == [0, 20]
 
 
+def test_only_the_bad_programs_fail_their_check(tmp_path):
+    pattern = r"passed +(\d+)\nwrong +(\d+)\nraised +(\d+)\nhung +(\d+)\ncrashed +(\d+)"
+    assert numbers(run(tmp_path, "check_generated_code"), pattern) == [700, 185, 100, 8, 7]
+
+
 def test_the_shell_search_finds_the_shortest_way(tmp_path):
     result = run(tmp_path, "shell_search")
     assert "solved in 4 commands" in result.stdout and not any(tmp_path.iterdir()), result.stderr

@@ -40,7 +40,8 @@ class Limit:
     def error(self) -> CallTimeout:
         return CallTimeout(
             f"env {self.env} did not finish {self.name} within its soft_timeout of "
-            f"{self.seconds:g} s, and was interrupted. The env lives on."
+            f"{self.seconds:g} s, and was interrupted. The env lives on.",
+            killed=False,
         )
 
 

@@ -4,6 +4,10 @@ A call is sent at once, to the worker with the fewest, so that it runs though no
 is sent behind another goes back to the `backlog` if that worker dies before it has begun. And while
 anybody waits, such calls are withdrawn in favour of workers that are idle. The worker's own record
 says whether a call has begun: see `_host/cancels.py`.
+
+With `recycle_after`, a process is *spent* once it has been sent that many calls. It gets no more,
+unless one is withdrawn, and is replaced when it has answered them. Meanwhile, calls and leases go
+to other workers, or wait in the backlog. So a replica is never recycled during a lease.
 """
 
 import asyncio
@@ -19,7 +23,7 @@ from typing import Any
 from remoteobj._workers.call import LOST, NEW, Call, quiet
 from remoteobj._workers.connection import Connection
 from remoteobj._workers.group import WorkerGroup, log
-from remoteobj._workers.worker import Worker
+from remoteobj._workers.worker import Reason, Worker
 
 _REVIEW_SECONDS, _LEASE_SECONDS = 0.005, 0.5
 _MOST_MOVES, _LONG_QUEUE = 32, 4
@@ -30,6 +34,9 @@ _LONGEST_REST_SECONDS = 300.0
 
 class PoolCall(Call):
     """One that any replica may take."""
+
+    is_pool_call = True
+    needs_idle_worker = False  # It must not be sent behind another call.
 
 
 class LeaseRequest(Call):
@@ -51,7 +58,8 @@ class LeaseRequest(Call):
 class Balancer:
     """For use under the group's lock."""
 
-    def __init__(self, group: WorkerGroup) -> None:
+    def __init__(self, group: WorkerGroup, recycle_after: int | None) -> None:
+        self.recycle_after = recycle_after
         # Calls and leases that no worker has, oldest first. A dict is slow to take the oldest from.
         self.backlog = OrderedDict[Call, None]()
         self.due = math.inf  # When somebody who waits should `run` it.
@@ -74,7 +82,22 @@ class Balancer:
                 best, least = worker, load
                 if not least:
                     break
-        return best if best or self._leases else self._workers[first]
+        if best or self._leases or any(map(self._is_spent, self._workers)):
+            return best
+        return self._workers[first]
+
+    def _is_spent(self, worker: Worker) -> bool:
+        """Whether the pool's calls must wait for its next process."""
+        connection = worker.connection
+        if self.recycle_after is None or connection.exit:
+            return False
+        return bool(worker.queue) or connection.pool_calls >= self.recycle_after
+
+    def _is_due_for_recycling(self, worker: Worker) -> bool:
+        connection = worker.connection
+        if not self._is_spent(worker) or worker.queue or connection.ending:
+            return False
+        return not any(call.is_pool_call and not call.done for call in connection.pending)
 
     def _follow_ended_leases(self) -> None:
         self._leases = {worker: lease for worker, lease in self._leases.items() if lease.owner()}
@@ -141,6 +164,7 @@ class Balancer:
             monotonic() >= self.due
             or has_returned_calls
             or (self.backlog and polled.connection.exit)
+            or (self.recycle_after and self._is_due_for_recycling(polled))
         ):
             self.run()
 
@@ -192,9 +216,14 @@ class Balancer:
             worker.catch_up()
         if worker.connection.exit and not self._is_resting(worker):
             worker.restart_if_lost()
-        if (own := worker.connection).exit and not own.first_loss and not own.ending:
+        if self.recycle_after and self._is_due_for_recycling(worker):
+            worker.replace(Reason.RECYCLE)
+        own = worker.connection
+        if own.exit and _is_loss_unreported(worker):
             log.warning("%s; the pool goes on without it", own.explain_loss())
-        return math.inf if own.exit or own.ending else len(own.pending) + len(worker.queue)
+        if own.exit or own.ending or (self.recycle_after and self._is_spent(worker)):
+            return math.inf
+        return len(own.pending) + len(worker.queue)
 
     def _is_resting(self, worker: Worker) -> bool:
         """Whether its factory keeps failing, and it is too soon to try again."""
@@ -219,8 +248,8 @@ class Balancer:
             call = next(iter(self.backlog))
             if call.state is NEW and call not in call.worker.queue:  # Or this was interrupted.
                 worker = self.choose()
-                is_lease = type(call) is LeaseRequest
-                if worker is None or (is_lease and worker.connection.pending):
+                needs_idle_worker = not isinstance(call, PoolCall) or call.needs_idle_worker
+                if worker is None or (needs_idle_worker and worker.connection.pending):
                     return self._direct_waiters()
                 call.worker = worker
                 if isinstance(call, LeaseRequest):
@@ -250,6 +279,16 @@ class Balancer:
             elif not (has_changed or call.id):
                 break
         self._watched = wanted
+
+
+def _is_loss_unreported(worker: Worker) -> bool:
+    """Whether its process has gone for good, and no call of the user's has failed with it."""
+    connection = worker.connection
+    if connection.ending:
+        return False
+    if connection.has_failed_to_start:
+        return not (connection.is_loss_known or worker.may_restart())
+    return connection.first_loss is None
 
 
 def _behind(worker: Worker) -> list[Call]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from remoteobj._proxy.stream import collect_in_loop
 from remoteobj._workers import aio
-from remoteobj._workers.call import Call
+from remoteobj._workers.call import LOST, Call
 from remoteobj._workers.wait import block
 
 # For each replica, this many items are unanswered, and this many not yet handed out.
@@ -18,8 +18,12 @@ _QUEUED, _AHEAD = 2, 4
 class Window:
     """The calls for the items that have been taken, and whose results have not been given."""
 
-    def __init__(self, submit: Callable[[Any], Call], replicas: int) -> None:
-        self._submit, self._replicas = submit, replicas
+    def __init__(
+        self, submit: Callable[[Any], Call], replicas: int, return_exceptions: bool
+    ) -> None:
+        self._submit = submit
+        self._replicas = replicas
+        self._return_exceptions = return_exceptions
         self._calls: deque[Call] = deque()
         self._has_more = True
         self._failure: Exception | None = None  # Raised in its turn, after the earlier results.
@@ -78,6 +82,14 @@ class Window:
 
     def _ready(self) -> Iterator[Any]:
         while self._calls and self._calls[0].done:
-            yield collect_in_loop(self._calls.popleft())
+            yield self._outcome(self._calls.popleft())
         if self._failure and not self._calls:
             raise self._failure
+
+    def _outcome(self, call: Call) -> Any:
+        """The pool's own failure is always raised, or it would pass for a verdict on the item."""
+        is_pools_failure = call.state is LOST and not call.has_crashed
+        if call.error is None or is_pools_failure or not self._return_exceptions:
+            return collect_in_loop(call)
+        call.mark_read()
+        return call.error

@@ -29,7 +29,7 @@ from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_l
 from remoteobj._workers.loans import check_not_in_callback
 from remoteobj._workers.options import SAME, USUAL
 from remoteobj._workers.wait import Operation, Wait, drive, until_done
-from remoteobj._workers.worker import Reason, Worker, pickle_now
+from remoteobj._workers.worker import Reason, Replacement, Worker, pickle_now
 
 
 class Replica(WorkerProxy[T]):
@@ -38,6 +38,20 @@ class Replica(WorkerProxy[T]):
     def close(self, timeout: float | None = None) -> NoReturn:
         name = self._worker.connection.label.name
         raise TypeError(f"{name} belongs to a pool; close the pool instead")
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the process that the next command would reach."""
+        self._look_ahead()
+        with self._worker.mutex.lock:
+            builds = [each.build for each in self._worker.queue if isinstance(each, Replacement)]
+        drive(until_done(builds))
+        return super().pid
+
+    def _look_ahead(self) -> None:
+        super()._look_ahead()
+        if self._worker.connection.is_loss_expected:  # It is replaced whatever `on_crash` says.
+            self._worker.restart_if_lost()
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         call = super()._submit(verb, path, args, kwargs, keep)
@@ -51,6 +65,10 @@ class ProxyPool(Unique, Closing, Generic[T]):
 
     `timeout`, `backend`, `on_crash`, `max_restarts`, `soft_timeout` and `cancel_with_task` are as
     for `ChildProxy`. `pool[i]` is a proxy for one replica.
+
+    With `recycle_after`, a replica is closed and built again in a new process after exactly that
+    many of the pool's calls: those of `call` and `apply`, and the items of a map. The new replica
+    gets every `broadcast` again.
 
     Examples:
         >>> with ProxyPool(lambda: "mississippi", 2) as pool:
@@ -70,6 +88,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         max_restarts: int | None = ...,
         soft_timeout: float | None = ...,
         cancel_with_task: bool = ...,
+        recycle_after: int | None = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -83,6 +102,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         max_restarts: int | None = ...,
         soft_timeout: float | None = ...,
         cancel_with_task: bool = ...,
+        recycle_after: int | None = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -95,15 +115,23 @@ class ProxyPool(Unique, Closing, Generic[T]):
         max_restarts: int | None = 5,
         soft_timeout: float | None = None,
         cancel_with_task: bool = False,
+        recycle_after: int | None = None,
     ) -> None:
         if not is_count(size) or not size:
             raise ValueError(f"size must be an integer of 1 or more, not {size!r}")
+        if recycle_after is not None and not (is_count(recycle_after) and recycle_after):
+            raise ValueError(
+                f"recycle_after must be 1 or more calls, or None, not {recycle_after!r}"
+            )
         limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
         self._options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
         backend._check_room(size)
         names = [f"replica {index}" for index in range(size)]
         self._group = group = start_group(factory, names, backend, timeout, limit)
-        self._lease, self._balancer = Lease(group), Balancer(group)
+        self._lease = Lease(group)
+        self._balancer = Balancer(group, recycle_after)
+        # A backend that cannot interrupt a call also cannot say which calls a lost worker began.
+        self._can_move_calls = backend._can_interrupt
         self._replicas = [Replica[T](group, self._lease, w, self._options) for w in group.workers]
         self._broadcasts = Broadcasts(timeout)
         self._unrepeated_calls: set[str] = set()  # One for all, since any replica may get a call.
@@ -124,17 +152,29 @@ class ProxyPool(Unique, Closing, Generic[T]):
         call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
         return Future(call, self._lease)
 
-    def map(self, path: str, items: Iterable[Any]) -> Iterator[Any]:
+    def map(
+        self, path: str, items: Iterable[Any], *, return_exceptions: bool = False
+    ) -> Iterator[Any]:
         """Call the method at `path` with each of `items`, and give the results in order.
 
         Only a few items for each replica are taken ahead of the result that is due.
-        """
-        return self._window(path).results(iter(items))
 
-    def amap(self, path: str, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+        With `return_exceptions`, an item's error is given in its place, and the map goes on. A
+        replica that an item crashes or hangs is then replaced, whatever `on_crash` and
+        `max_restarts` say. An error that is no item's fault, such as the factory's, is raised.
+        """
+        return self._window(path, return_exceptions).results(iter(items))
+
+    def amap(
+        self,
+        path: str,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_exceptions: bool = False,
+    ) -> AsyncIterator[Any]:
         """`map`, for `async for`. The items may come from an async iterable too."""
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        return self._window(path).async_results(source)
+        return self._window(path, return_exceptions).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Like `call`, in every replica. A restarted replica gets each one again, in order.
@@ -194,13 +234,20 @@ class ProxyPool(Unique, Closing, Generic[T]):
         state = "closed" if self._group.closed else f"{living} running"
         return f"<ProxyPool of {len(self)} {connections[0].class_name}: {state}>"
 
-    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Call:
+    def _submit(
+        self, verb: Verb, path: str, args: Args, kwargs: Kwargs, may_crash: bool = False
+    ) -> Call:
         group, balancer = self._group, self._balancer
         call = PoolCall(group.workers[0], verb, path, (args, kwargs))
         call.on_reply = _note_done
+        if may_crash:
+            call.may_crash = True
+            call.needs_idle_worker = not self._can_move_calls
         with group.mutex.lock:
             self._check_usable()
-            worker = None if balancer.backlog else balancer.choose()
+            # Only the balancer keeps other calls from reaching a worker between choice and sending.
+            needs_balancer = balancer.backlog or balancer.recycle_after or call.needs_idle_worker
+            worker = None if needs_balancer else balancer.choose()
             if worker is None or worker.connection.pending or worker.queue:
                 if not (are_atoms(call.arguments) or pickle_now(call)):
                     return call
@@ -216,10 +263,16 @@ class ProxyPool(Unique, Closing, Generic[T]):
         self._group.check_open()
         check_not_in_callback(self._group.workers)
 
-    def _window(self, path: str) -> Window:
+    def _window(self, path: str, return_exceptions: bool) -> Window:
         check_path(path)
+        if type(return_exceptions) is not bool:
+            raise TypeError(f"return_exceptions must be True or False, not {return_exceptions!r}")
         self._group.check_open()
-        return Window(lambda item: self._submit("call", path, (item,), {}), len(self))
+
+        def submit(item: Any) -> Call:
+            return self._submit("call", path, (item,), {}, may_crash=return_exceptions)
+
+        return Window(submit, len(self), return_exceptions)
 
     def _broadcast(
         self, path: str, args: Args, kwargs: Kwargs, is_blocking: bool

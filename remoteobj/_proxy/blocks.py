@@ -16,7 +16,7 @@ class Block:
     is_open: bool = True
 
     def is_broken(self) -> bool:
-        return self.worker.connection is not self.connection or self.connection.ending is not None
+        return self.worker.is_leaving(self.connection)
 
     def close(self) -> None:
         self.is_open = False

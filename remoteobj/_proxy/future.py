@@ -1,9 +1,10 @@
-"""`Future` and `wait`: the user's view of calls that may not be done yet."""
+"""`Future`, `wait` and `as_completed`: the user's view of calls that may not be done yet."""
 
 import asyncio
 import math
 import weakref
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -110,10 +111,7 @@ def wait(
 
     Return the done and the pending ones, each in the order given. This collects nothing.
     """
-    futures = list(futures)
-    for future in futures:
-        if not isinstance(future, Future):
-            raise TypeError(f"wait() takes remoteobj futures, not {future!r}")
+    futures = _list_futures("wait", futures)
     if count is None:
         count = len(futures)
     elif not 0 <= count <= len(futures):
@@ -127,3 +125,44 @@ def wait(
         if missing <= 0 or monotonic() >= deadline:
             return [future for future, done in zip(futures, finished, strict=True) if done], pending
         block([future._call for future in pending], missing, deadline)
+
+
+def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> Iterator[Future[T]]:
+    """Yield each of the `futures` once, as soon as it is done. This collects nothing.
+
+    If some are not done `timeout` seconds after this call, the iterator raises `TimeoutError`.
+    Their commands go on, and can still be collected.
+
+    Examples:
+        >>> from remoteobj import ProxyPool
+        >>> with ProxyPool(lambda: "mississippi", 2) as pool:
+        ...     letters = {pool.call("count", letter): letter for letter in "mp"}
+        ...     sorted((letters[future], future.result()) for future in as_completed(letters))
+        [('m', 1), ('p', 2)]
+    """
+    deadline = deadline_after(timeout)
+    pending = dict.fromkeys(_list_futures("as_completed", futures))
+    return _completing(pending, deadline)
+
+
+def _completing(pending: dict[Future[T], None], deadline: float) -> Iterator[Future[T]]:
+    """No variable holds a future that has been yielded, so that its result can be freed."""
+    total = len(pending)
+    read_ready([future._call for future in pending])
+    while pending:
+        block([future._call for future in pending], 1, deadline)
+        finished = deque([future for future in pending if future._call.done])
+        if not finished and monotonic() >= deadline:
+            raise TimeoutError(f"{len(pending)} (of {total}) futures unfinished")
+        while finished:
+            del pending[finished[0]]
+            yield finished.popleft()
+
+
+def _list_futures(function: str, futures: Iterable[Future[T]]) -> list[Future[T]]:
+    listed = []
+    for future in futures:
+        if not isinstance(future, Future):
+            raise TypeError(f"{function}() takes remoteobj futures, not {future!r}")
+        listed.append(future)
+    return listed

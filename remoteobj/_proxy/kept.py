@@ -50,12 +50,16 @@ class Hold:
         self.group.check_open()
         if self.is_released:
             raise ClosedError("this reference is closed; make a new one")
-        connection, worker = self.connection, self.worker
-        is_replaced = connection is not worker.connection or (
-            connection.exit and worker.max_restarts
-        )
-        if (is_replaced or connection.ending) and (self._keeping.done or not worker.queue):
+        if self.is_replaced():
             raise ClosedError("this reference ended when its worker was restarted; make a new one")
+
+    def is_replaced(self) -> bool:
+        """Whether a new command would reach another process than the one that has the object."""
+        connection, worker = self.connection, self.worker
+        if worker.queue:  # An object that is not kept yet may be kept by the next process.
+            return self._keeping.done and worker.is_leaving(connection)
+        is_restarted = connection.exit and worker.max_restarts
+        return bool(connection is not worker.connection or connection.ending or is_restarted)
 
     def submit(
         self,

@@ -123,6 +123,8 @@ class Stream(Unique):
         hold = self._hold
         if hold.is_released or hold.connection.exit or hold.connection.ending or hold.group.closed:
             return None
+        if hold.is_replaced():  # Closing its process closes the generator.
+            return None
         try:
             for call in self._unread:  # It may be waiting for an item that never comes.
                 hold.worker.cancel(call)

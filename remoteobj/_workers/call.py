@@ -67,6 +67,9 @@ class Call:
     loans: dict[int, Any] | None = None  # By number, until it is done: see `loans.py`.
     thread = 0  # That which is to run its callbacks.
     backlog: dict["Call", None] | None = None  # Its pool's, to go back to if it has not begun.
+    is_pool_call = False  # Any replica may take it, and it counts towards `recycle_after`.
+    may_crash = False  # Its caller expects crashes, so a worker that it ends is always replaced.
+    has_crashed = False  # It may crash, and was running when its worker died or was killed.
     line: Line | None = None  # The user's, unless they block for the reply on that very line.
     wakers: tuple[Callable[[], None], ...] = ()
     _unread_key: object = None

@@ -66,6 +66,8 @@ class Connection(ABC):
         self.first_loss: Exception | None = None  # As for the first call that was lost with it.
         self.is_loss_known = False  # The user has been told that the process is gone.
         self.has_failed_to_start = False
+        self.is_loss_expected = False  # It ended during a call that `may_crash`.
+        self.pool_calls = 0  # How many of a pool's calls it was sent, less those taken back.
         self._close_call: Call | None = None  # Until its outcome has been reported.
         self.question: Question | None = None  # Which it is waiting to have answered.
         self.live_registry: Any = None  # The stand-ins for its objects: see `live_commands.py`.

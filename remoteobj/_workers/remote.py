@@ -118,6 +118,7 @@ class RemoteConnection(Connection):
         finally:
             if transport.last_sent == call_id:
                 call.state, call.connection, call.id = SENT, self, call_id
+                self.pool_calls += call.is_pool_call
                 pending.append(call)
         return bool(transport.backlog) or len(pending) > _UNREAD_REPLIES
 
@@ -168,6 +169,7 @@ class RemoteConnection(Connection):
         self.log_settings = NO_SETTINGS  # They may have been in the message that is skipped.
         # No function is called between these lines, so Ctrl-C cannot separate them.
         self.pending[index] = stand_in
+        self.pool_calls -= call.is_pool_call
         call.backlog[call] = None
         call.state = NEW
         call.connection = None
@@ -391,7 +393,10 @@ class RemoteConnection(Connection):
         if now >= self._time_limit_ends():
             self._time_out(call)
         elif now >= self._soft_limit_ends() and self._run.interrupted_at != math.inf:
-            call.fail(self._soft_timeout_error(call, None))
+            if call.may_crash:  # It has ignored the interrupt, and would hold up the later items.
+                self._time_out(call)
+            else:
+                call.fail(self._soft_timeout_error(call, None))
         elif now >= self._soft_limit_ends():
             section_id = self._run.section_id
             self.transport.cancel(section_id or call.id, partial(self._interrupt, call, section_id))
@@ -431,7 +436,8 @@ class RemoteConnection(Connection):
     def _soft_timeout_error(self, call: Call, outcome: Any) -> CallTimeout:
         error = CallTimeout(
             f"{self._name()} did not finish {call} within its soft_timeout of "
-            f"{call.soft_timeout:g} s, and was interrupted. The object lives on."
+            f"{call.soft_timeout:g} s, and was interrupted. The object lives on.",
+            killed=False,
         )
         error.__cause__ = outcome.error.__cause__ if type(outcome) is Failure else None
         return error
@@ -446,8 +452,10 @@ class RemoteConnection(Connection):
                 self._kill_for(call)
 
     def _kill_for(self, call: Call) -> None:
-        advice = self._slow_start_advice() if call.verb == "build" else self.label.advice
+        advice = self._slow_start_advice() if call.verb == "build" else self._advice_after(call)
         limit = call.time_limit or self._timeout
+        if limit == math.inf:
+            limit = call.soft_timeout
         message = f"{self._name()} did not finish {call} within {limit:g} s and was killed."
         self._reason = f"{call} had passed its time limit"
         self._overdue = f"{message} {advice}".rstrip()
@@ -458,6 +466,10 @@ class RemoteConnection(Connection):
         self._replay(self.transport.take_notices())
         self._fatal_id = self.pending[0].id if self.pending else None
         self._last_begun = self.transport.last_begun()
+        call = self._running()
+        if call and call.may_crash and not self.ending:
+            call.has_crashed = bool(self._overdue) or call.id <= self._last_begun
+            self.is_loss_expected = call.has_crashed
         self.exit, self.state, self.question = self.transport.exit_info(), State.GONE, None
 
     def _lose_pending(self) -> None:
@@ -492,8 +504,14 @@ class RemoteConnection(Connection):
         if is_fatal or (is_ours and call.id <= self._last_begun):
             when = "before or during" if exit.loses_replies and not is_fatal else "during"
         message = f"{self._name()} {exit.event} {when} {call}{reason and '; '}{reason}."
-        message = f"{message} {self.label.advice}".rstrip() + stack
+        message = f"{message} {self._advice_after(call)}".rstrip() + stack
         return WorkerDied(message, exit.exitcode, self.label.ids)
+
+    def _advice_after(self, call: Call) -> str:
+        """What to do about the lost worker. There is nothing to do if it is replaced anyway."""
+        if call.may_crash and (self.exit is None or call.has_crashed):
+            return ""
+        return self.label.advice
 
     def _name(self) -> str:
         return f"{self.label.name} (pid {self.pid})" if self.pid else self.label.name

@@ -188,12 +188,20 @@ class Worker:
         self.exclusively(self._queue_up, replacement)
         return replacement
 
+    def is_leaving(self, connection: Connection) -> bool:
+        """Whether a new command would not reach `connection`, because that is or will be closed."""
+        if connection is not self.connection or connection.ending:
+            return True
+        return any(isinstance(entry, Replacement) for entry in list(self.queue))
+
     def _queue_up(self, entry: Call | Replacement) -> None:
         self.needs_poll = True
         self.queue.append(entry)
 
     def may_restart(self) -> bool:
-        return self.restarts_in_a_row < self.max_restarts and not self._owner.closed
+        if self._owner.closed:
+            return False
+        return self.connection.is_loss_expected or self.restarts_in_a_row < self.max_restarts
 
     def restart_if_lost(self) -> None:
         with self.mutex.lock:
@@ -201,10 +209,13 @@ class Worker:
             if lost.exit and self.may_restart() and not self.queue:
                 self.poll()
                 self.replace(Reason.CRASH)
-                self.log_restart(lost.explain_loss(), self.restarts_in_a_row)
+                in_a_row = None if lost.is_loss_expected else self.restarts_in_a_row
+                self.log_restart(lost.explain_loss(), in_a_row)
 
-    def log_restart(self, cause: Exception, in_a_row: int) -> None:
+    def log_restart(self, cause: Exception, in_a_row: int | None) -> None:
+        """`in_a_row` is `None` for a restart that does not count towards `max_restarts`."""
         limit = f" of at most {self.max_restarts}" if self.max_restarts < math.inf else ""
+        count = "" if in_a_row is None else f" ({in_a_row}{limit} in a row)"
         advice = ""
         if self.unrepeated_calls:
             methods = ", ".join(f"{path}()" for path in sorted(self.unrepeated_calls))
@@ -212,7 +223,7 @@ class Worker:
                 f"\nEarlier calls of {methods} are not repeated in the new worker. "
                 "If one of them is a setting, send it with broadcast(), which is repeated."
             )
-        log.warning("restarting a worker (%d%s in a row): %s%s", in_a_row, limit, cause, advice)
+        log.warning("restarting a worker%s: %s%s", count, cause, advice)
 
     def replace_first(self, reason: Reason, prepare: Prepare) -> None:
         """For `on_reply`, when the process has declined that command, and so all later ones."""
@@ -332,7 +343,9 @@ class Worker:
             copy.connection, self.origin = former, copy.origin
         self.failed_starts = self.failed_starts + 1 if former.has_failed_to_start else 0
         if reason is Reason.CRASH:
-            self.restarts, self.restarts_in_a_row = self.restarts + 1, self.restarts_in_a_row + 1
+            self.restarts += 1
+            if not former.is_loss_expected:
+                self.restarts_in_a_row += 1
         elif reason is not Reason.RECYCLE:
             self.restarts_in_a_row = 0
         self._wake_all()  # They are watching the former's pipes.

@@ -239,7 +239,7 @@ class Rollouts:
             if sent.attributes.exception() is not None:
                 raise
             # Raised and not returned, or a reward function would take the line for a result.
-            raise CallTimeout(INTERRUPTED) from error
+            raise CallTimeout(INTERRUPTED, killed=error.killed) from error
         except RemoteError as error:  # The name of its class comes before its message.
             raise RemoteError(str(error).partition(": ")[2]) from error.__cause__
         try:

@@ -545,6 +545,14 @@ def test_a_soft_timeout_leaves_the_env_alive(tool):
     assert (env.add(2), env.get_reward(), env.failed) == (3, 3, False)
 
 
+def test_a_tools_timeout_says_whether_its_worker_was_killed():
+    env = started(soft_timeout=0.5, timeout=1.5)
+    for how, killed in ("hang", False), ("ignore interrupts", True):
+        with pytest.raises(CallTimeout) as caught:
+            env.act(how)
+        assert caught.value.killed is killed
+
+
 def test_what_an_interrupted_tool_had_done_is_kept():
     env = started(soft_timeout=0.5)
     assert together(env.add_later(1, "hang"), env.add_later(2, "crash")) == [INTERRUPTED, CRASHED]

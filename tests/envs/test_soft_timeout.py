@@ -74,6 +74,7 @@ def test_it_ends_one_episode(make_async, env, stuck):
     step = batch.step([quick, stuck, quick, stuck])
     assert step.truncated.tolist() == [False, True, False, True] and not step.crashed.any()
     assert [type(error) for error in step.errors[1::2]] == [CallTimeout] * 2
+    assert [error.killed for error in step.errors[1::2]] == [False] * 2
     assert stuck.__name__ in str(step.errors[1].__cause__)
     assert batch.step([quick] * 4).obs.tolist() == [2] * 4 and batch.envs[1].pid == pid
 
@@ -102,8 +103,9 @@ def test_timeout_still_kills(make_async):
 
     batch = make_async([AsyncTool], soft_timeout=0.2, timeout=1)
     batch.reset()
-    with pytest.raises(CallTimeout, match="killed"):
+    with pytest.raises(CallTimeout, match="killed") as caught:
         batch.step([swallow])
+    assert caught.value.killed
 
 
 @pytest.mark.posix

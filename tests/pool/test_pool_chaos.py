@@ -27,16 +27,19 @@ class Job:
 
     def run(self, name, seconds):
         append_line(self.log, name)
+        if name != -1:  # That is a broadcast.
+            append_line(f"{self.log}.pids", os.getpid())
         time.sleep(seconds)
         return name
 
 
 @pytest.mark.matrix
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize("seed", range(4))
-def test_no_call_runs_twice_and_none_that_ran_is_said_not_to_have(seed, tmp_path):
+@pytest.mark.parametrize(("seed", "recycle_after"), [(0, 11), (1, None), (2, 3), (3, None)])
+def test_no_call_runs_twice_and_none_that_ran_is_said_not_to_have(seed, recycle_after, tmp_path):
     draws, futures = random.Random(seed), {}
-    with ProxyPool(lambda: Job(tmp_path / "log"), 3, on_crash="restart", max_restarts=None) as pool:
+    options = {"on_crash": "restart", "max_restarts": None, "recycle_after": recycle_after}
+    with ProxyPool(lambda: Job(tmp_path / "log"), 3, **options) as pool:
         limited = pool.with_options(timeout=LIMIT)
         for first in range(0, 600, 30):
             pids = [replica.pid for replica in pool]
@@ -59,6 +62,8 @@ def test_no_call_runs_twice_and_none_that_ran_is_said_not_to_have(seed, tmp_path
             assert type(error) in (CallTimeout, WorkerDied)
             assert runs[number] <= (0 if " before run()" in str(error) else 1)
     assert sum(future.exception() is None for future in futures.values()) > 400
+    calls_by_pid = Counter((tmp_path / "log.pids").read_text().split())
+    assert recycle_after in (None, max(calls_by_pid.values()))
 
 
 def test_a_worker_that_is_slow_to_die_begins_nothing_more(tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import weakref
@@ -66,11 +67,14 @@ def test_a_soft_timeout_interrupts_the_commands_own_processes_only(tmp_path):
 
 def test_a_command_that_does_not_stop_is_killed_by_timeout_or_else_left_behind():
     with ChildProxy(Loaded, soft_timeout=0.2) as proxy:
-        with pytest.raises(CallTimeout, match="killed"):
+        with pytest.raises(CallTimeout, match="killed") as hard:
             proxy.with_options(timeout=0.6).apply_sync(swallow_interrupts)
         proxy.restart()
-        with pytest.raises(CallTimeout, match="interrupted"):
+        with pytest.raises(CallTimeout, match="interrupted") as soft:
             proxy.apply_sync(swallow_interrupts)
+        for error, killed in (hard.value, True), (soft.value, False):
+            copy = pickle.loads(pickle.dumps(error))
+            assert (error.killed, copy.killed, str(copy)) == (killed, killed, str(error))
         os.kill(proxy.pid, getattr(signal, "SIGKILL", 9))
         with pytest.raises(WorkerDied):
             proxy.hasattr_sync("anything")

@@ -13,7 +13,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-from remoteobj import AsyncBatch, ChildProxy, ProcessBackend, ProxyPool, SyncBatch, WorkerDied, lend
+from remoteobj import (
+    AsyncBatch,
+    ChildProxy,
+    ProcessBackend,
+    ProxyPool,
+    SyncBatch,
+    WorkerDied,
+    as_completed,
+    lend,
+)
 from tests.support.envs import ACTION, ID, TIME, echoes
 from tests.support.objects import Thing, kill_self
 from tests.support.processes import descendants, eventually, finish, start_script
@@ -139,7 +148,9 @@ class TestAtEveryPoint:
                 assert eventually(lambda: len(descendants()) == processes), point
 
     @pytest.mark.posix
-    @pytest.mark.parametrize("name", ["a callback", "live", "a lease", "calls that move"])
+    @pytest.mark.parametrize(
+        "name", ["a callback", "live", "a lease", "calls that move", "as_completed"]
+    )
     def test_a_pool_works_after(self, name):
         def lease():
             with pool.lease() as proxy:
@@ -157,6 +168,7 @@ class TestAtEveryPoint:
                 "live": lambda: pool[0].live.inner.level,
                 "a lease": lease,
                 "calls that move": move,
+                "as_completed": lambda: list(as_completed([pool.call("echo"), pool.call("echo")])),
             }[name]
             pool[0].live.items.append(-1)
             pool[0].live.inner.level = pool[0].live.inner.deep.level
@@ -167,6 +179,29 @@ class TestAtEveryPoint:
                 assert pool.call("items.sort", key=lend(abs)).result() is None
             added = [number for items in pool.broadcast("items.copy") for number in items]
             assert len(added) == len(set(added))
+
+    @pytest.mark.posix
+    @pytest.mark.timeout(180)
+    @pytest.mark.parametrize("name", ["recycling", "an item that crashes"])
+    def test_a_pool_that_replaces_replicas_works_after(self, name):
+        class Checker(Thing):
+            def check(self, crashes):
+                self.value += 1
+                return kill_self() if crashes else (self.value, self.items)
+
+        def work():
+            list(pool.map("check", [name != "recycling", False], return_exceptions=True))
+
+        options = {"recycle_after": 2} if name == "recycling" else {}
+        with ProxyPool(Checker, 1, backend=ProcessBackend(start="fork"), **options) as pool:
+            pool.broadcast("add", "setting")
+            processes = len(descendants())
+            for point in interrupted_everywhere(work, stride=STRIDE):
+                (first, _), (second, items) = pool.map("check", [False, False])
+                assert items == ["setting"]
+                assert not options or {first, second} == {1, 2}
+                pool.broadcast("echo")
+                assert eventually(lambda: len(descendants()) == processes), point
 
     @pytest.mark.posix
     def test_a_live_call_that_changes_its_argument_and_returns_live_values(self):

@@ -219,7 +219,7 @@ def test_crashes_tell_a_hang_from_a_crash(make_async, mode):
     step = batch.step([hang, 0, kill_self])
     for crashes in step.crashes, batch.last.crashes:
         assert list(map(type, crashes)) == [CallTimeout, type(None), WorkerDied]
-        assert crashes[2].ids == [2]
+        assert crashes[0].killed and crashes[2].ids == [2]
     later = batch.step([0] * 3)
     assert [each is not None for each in later.crashes] == later.crashed.tolist()
 
