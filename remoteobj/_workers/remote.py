@@ -509,7 +509,7 @@ class RemoteConnection(Connection):
 
     def _advice_after(self, call: Call) -> str:
         """What to do about the lost worker. There is nothing to do if it is replaced anyway."""
-        if call.may_crash and (self.exit is None or call.has_crashed):
+        if self.is_loss_expected or (call.may_crash and self.exit is None):
             return ""
         return self.label.advice
 
