@@ -117,7 +117,7 @@ def _seed_in_place(generator: Any, seed: int) -> None:
     """The generator is not replaced, because other parts of the env may refer to it too."""
     if isinstance(generator, np.random.Generator):
         bit_generator = generator.bit_generator
-        bit_generator.state = type(bit_generator)(seed).state  # type: ignore[call-arg]
+        bit_generator.state = type(bit_generator)(seed).state
     elif isinstance(generator, np.random.RandomState):
         generator.seed(np.random.SeedSequence(seed).generate_state(4))  # It takes 32-bit words.
     else:
