@@ -187,7 +187,9 @@ class Copier:
 def _holding_signals() -> Iterator[None]:
     """The object's handlers must not change its files while the copy is reading them."""
     handled = {each for each in signal.valid_signals() if callable(signal.getsignal(each))}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled - {control.SIGNALS[control.INTERRUPT]})
+    mask = signal.pthread_sigmask(
+        signal.SIG_BLOCK, handled - {control.SIGNALS[control.Action.INTERRUPT]}
+    )
     try:
         yield
     finally:

@@ -41,17 +41,17 @@ _ROOM = _REGION_BYTES - _HEADER.size
 class _Header(NamedTuple):
     """The start of a region. A position counts the bytes that the worker has ever written."""
 
-    ticket: int  # Whose region it is. A fork of an earlier worker may still be alive.
+    serial: int  # Whose region it is. A fork of an earlier worker may still be alive.
     read: int  # The position up to which the caller has read. Only the caller changes it.
     start: int  # The position of the first byte behind the header.
     end: int  # The position up to which notices are complete.
 
 
 class _Region:
-    def __init__(self, file: SharedFile, index: int, ticket: int) -> None:
+    def __init__(self, file: SharedFile, index: int, serial: int) -> None:
         self._file = file
         self._offset = (index + 1) * _REGION_BYTES
-        self._ticket = ticket
+        self._ticket = serial
 
     def _read_header(self) -> _Header:
         """Read it until two readings agree, because the other side may be writing it."""
@@ -135,10 +135,10 @@ class NoticeWriter(_Region):
 class NoticeReader(_Region):
     """The caller's end. Making it clears the region, so that must precede the worker's start."""
 
-    def __init__(self, file: SharedFile, index: int, ticket: int) -> None:
-        super().__init__(file, index, ticket)
+    def __init__(self, file: SharedFile, index: int, serial: int) -> None:
+        super().__init__(file, index, serial)
         with suppress(OSError):
-            self._write_field("ticket", ticket, 0, 0, 0)
+            self._write_field("serial", serial, 0, 0, 0)
 
     def take(self) -> Iterator[bytes]:
         """Yield the notices that are there now, so that a flood cannot keep the caller here."""

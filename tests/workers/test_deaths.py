@@ -172,14 +172,16 @@ def test_without_a_supervisor_a_worker_that_took_a_large_message_is_still_killed
 
 @pytest.mark.posix
 def test_without_a_supervisor_a_reused_pid_is_left_alone(monkeypatch):
+    from remoteobj._backends.posix.transfer_file import Status  # Windows cannot import this.
+
     with subprocess.Popen(["sleep", "60"], process_group=0) as stranger:
         try:
             with ChildProxy(Thing) as proxy:
                 supervisor = psutil.Process(proxy.pid).ppid()
                 os.kill(supervisor, signal.SIGKILL)
                 assert eventually(lambda: is_gone(supervisor))
-                status = "remoteobj._backends.posix.control.read_status"
-                monkeypatch.setattr(status, lambda *_: (stranger.pid, None))
+                status = "remoteobj._backends.posix.transfer_file.TransferFile.read_status"
+                monkeypatch.setattr(status, lambda *_: Status(stranger.pid))
                 proxy._worker.connection.kill()
             with pytest.raises(subprocess.TimeoutExpired):
                 stranger.wait(0.2)

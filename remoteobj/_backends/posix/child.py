@@ -16,6 +16,8 @@ from typing import Any
 
 from remoteobj._backends import serving
 from remoteobj._backends.posix import control, job_signals, shared_blocks, user_forks
+from remoteobj._backends.posix.pauses import Pauses
+from remoteobj._backends.posix.transfer_file import TransferFile, stack_offset
 from remoteobj._copying.folders import Folders
 from remoteobj._copying.forking import Copied, Copier
 from remoteobj._host.code_runner import Interrupted
@@ -47,7 +49,8 @@ class _Child:
         self._folders = folders = Folders(group.folders) if group.folders else None
         if folders:
             folders.enter()
-        self._transfer, SharedFile.inherited = SharedFile(group.transfer), SharedFile(group.memory)
+        self._transfer = TransferFile(group.transfer)
+        SharedFile.inherited = SharedFile(group.memory)
         Doorbell.inherited = Doorbell(group.doorbell) if group.doorbell else None
         self._host = host = Host(LogCapture(self._send_notice))
         self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
@@ -59,33 +62,33 @@ class _Child:
 
     def _connect(self, address: control.Address, is_snapshot: bool) -> None:
         """Take up the identity of one worker: at the start, and again in each copy."""
-        index, ticket, requests, replies = address
-        self._notices = NoticeWriter(SharedFile(self._group.notices), index, ticket)
+        index, serial, requests, replies = address
+        self._notices = NoticeWriter(SharedFile(self._group.notices), index, serial)
         self._pid, self._is_snapshot = os.getpid(), is_snapshot
         for fd in requests, replies:
             os.set_inheritable(fd, False)
-        regions = control.regions(self._transfer, index)
+        regions = self._transfer.region_to_worker(index), self._transfer.region_to_caller(index)
         self._channel = Channel(FileIO(requests), FileIO(replies, "w"), *regions)
         self._channel.copies_backlog = False  # A reply is written before the object runs again.
-        self._host.follow(control.cancel_reader(self._transfer, index))
-        self._host.paused_seconds = control.Pauses(self._transfer).seconds_since
+        self._host.follow(self._transfer.cancel_reader(index))
+        self._host.paused_seconds = Pauses(self._transfer).seconds_since
         if self._copier:
             self._copier.own_fds = {requests, replies}
         self._report_stacks(index)
-        control.claim_pid(self._transfer)
+        self._transfer.claim_pid()
         orphans.mark_descendants()
 
     def _report_stacks(self, index: int) -> None:
         """They go where the caller will look for them, or else to the error output."""
         faulthandler.disable()
-        faulthandler.unregister(abort := control.SIGNALS[control.ABORT])
+        faulthandler.unregister(abort := control.SIGNALS[control.Action.ABORT])
         if self._stack_fd != 2:
             os.close(self._stack_fd)
         self._stack_fd = 2
         with suppress(OSError):
             if on_linux():  # Opened again, to have a position of our own.
                 self._stack_fd = os.open(f"/proc/self/fd/{self._group.transfer}", os.O_WRONLY)
-                os.lseek(self._stack_fd, control.stack_offset(index), os.SEEK_SET)
+                os.lseek(self._stack_fd, stack_offset(index), os.SEEK_SET)
         faulthandler.enable(self._stack_fd)
         faulthandler.register(abort, self._stack_fd, chain=True)
 
@@ -101,7 +104,8 @@ class _Child:
         try:
             try:
                 signal.signal(
-                    control.SIGNALS[control.INTERRUPT], lambda _, at: host.on_close_signal(at)
+                    control.SIGNALS[control.Action.INTERRUPT],
+                    lambda _, at: host.on_close_signal(at),
                 )
                 signal.signal(control.CANCEL_SIGNAL, lambda _, at: host.on_cancel_signal(at))
                 while True:
@@ -172,7 +176,7 @@ def _set_up(group: control.GroupInfo) -> None:
     serving.open_debugger_at_breakpoints()
     job_signals.outlast(group.outlasted_signals)
     user_forks.watch()
-    shared_blocks.track(group.tracker, group.ledger)
+    shared_blocks.track(group.tracker, group.block_list)
 
 
 def _finish_threads(limit: int) -> None:

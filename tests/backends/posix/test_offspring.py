@@ -104,7 +104,7 @@ def test_an_interrupted_worker_does_not_wait_long_for_its_child():
 
     with ChildProxy(dict, backend=ProcessBackend(start="fork")) as proxy:
         proxy.apply_sync(start_child)
-        os.kill(proxy.pid, control.SIGNALS[control.INTERRUPT])
+        os.kill(proxy.pid, control.SIGNALS[control.Action.INTERRUPT])
         assert eventually(lambda: is_gone(proxy.pid))
         with pytest.raises(WorkerDied):
             proxy.call_sync("copy")
