@@ -1,4 +1,7 @@
-"""Runs the hooks that the object has given to `register_at_copy`."""
+"""Runs the hooks that the user's code has given to `register_at_copy`.
+
+With them, an object closes what cannot be copied before the fork, and opens it again afterwards.
+"""
 
 from __future__ import annotations
 
@@ -15,50 +18,67 @@ from remoteobj._wire.exceptions import add_note
 
 
 class Hooks(Resource):
+    """Runs the `before` hooks to pause, and the matching `after_` hooks to resume."""
+
     def __init__(self, host: Host) -> None:
-        self.context: Context | None = None  # The env's, if it has another than the host's.
-        self.registrations = copy_hooks.collect()  # With those of preloaded modules.
+        self.context: Context | None = None  # The env's context, if that is not the host's.
+        self.registrations = copy_hooks.collect()  # It includes those of preloaded modules.
         self._host = host
-        self._paused: list[Registration] = []  # Those that are owed a call afterwards.
-        after_fork(lambda: setattr(copy_hooks, "registrations", None))
+        self._paused: list[Registration] = []  # The registrations whose `after_` hook is due.
+        # The object's own forks are never copied. In a copy, `set_up_copy` undoes this.
+        after_fork(lambda: copy_hooks.collect_into(None))
 
     def pause(self) -> None:
-        registrations = self.registrations.copy()  # A hook may add to them.
-        unpaused = {number for number, each in enumerate(registrations) if each.before is not None}
+        registrations = self.registrations.copy()  # A hook may register more.
+        # The positions of those whose `before` has not succeeded. They have nothing to resume.
+        unpaused = {index for index, each in enumerate(registrations) if each.before is not None}
         try:
-            for number in sorted(unpaused, reverse=True):
-                self._run("before", registrations[number].before)
-                unpaused.remove(number)
+            for index in sorted(unpaused, reverse=True):
+                self._run("before", registrations[index].before)
+                unpaused.remove(index)
         finally:
-            self._paused = [each for n, each in enumerate(registrations) if n not in unpaused]
+            self._paused = [
+                each for index, each in enumerate(registrations) if index not in unpaused
+            ]
 
     def resume_source(self) -> None:
-        with ExitStack() as hooks:  # Each runs even if another fails.
+        # The stack runs the hooks from first to last, and runs each even if another fails.
+        with ExitStack() as hooks:
             while self._paused:
-                hooks.callback(self._run, "after_in_source", self._paused.pop().after_in_source)
+                registration = self._paused.pop()
+                hooks.callback(self._run, "after_in_source", registration.after_in_source)
 
-    def adopt(self) -> None:
-        copy_hooks.registrations = self.registrations
+    def set_up_copy(self) -> None:
+        copy_hooks.collect_into(self.registrations)
 
     def resume_copy(self) -> None:
         while self._paused:
-            self._run("after_in_copy", self._paused.pop(0).after_in_copy)
+            registration = self._paused.pop(0)
+            self._run("after_in_copy", registration.after_in_copy)
 
     def forget(self) -> None:
+        """Drop every reference to a hook."""
         self.registrations.clear()
         self._paused.clear()
 
     def _run(self, name: str, hook: Callable[[], object] | None) -> None:
+        """Call a hook as the object's own code, and await it if it is async."""
         if hook is None:
             return
         try:
-            result = self._host.enter(hook) if self.context is None else self.context.run(hook)
+            result = self._call(hook)
             if isinstance(result, Awaitable):
-                self._host.awaited(_wait_for(result), self.context)
+                self._host.awaited(_as_coroutine(result), self.context)
         except Exception as error:
             add_note(error, f"Raised by a hook that register_at_copy was given as {name}=.")
             raise
 
+    def _call(self, hook: Callable[[], object]) -> object:
+        if self.context is None:
+            return self._host.enter(hook)
+        return self.context.run(hook)
 
-async def _wait_for(result: Awaitable[object]) -> None:
-    await result
+
+async def _as_coroutine(awaitable: Awaitable[object]) -> None:
+    """The host awaits only coroutines, but a hook may also return a task or a future."""
+    await awaitable

@@ -6,6 +6,7 @@ import atexit
 import faulthandler
 import os
 import signal
+import socket
 import threading
 import traceback
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from remoteobj._backends.posix import control, job_signals, shared_blocks, user_
 from remoteobj._backends.posix.pauses import Pauses
 from remoteobj._backends.posix.transfer_file import TransferFile, stack_offset
 from remoteobj._copying.folders import Folders
-from remoteobj._copying.forking import Copied, Copier
+from remoteobj._copying.forking import Copied, Copier, CopySupport
 from remoteobj._host.code_runner import Interrupted
 from remoteobj._host.host import Host
 from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
@@ -53,7 +54,9 @@ class _Child:
         SharedFile.inherited = SharedFile(group.memory)
         Doorbell.inherited = Doorbell(group.doorbell) if group.doorbell else None
         self._host = host = Host(LogCapture(self._send_notice))
-        self._copier = None if adoptions is None else Copier(host, adoptions, group, folders)
+        self._copier: Copier | None = None
+        if adoptions is not None:
+            self._copier = Copier(host, _copy_support(adoptions, group), folders)
         host.copier = self._copier
         self._stack_fd, self._has_lost_caller = 2, False
         self._connect(address, is_snapshot=False)
@@ -168,6 +171,31 @@ class _Child:
             serving.run_all([self._folders.leave])
         if is_orphan:  # Then nobody else will end what we started.
             os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _copy_support(adoptions: int, group: control.GroupInfo) -> CopySupport:
+    """Describe this backend to the `Copier`."""
+    return CopySupport(
+        join_supervisor=partial(_join_supervisor, socket.socket(fileno=adoptions)),
+        fds=[adoptions, *group.fds()],
+        memory_fds=[group.transfer, group.memory],
+        interrupt_signal=control.SIGNALS[control.Action.INTERRUPT],
+    )
+
+
+def _join_supervisor(adoptions: socket.socket, serial: int, index: int) -> control.Address:
+    """In a new copy: tell the supervisor our pid, and get the pipes that it keeps for `serial`."""
+    # All workers share the socket for adoptions, so the answer needs a socket of its own.
+    ours, theirs = control.socket_pair()
+    with ours:
+        with theirs:
+            request = control.ADOPTION.pack(serial, os.getpid())
+            socket.send_fds(adoptions, [request], [theirs.fileno()])
+        _, pipes, _, _ = socket.recv_fds(ours, bufsize=1, maxfds=2)
+    if len(pipes) != 2:
+        raise OSError("its supervisor is gone, or there are too many open files")
+    requests, replies = pipes
+    return control.Address(index, serial, requests, replies)
 
 
 def _set_up(group: control.GroupInfo) -> None:
