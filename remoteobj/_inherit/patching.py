@@ -167,7 +167,7 @@ class Patcher:
         if node.kind is Kind.TUPLE:
             return self._claim(node, self._tuple(node, own if is_alike else _MISSING, path))
 
-        if not is_alike:
+        if not is_alike or own is _MISSING:  # `_MISSING` is alike to any plain `object()`.
             target = _blank(self._loaded_for(node))
             if node.maxlen is not None:
                 deque.__init__(target, (), node.maxlen)

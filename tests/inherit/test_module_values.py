@@ -201,3 +201,15 @@ def test_a_value_that_matches_a_pid_leaves_imports_shared(run, tmp_path):
     counted = "import os; N = os.getpid()\nwith open('imports', 'a') as file: file.write('x')"
     run("import counted; rewards(lambda: counted and Base())", counted=counted)
     assert (tmp_path / "imports").read_text() == "xx"
+
+
+def test_a_sentinel_that_the_script_adds_to_a_module(run):
+    script = """
+        import config
+        config.UNSET = object()
+        config.ALIAS = config.UNSET
+        with ChildProxy(list) as proxy:
+            say(proxy.apply_sync(lambda _: config.ALIAS is config.UNSET))
+    """
+    result = run(script, config="SIZE = 1")
+    assert result.said is True and result.errors == ""
