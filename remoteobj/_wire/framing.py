@@ -1,11 +1,12 @@
-"""The bytes of a message, with no I/O.
+"""The bytes of a message. This module does no I/O, so every kind of channel can use it.
 
-A frame is a header and a body. The header holds the call's id, so a body that cannot be
-unpickled still reaches the right command. The body is one of:
+A *frame* is a header and a body. The header holds the call's id, so a body that cannot be unpickled
+still reaches the right command. The body is of one of three kinds:
 
-- `PLAIN`: a pickle;
-- `BUNDLE`: a count, the parts' sizes, then the pickle and its buffers, each aligned;
-- `SHARED`: the place in shared memory of such a bundle.
+- `PLAIN`: a packet without buffers, as it is.
+- `BUNDLE`: a table, then the pickle, then each of its buffers. The table has the number of these
+  sections and the size of each. Each section is aligned, so that arrays can use it where it is.
+- `SHARED`: the `LOCATION` in shared memory of such a bundle.
 """
 
 from __future__ import annotations
@@ -15,37 +16,50 @@ from typing import Any
 
 from remoteobj._wire.serialize import Bundle, Packet
 
-PLAIN, BUNDLE, SHARED = range(3)
-# Call id, the last id that the sender has finished reading, kind of body, size of body.
+PLAIN = 0
+BUNDLE = 1
+SHARED = 2
+
+# The call's id, the last id that the sender has finished reading, the body's kind, the body's size.
 HEADER = struct.Struct("<QQQQ")
 HEADER_SIZE = HEADER.size
-PLACE = struct.Struct("<QQ")  # Offset, size.
+LOCATION = struct.Struct("<QQ")  # The offset and the size of a bundle in shared memory.
+
+_NUMBER_BYTES = 8  # The size of each number in a bundle's table.
 _ALIGNMENT = 16
 
 
 def frame_size(data: bytes | bytearray | memoryview) -> int:
-    """How long the first frame is, as far as `data` tells."""
+    """Return the size of the frame that `data` begins with, or of a header if that is not whole."""
     if len(data) < HEADER_SIZE:
         return HEADER_SIZE
-    size: int = HEADER.unpack_from(data)[3]
-    return HEADER_SIZE + size
+    body_size: int = HEADER.unpack_from(data)[-1]
+    return HEADER_SIZE + body_size
 
 
 def bundle(packet: Packet) -> list[Any]:
-    """The pieces that, end to end, make the packet's bundle."""
-    parts = [packet.data, *packet.buffers] if isinstance(packet, Bundle) else [packet]
-    table = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    padded = [piece for part in (table, *parts) for piece in (part, bytes(-len(part) % _ALIGNMENT))]
-    return list(filter(len, padded))
+    """Return the pieces that, end to end, make a packet's `BUNDLE` body. No array is copied."""
+    sections = [packet.data, *packet.buffers] if isinstance(packet, Bundle) else [packet]
+    table = struct.pack(f"<{len(sections) + 1}Q", len(sections), *map(len, sections))
+    pieces = []
+    for section in (table, *sections):
+        size = len(section)
+        if size:
+            pieces.append(section)
+        padding = -size % _ALIGNMENT
+        if padding:
+            pieces.append(bytes(padding))
+    return pieces
 
 
 def unbundle(body: memoryview) -> Bundle:
-    """Split a bundle into views of `body`."""
+    """Split a `BUNDLE` body into its pickle and its buffers, which use the memory of `body`."""
     (count,) = struct.unpack_from("<Q", body)
-    end = 8 * (count + 1)
-    parts = []
-    for size in struct.unpack_from(f"<{count}Q", body, 8):
-        start = end + -end % _ALIGNMENT
+    end = _NUMBER_BYTES * (1 + count)
+    sections = []
+    for size in struct.unpack_from(f"<{count}Q", body, _NUMBER_BYTES):
+        padding = -end % _ALIGNMENT
+        start = end + padding
         end = start + size
-        parts.append(body[start:end])
-    return Bundle(parts[0], parts[1:])
+        sections.append(body[start:end])
+    return Bundle(sections[0], sections[1:])

@@ -5,6 +5,7 @@ import torch
 
 from remoteobj import ChildProxy
 from remoteobj._wire.serialize import dumps, dumps_carefully, loads, seal
+from remoteobj._wire.tensors import is_fresh_tensor, is_in_shared_storage, refuse_gradients
 from tests.support.objects import Thing
 
 pytestmark = pytest.mark.extended
@@ -50,3 +51,24 @@ def test_a_slice_sends_only_its_own_items(dump):
         chunks, buffers = seal(dump(part))
         assert sum(map(len, chunks + buffers)) < 500
         assert torch.equal(loads(dump(part)), part)
+
+
+class TestPrivateParts:
+    """If one of these fails after an upgrade of torch, `_wire/tensors.py` has to change."""
+
+    def test_use_counts_tell_whether_a_tensor_is_alone_in_its_memory(self):
+        tensor = torch.zeros(3)
+        assert is_fresh_tensor(tensor)
+        alias = tensor.detach()
+        assert not is_fresh_tensor(tensor) and not is_fresh_tensor(alias)
+
+    @pytest.mark.filterwarnings("error")
+    def test_a_typed_storage_is_asked_without_a_warning(self):
+        storage = torch.zeros(3).share_memory_()._typed_storage()
+        assert storage._untyped_storage.is_shared() and is_in_shared_storage(storage)
+
+    @pytest.mark.filterwarnings("error")
+    def test_our_hook_does_not_make_saving_warn(self):
+        tensor = torch.zeros(3, requires_grad=True)
+        refuse_gradients(tensor)
+        assert pickle.loads(pickle.dumps(tensor)).requires_grad
