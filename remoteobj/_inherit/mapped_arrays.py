@@ -1,7 +1,9 @@
 """Pickling an array over mapped memory, such as a `np.memmap`, so that a worker maps it too.
 
+The caller finds the `Region` of a file that the array uses, and sends that with the array's layout.
 On Linux the worker inherits a descriptor, which serves for any file or `SharedMemory`, even one
-that is removed later. Elsewhere it opens a `np.memmap`'s file by its name.
+that is removed later. Elsewhere the worker opens a `np.memmap`'s file by its name. Memory that can
+be reached in neither way is refused, because a copy would silently miss later writes.
 """
 
 from __future__ import annotations
@@ -9,29 +11,43 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
+import stat
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remoteobj._wire.arrays import is_array, owner_of
+from remoteobj._wire.arrays import attach_map, is_array, owner_of
+from remoteobj._wire.tensors import tensor_over
 
-Inherit = Callable[[int], int]  # Returns the number by which workers have a descriptor.
+# Arranges for the workers to inherit a descriptor, and returns the number that it will have there.
+Inherit = Callable[[int], int]
 
-_ACCESS_BY_MODE = {"r": mmap.ACCESS_READ, "c": mmap.ACCESS_COPY}
-_COMPARED_AT_ONCE = 2**24
+_ACCESS_BY_MODE = {"r": mmap.ACCESS_READ, "c": mmap.ACCESS_COPY}  # Other modes of a memmap write.
+_MEMMAP_ATTRIBUTES = ("filename", "offset", "mode")
+_BYTES_COMPARED_AT_ONCE = 2**24
 
 
 class Region(NamedTuple):
-    """A mapped part of a file."""
+    """A mapped range of a file, described so that a worker can map it too."""
 
     file: int | str  # An inherited descriptor, or a path.
     offset: int
     length: int
-    access: int
-    address: int  # In the caller.
-    host: str = ""  # For a path: the caller's machine, and the file's inode there.
+    access: int  # One of the `ACCESS_` constants of `mmap`.
+    address: int  # Where the range is in the caller's memory.
+    # Only for a path: the caller's machine, and the file's inode there.
+    host: str = ""
     inode: int = 0
+
+
+class Layout(NamedTuple):
+    """Where the elements of an array or a tensor are in its `Region`."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    offset: int  # In bytes.
+    strides: tuple[int, ...]  # In bytes for an array, and in elements for a tensor.
 
 
 class SystemMap(NamedTuple):
@@ -41,63 +57,83 @@ class SystemMap(NamedTuple):
     end: int
     permissions: str
     offset: int
-    inode: int
+    inode: int  # It is 0 for memory that has no file.
     path: str
+
+    @property
+    def is_shared(self) -> bool:
+        return self.permissions.endswith("s")
+
+    @property
+    def access(self) -> int:
+        """The `access` with which `mmap` would make such a map."""
+        if "w" not in self.permissions:
+            return mmap.ACCESS_READ
+        return mmap.ACCESS_WRITE if self.is_shared else mmap.ACCESS_COPY
 
 
 def refusal(what: str) -> pickle.PicklingError:
+    """Return the error for a factory that holds memory which cannot be shared."""
     return pickle.PicklingError(
         f"it holds {what}. Workers cannot share that, and a copy would miss later writes. Open the "
         "memory inside the factory, or pass a copy() if a copy will do"
     )
 
 
-def system_map(address: int) -> SystemMap | None:
-    """`None` on a system that does not tell."""
-    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
-        for line in lines:
-            span, permissions, offset, _, inode, *path = line.rstrip("\n").split(None, 5)
-            start, end = (int(each, 16) for each in span.split("-"))
-            if start <= address < end:
-                return SystemMap(
-                    start, end, permissions, int(offset, 16), int(inode), "".join(path)
-                )
-    return None
+# In the caller
 
 
 def reduce_array(array: Any, inherit: Inherit | None) -> Any:
-    """`None` if the memory turns out to be this process's alone."""
+    """Reduce an array to its place in a file. Return `None` if its memory is private after all."""
     numpy = sys.modules["numpy"]
-    mapped = system_map(array.ctypes.data)
+    mapped = _system_map(array.ctypes.data)
     if not array.size or (mapped and not mapped.inode):
         return None
-    if type(array) not in (numpy.ndarray, numpy.memmap, numpy.recarray, numpy.matrix):
-        raise refusal(f"a {type(array).__name__} over shared memory")
+    cls = type(array)
+    if cls not in (numpy.ndarray, numpy.memmap, numpy.recarray, numpy.matrix):
+        raise refusal(f"a {cls.__name__} over shared memory")
     region = _region_of(array, mapped, inherit)
-    layout = array.shape, array.dtype, array.ctypes.data - region.address, array.strides
-    names = ("filename", "offset", "mode") if type(array) is numpy.memmap else ()
-    attributes = {name: getattr(array, name) for name in names}
-    return _rebuild_array, (region, type(array), layout, array.flags.writeable, attributes)
+    layout = Layout(array.shape, array.dtype, array.ctypes.data - region.address, array.strides)
+    attributes = {}
+    if cls is numpy.memmap:
+        attributes = {name: getattr(array, name) for name in _MEMMAP_ATTRIBUTES}
+    return _rebuild_array, (region, cls, layout, array.flags.writeable, attributes)
 
 
 def reduce_tensor(tensor: Any, inherit: Inherit | None) -> Any:
-    """For a tensor whose memory is not torch's own, as after `torch.from_numpy`."""
-    mapped = system_map(tensor.data_ptr())
+    """Do as `reduce_array`, for a tensor whose memory is not torch's own, as after `from_numpy`."""
+    mapped = _system_map(tensor.data_ptr())
     if not tensor.numel() or not mapped or not mapped.inode:
         return None
-    region = _inherited_region(mapped, inherit) if mapped.permissions.endswith("s") else None
+    region = _inherited_region(mapped, inherit) if mapped.is_shared else None
     if region is None or type(tensor) is not sys.modules["torch"].Tensor:
         raise refusal("a tensor over mapped memory")
-    layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad
-    return _rebuild_tensor, (region, tensor.data_ptr() - region.address, *layout)
+    offset = tensor.data_ptr() - region.address
+    layout = Layout(tuple(tensor.shape), tensor.dtype, offset, tensor.stride())
+    return _rebuild_tensor, (region, layout, tensor.requires_grad)
+
+
+def _system_map(address: int) -> SystemMap | None:
+    """Return the map that contains an address, or `None` on a system that does not tell."""
+    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
+        for line in lines:
+            span, permissions, offset, _, inode, *rest = line.rstrip("\n").split(None, 5)
+            start, end = (int(each, 16) for each in span.split("-"))
+            if start <= address < end:
+                path = rest[0] if rest else ""
+                return SystemMap(start, end, permissions, int(offset, 16), int(inode), path)
+    return None
 
 
 def _region_of(array: Any, mapped: SystemMap | None, inherit: Inherit | None) -> Region:
+    """Find the region of an array: by a descriptor if possible, or else by its file's name."""
     region = _inherited_region(mapped, inherit) if mapped else None
     owner = owner_of(array)
     if type(owner) is mmap.mmap:
         address = sys.modules["numpy"].frombuffer(owner, "u1").ctypes.data
-        if region:  # The system may have split the map, or joined it with a neighbour.
+        if region:
+            # The system may have split its map, or joined it with a neighbour. The `mmap` object
+            # knows the true extent.
             offset = region.offset + address - region.address
             region = region._replace(offset=offset, length=len(owner), address=address)
         else:
@@ -110,89 +146,101 @@ def _region_of(array: Any, mapped: SystemMap | None, inherit: Inherit | None) ->
 
 
 def _inherited_region(mapped: SystemMap, inherit: Inherit | None) -> Region | None:
+    """Find an open descriptor of a mapped file, and have the workers inherit it.
+
+    Python's `mmap` keeps a descriptor open, so even a file without a name is found.
+    """
     if inherit is None:
         return None
-    is_writable = "w" in mapped.permissions
-    if not is_writable:
-        access = mmap.ACCESS_READ
-    elif mapped.permissions.endswith("s"):
-        access = mmap.ACCESS_WRITE
-    else:
-        access = mmap.ACCESS_COPY
-    # Python's `mmap` keeps a descriptor open, so even a file without a name is found.
-    for name in os.listdir("/proc/self/fd"):
-        link = f"/proc/self/fd/{name}"
+    for fd in os.listdir("/proc/self/fd"):
+        link = f"/proc/self/fd/{fd}"
         try:
             if os.readlink(link) != mapped.path or os.stat(link).st_ino != mapped.inode:
                 continue
-            if access == mmap.ACCESS_WRITE and not os.lstat(link).st_mode & 0o200:
-                continue  # The link's mode says that this descriptor is only for reading.
+            # The mode of the link itself says whether the descriptor is open for writing.
+            if mapped.access == mmap.ACCESS_WRITE and not os.lstat(link).st_mode & stat.S_IWUSR:
+                continue
             length = min(mapped.end - mapped.start, os.stat(link).st_size - mapped.offset)
         except OSError:
             continue
-        return Region(inherit(int(name)), mapped.offset, length, access, mapped.start)
+        inherited_fd = inherit(int(fd))
+        return Region(inherited_fd, mapped.offset, length, mapped.access, mapped.start)
     return None
 
 
 def _named_region(array: Any, address: int, mapped: SystemMap | None) -> Region | None:
+    """Describe a `np.memmap`, or a slice of one, by the name of its file."""
     while is_array(array.base, or_subclass=True):
         array = array.base
     path = getattr(array, "filename", None)
     if path is None or not os.path.exists(path):
         return None
-    if mapped and mapped.path.endswith(" (deleted)"):  # Another file has taken its name.
+    if mapped and mapped.path.endswith(" (deleted)"):  # Another file has taken the name.
         return None
-    offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
-    access = _ACCESS_BY_MODE.get(array.mode, mmap.ACCESS_WRITE)
-    identity = _host(), os.stat(path).st_ino
-    return Region(os.fspath(path), offset, len(array.base), access, address, *identity)
+    return Region(
+        file=os.fspath(path),
+        offset=array.offset - array.offset % mmap.ALLOCATIONGRANULARITY,
+        length=len(array.base),
+        access=_ACCESS_BY_MODE.get(array.mode, mmap.ACCESS_WRITE),
+        address=address,
+        host=_host_name(),
+        inode=os.stat(path).st_ino,
+    )
 
 
 def _differs_from_file(memory: Any, region: Region) -> bool:
+    """Whether a copy-on-write map has been written to, or cannot be compared with its file."""
     with _map(region) as original:
-        starts = range(0, region.length, _COMPARED_AT_ONCE)
-        parts = (slice(start, start + _COMPARED_AT_ONCE) for start in starts)
-        return type(memory) is not mmap.mmap or any(memory[at] != original[at] for at in parts)
+        if type(memory) is not mmap.mmap:
+            return True
+        for start in range(0, region.length, _BYTES_COMPARED_AT_ONCE):
+            end = start + _BYTES_COMPARED_AT_ONCE
+            if memory[start:end] != original[start:end]:
+                return True
+    return False
 
 
-def _host() -> str:
+def _host_name() -> str:
     import socket  # Here, because most workers start without it.
 
     return socket.gethostname()
 
 
+# In the worker
+
+
 def _map(region: Region) -> mmap.mmap:
+    """Map a region in this process. Refuse if its path no longer leads to the caller's memory."""
     if isinstance(region.file, int):
         return mmap.mmap(region.file, region.length, access=region.access, offset=region.offset)
-    is_local = region.host == _host()
-    is_written = region.access == mmap.ACCESS_WRITE
-    if is_written and not is_local:
+    is_local = region.host == _host_name()
+    is_writable = region.access == mmap.ACCESS_WRITE
+    if is_writable and not is_local:
         raise refusal(f"a writable map of {region.file}, and this worker is on another machine")
-    with open(region.file, "r+b" if is_written else "rb") as file:
+    with open(region.file, "r+b" if is_writable else "rb") as file:
         if is_local and os.fstat(file.fileno()).st_ino != region.inode:
             raise refusal(f"a map of {region.file}, which another file has replaced")
         return mmap.mmap(file.fileno(), region.length, access=region.access, offset=region.offset)
 
 
 def _rebuild_array(
-    region: Region, cls: type, layout: Any, is_writable: bool, attributes: dict[str, Any]
+    region: Region, cls: type, layout: Layout, is_writable: bool, attributes: dict[str, Any]
 ) -> Any:
     import numpy
 
-    shape, dtype, offset, strides = layout
     memory = _map(region)
-    array: Any = numpy.ndarray.__new__(cls, shape, dtype, memory, offset, strides)
+    array: Any = numpy.ndarray.__new__(
+        cls, layout.shape, layout.dtype, memory, layout.offset, layout.strides
+    )
     if cls is numpy.memmap:
-        vars(array).update(attributes, _mmap=memory)
+        vars(array).update(attributes)
+        attach_map(array, memory)
     if not is_writable:
         array.flags.writeable = False
     return array
 
 
-def _rebuild_tensor(
-    region: Region, offset: int, dtype: Any, shape: Any, strides: Any, requires_grad: bool
-) -> Any:
+def _rebuild_tensor(region: Region, layout: Layout, requires_grad: bool) -> Any:
     torch: Any = __import__("torch")
-    flat = torch.frombuffer(_map(region), dtype=torch.uint8, offset=offset)
-    tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return tensor.set_(flat.untyped_storage(), 0, shape, strides).requires_grad_(requires_grad)
+    flat = torch.frombuffer(_map(region), dtype=torch.uint8, offset=layout.offset)
+    return tensor_over(flat, layout.dtype, layout.shape, layout.strides, requires_grad)

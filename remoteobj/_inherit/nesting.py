@@ -14,21 +14,23 @@ from types import FrameType
 from remoteobj._system.modules import frames
 from remoteobj._wire.script import MAIN_NAMES
 
-VARIABLE = "_REMOTEOBJ_ORIGINS"
-_DEEPEST = 32  # This ends the chains that have no top-level line, such as those by way of a thread.
+VARIABLE = "_REMOTEOBJ_ORIGINS"  # It has one origin on each line.
+# This limit ends the chains whose origins are unknown, such as those that go by way of a thread.
+_MOST_LEVELS = 32
 
 is_built = False  # Whether this process is a worker that has built its object.
 
 
 def origins_for_workers() -> str:
-    """The value of `VARIABLE` for the workers that are being started. Raises if they must not."""
+    """Return the value of `VARIABLE` for new workers. Raise if starting them would never end."""
     origins = os.environ.get(VARIABLE, "").splitlines()
     origin = "unknown"
-    frame = next(filter(_is_top_level, frames()), None)
+    frame = next((each for each in frames() if _is_top_level(each)), None)
     if frame:
         origin = f"line {frame.f_lineno} of {os.path.realpath(frame.f_code.co_filename)!r}"
         module = frame.f_globals.get("__name__")
-        # A module that only a later command imports may be one that the next worker never needs.
+        # Once the object is built, it is a command that imports this module. The next worker may
+        # never get that command, so one repeat does not yet prove an endless chain.
         harmless_repeats = 1 if is_built else 0
         if module not in MAIN_NAMES and origins.count(origin) > harmless_repeats:
             raise RuntimeError(
@@ -37,14 +39,15 @@ def origins_for_workers() -> str:
                 'call later, or under `if __name__ == "__main__":`. If the file is your script, '
                 f"and workers need another module named {module!r}, rename the script"
             )
-    if len(origins) >= _DEEPEST:
+    if len(origins) >= _MOST_LEVELS:
         raise RuntimeError(
-            f"workers have started workers {_DEEPEST} levels deep, which looks endless. Do not "
-            "start an object's worker while building that object, or while importing its module"
+            f"workers have started workers {_MOST_LEVELS} levels deep, which looks endless. Do "
+            "not start an object's worker while building that object, or while importing its "
+            "module"
         )
     return "\n".join([*origins, origin])
 
 
 def _is_top_level(frame: FrameType) -> bool:
-    """Whether it runs the body of a file, and not a function or a string."""
+    """Whether a frame runs the body of a file, and not a function or a string of code."""
     return frame.f_code.co_name == "<module>" and not frame.f_code.co_filename.startswith("<")

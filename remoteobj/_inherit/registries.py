@@ -1,4 +1,8 @@
-"""The envs that the caller has registered, so that a factory need only name an id."""
+"""Giving workers the envs that the caller has registered, so that a factory need only name an id.
+
+The caller pickles each spec in the registries of Gymnasium, Gym and TextWorld. A worker writes the
+specs into its own registry when it imports that library, and never imports a library just for this.
+"""
 
 import copy
 import logging
@@ -16,9 +20,9 @@ from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, dumps, seal, unse
 
 log = logging.getLogger("remoteobj")
 
-Registries = dict[str, dict[str, Sealed]]  # By library, then by env id.
+Registries = dict[str, dict[str, Sealed]]  # The specs by library, and then by env id.
 
-# For each library, the modules that offer its `register`. The last also has its registry.
+# For each library, the modules that offer its `register`. The last one also has its registry.
 _LIBRARIES = {
     "gymnasium": ("gymnasium", "gymnasium.envs", "gymnasium.envs.registration"),
     "gym": ("gym", "gym.envs", "gym.envs.registration"),
@@ -26,76 +30,103 @@ _LIBRARIES = {
 }
 
 
+def _registry(library: str) -> dict[str, Any]:
+    """Return a library's own dict of specs, or an empty dict if the library is not imported."""
+    module = imported(_LIBRARIES[library][-1])
+    registry = getattr(module, "registry", {})
+    if isinstance(registry, dict):
+        return registry
+    return getattr(registry, "env_specs", {})  # Old versions of Gym wrap the dict in an object.
+
+
+# In the caller
+
+
 def read_registries(only_users: bool) -> Registries:
+    """Pickle the registered specs.
+
+    `only_users` leaves out the envs of installed packages. It is for workers in another Python
+    environment, whose own versions of those packages register their own ids.
+    """
     registries: Registries = {}
     for library in _LIBRARIES:
         for env_id, spec in list(_registry(library).items()):
-            if only_users and _is_a_packages(spec):
+            if only_users and _is_from_installed_package(spec):
                 continue
             with suppress(*PICKLING_ERRORS):  # One env that cannot travel must not stop the rest.
-                registries.setdefault(library, {})[env_id] = seal(dumps(_portable(spec)))
+                sealed = seal(dumps(_with_sendable_entry_point(spec)))
+                registries.setdefault(library, {})[env_id] = sealed
     return registries
 
 
-def write_registries(registries: Registries) -> None:
-    for library, specs in registries.items():
-        after_import(library, partial(_write, library, specs))
-
-
-def _registry(library: str) -> dict[str, Any]:
-    registry = getattr(imported(_LIBRARIES[library][-1]), "registry", {})
-    return registry if isinstance(registry, dict) else getattr(registry, "env_specs", {})
-
-
-def _is_a_packages(spec: Any) -> bool:
-    """Whether its code is an installed package's, which another environment has its own ids for."""
+def _is_from_installed_package(spec: Any) -> bool:
     entry = getattr(spec, "entry_point", None)
     name = entry if isinstance(entry, str) else str(getattr(entry, "__module__", ""))
     package = re.split("[.:]", name)[0]
     return package not in script.MAIN_NAMES and is_installed(package)
 
 
-def _portable(spec: Any) -> Any:
-    """Name an entry point that can be imported, so that a worker imports only what it makes.
+def _with_sendable_entry_point(spec: Any) -> Any:
+    """Return the spec, or a copy of it whose entry point suits a worker better.
 
-    One that is named in the script cannot be, so it goes along instead.
+    A class that can be imported is replaced by its name, so that a worker imports only the envs
+    that it makes. A name in the script is replaced by its object, since that cannot be imported.
     """
     entry: Any = getattr(spec, "entry_point", None)
-    if isinstance(entry, str) and entry.partition(":")[0] in script.MAIN_NAMES:
-        new = script.namespace()[entry.partition(":")[2]]
-    elif isinstance(entry, type) and entry.__module__ not in script.MAIN_NAMES:
-        module, name = entry.__module__, entry.__name__
-        if getattr(sys.modules.get(module), name, None) is not entry:
+    if isinstance(entry, str):
+        module, _, name = entry.partition(":")
+        if module not in script.MAIN_NAMES:
             return spec
-        new = f"{module}:{name}"
+        sendable = script.namespace()[name]
+    elif isinstance(entry, type) and entry.__module__ not in script.MAIN_NAMES:
+        if getattr(sys.modules.get(entry.__module__), entry.__name__, None) is not entry:
+            return spec
+        sendable = f"{entry.__module__}:{entry.__name__}"
     else:
         return spec
     spec = copy.copy(spec)
-    spec.entry_point = new
+    spec.entry_point = sendable
     return spec
 
 
-def _write(library: str, specs: dict[str, Sealed], module: Any) -> None:
-    def write_one(env_id: str) -> None:
-        try:
-            _registry(library)[env_id] = unseal(specs[env_id])
-        except PICKLING_ERRORS as error:
-            level = logging.WARNING if foreign.is_worker else logging.INFO
-            log.log(level, "the env id %r could not be registered in a worker: %s", env_id, error)
+# In the worker
 
-    for env_id in specs:
-        write_one(env_id)
-    if (register := getattr(module, "register", None)) is None:
+
+def write_registries(registries: Registries) -> None:
+    """Register the caller's specs with each library now, or else when the library is imported."""
+    for library, specs in registries.items():
+        after_import(library, partial(_write_registry, library, specs))
+
+
+def _write_registry(library: str, specs: dict[str, Sealed], module: Any) -> None:
+    for env_id, spec in specs.items():
+        _write_spec(library, env_id, spec)
+    register = getattr(module, "register", None)
+    if register is None:
         return
 
-    # Making an env imports its package, which would undo the caller's changes to its spec.
+    # Making an env imports its package, which registers the id again. That would undo the caller's
+    # changes to the spec, so the caller's spec is written once more.
     @wraps(register)
     def register_as_the_caller_has(id: str, *args: Any, **kwargs: Any) -> Any:
         result = register(id, *args, **kwargs)
-        if id in specs and any(f.f_code.co_name == "_find_and_load" for f in frames()):
-            write_one(id)
+        if id in specs and is_importing():
+            _write_spec(library, id, specs[id])
         return result
 
     warnings.filterwarnings("ignore", ".*Overriding environment")
     for name in _LIBRARIES[library]:
         vars(sys.modules[name])["register"] = register_as_the_caller_has
+
+
+def _write_spec(library: str, env_id: str, spec: Sealed) -> None:
+    try:
+        _registry(library)[env_id] = unseal(spec)
+    except PICKLING_ERRORS as error:
+        level = logging.WARNING if foreign.is_worker else logging.INFO
+        log.log(level, "the env id %r could not be registered in a worker: %s", env_id, error)
+
+
+def is_importing() -> bool:
+    """Whether this thread is inside an import, judging by a private function of `importlib`."""
+    return any(frame.f_code.co_name == "_find_and_load" for frame in frames())
