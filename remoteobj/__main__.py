@@ -1,4 +1,4 @@
-"""`python -m remoteobj`."""
+"""The entry point of `python -m remoteobj`. The command itself is in `_cli.py`."""
 
 from remoteobj._cli import main
 

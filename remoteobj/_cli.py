@@ -1,4 +1,8 @@
-"""`python -m remoteobj tune`: find the fastest layout for an env on this machine."""
+"""`python -m remoteobj tune`, which finds the fastest layout for an env on this machine.
+
+A *layout* is a choice of `SyncBatch` or `AsyncBatch`, with a number of workers. The command builds
+a batch in each likely layout, steps them all with random actions, and prints a table of speeds.
+"""
 
 import argparse
 import importlib
@@ -21,12 +25,14 @@ from remoteobj._system.cores import usable_cores
 from remoteobj._timing import Work, median_ratio, round_robin, seconds_per_call
 
 _ROUNDS = 5
-_ACTION_SETS = 64
-_SERIAL = "SyncBatch(env_fns)"
+_ACTION_SETS = 64  # Actions are sampled in advance and then repeated, so sampling is not timed.
+_SERIAL = "SyncBatch(env_fns)"  # The layout that speed-ups are relative to.
+_BAR_WIDTH = 30
+_EXIT_AFTER_CTRL_C = 130  # What a shell reports for a command that SIGINT has ended.
 
 
-class _Unusable(Exception):
-    """The env cannot be timed; the message says what to change."""
+class _UnusableEnv(Exception):
+    """The env cannot be timed. The message tells the user what to change."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,94 +43,116 @@ def main(argv: Sequence[str] | None = None) -> None:
     tune.add_argument("-n", "--envs", type=int, default=16, help="batch size (default: 16)")
     tune.add_argument("--seconds", type=float, default=1.5, help="time per layout (default: 1.5)")
     options = parser.parse_args(argv)
-    if options.envs < 1 or not options.seconds > 0:
+    if options.envs < 1 or not options.seconds > 0:  # In this form, it refuses NaN too.
         tune.error("-n and --seconds must be above 0")
     try:
-        times = _measure(_find_factory(options.env), options.envs, options.seconds)
-    except _Unusable as error:
+        factory = _find_factory(options.env)
+        times = _measure(factory, options.envs, options.seconds)
+    except _UnusableEnv as error:
         tune.error(str(error))
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_EXIT_AFTER_CTRL_C)
     _report(times, options.envs)
 
 
 def _find_factory(name: str) -> Callable[[], Any]:
+    """Return the factory for `module:factory`, `Env-v0`, or Gymnasium's `module:Env-v0`."""
     module, colon, attribute = name.partition(":")
     try:
-        if colon and all(part.isidentifier() for part in attribute.split(".")):
+        if colon and all(word.isidentifier() for word in attribute.split(".")):
             factory: Callable[[], Any] = pkgutil.resolve_name(name)
             if not callable(factory):
                 raise TypeError("it is not callable")
             return factory
         gymnasium = importlib.import_module("gymnasium")
-        if colon:  # Gymnasium's own `module:Env-v0`.
+        if colon:  # Importing the module registers the env.
             importlib.import_module(module)
-        gymnasium.spec(attribute or name)
+        gymnasium.spec(attribute or name)  # This raises for an unknown id.
     except Exception as error:
-        raise _Unusable(f"cannot find {name!r}: {error}") from error
+        raise _UnusableEnv(f"cannot find {name!r}: {error}") from error
     return partial(gymnasium.make, name)
 
 
-def _measure(factory: Callable[[], Any], envs: int, seconds: float) -> dict[str, list[float]]:
-    """Seconds per step of each layout, in each round."""
+def _layouts(envs: int) -> dict[str, Any]:
+    """Return the constructor of each layout that is worth trying, by the code that calls it."""
     cores = usable_cores()
-    counts = sorted({min(count, envs) for count in (1, cores // 2 or 1, cores, 2 * cores, envs)})
     layouts: dict[str, Any] = {_SERIAL: SyncBatch}
-    layouts |= {f"AsyncBatch(env_fns, workers={n})": partial(AsyncBatch, workers=n) for n in counts}
-    for n in sorted({min(count, envs - 1) for count in (1, cores - 1)} - {0}):
-        name = f"AsyncBatch(env_fns, workers={n}, use_caller=True)"
-        layouts[name] = partial(AsyncBatch, workers=n, use_caller=True)
-    total = len(layouts) * (1 + _ROUNDS)
+
+    candidates = (1, max(1, cores // 2), cores, 2 * cores, envs)
+    for workers in sorted({min(count, envs) for count in candidates}):
+        name = f"AsyncBatch(env_fns, workers={workers})"
+        layouts[name] = partial(AsyncBatch, workers=workers)
+
+    # With `use_caller`, the caller needs a core and at least one env.
+    for workers in sorted({min(count, envs - 1) for count in (1, cores - 1)}):
+        if workers > 0:
+            name = f"AsyncBatch(env_fns, workers={workers}, use_caller=True)"
+            layouts[name] = partial(AsyncBatch, workers=workers, use_caller=True)
+    return layouts
+
+
+def _measure(factory: Callable[[], Any], envs: int, seconds: float) -> dict[str, list[float]]:
+    """Return each layout's seconds per step, in each round."""
+    layouts = _layouts(envs)
     times: dict[str, list[float]] = {name: [] for name in layouts}
     steppers: dict[str, Work] = {}
-    with ExitStack() as batches:
-        batches.callback(print, file=sys.stderr)
-        for name, layout in layouts.items():
-            _show_progress(len(steppers), total)
-            steppers[name] = _stepper(batches.enter_context(layout([factory] * envs, True)))
-        for done, name in enumerate(round_robin(list(layouts), _ROUNDS), len(layouts) + 1):
+    total = len(layouts) * (1 + _ROUNDS)  # Each layout is built once, and timed in each round.
+    done = 0
+    with ExitStack() as cleanup:
+        cleanup.callback(print, file=sys.stderr)  # This ends the line of the progress bar.
+        for name, make_batch in layouts.items():
+            _show_progress(done, total)
+            batch = cleanup.enter_context(make_batch([factory] * envs, auto_reset=True))
+            steppers[name] = _stepper(batch)
+            done += 1
+        for name in round_robin(list(layouts), _ROUNDS):
             times[name].append(seconds_per_call(steppers[name], seconds / _ROUNDS))
+            done += 1
             _show_progress(done, total)
     return times
 
 
 def _stepper(batch: Batch) -> Work:
-    """A function that steps `batch` with random actions."""
+    """Reset a batch, and return a function that steps it with random actions."""
     infos = batch.reset(seed=0).infos
     space = batch.single_action_space
-    if space is None and "admissible_commands" in infos:
-        action_sets = [[commands[0] for commands in infos["admissible_commands"]]]
-    elif space is None:
-        raise _Unusable("the env needs an action_space, or admissible_commands in its infos")
-    else:
+    if space is not None:
         action_sets = [[_sample(space) for _ in range(len(batch))] for _ in range(_ACTION_SETS)]
-    actions = itertools.cycle(map(_as_a_policy_would, action_sets))
+    elif "admissible_commands" in infos:  # A text game.
+        action_sets = [[commands[0] for commands in infos["admissible_commands"]]]
+    else:
+        raise _UnusableEnv("the env needs an action_space, or admissible_commands in its infos")
+    actions = itertools.cycle(_as_a_policy_would(action_set) for action_set in action_sets)
     return lambda: batch.step(next(actions))
 
 
 def _as_a_policy_would(actions: list[Any]) -> Any:
+    """Put the actions of one step in an array if they fit one, since a policy would give that."""
     stacked = stack(actions)
     return stacked if isinstance(stacked, np.ndarray) else actions
 
 
 def _sample(space: Any) -> Any:
-    if isinstance(space, dict):  # By agent.
+    """Sample one env's action. An env with several agents has a dict or a list of spaces."""
+    if isinstance(space, dict):
         return {agent: each.sample() for agent, each in space.items()}
-    return [each.sample() for each in space] if isinstance(space, list) else space.sample()
+    if isinstance(space, list):
+        return [each.sample() for each in space]
+    return space.sample()
 
 
 def _show_progress(done: int, total: int) -> None:
-    # Drawn here because this command must work with only the required packages.
-    filled = 30 * done // total
-    print(f"\r[{'#' * filled:<30}] {done}/{total}", end="", file=sys.stderr, flush=True)
+    # The bar is drawn here because this command must work with only the required packages.
+    bar = "#" * (_BAR_WIDTH * done // total)
+    print(f"\r[{bar:<{_BAR_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True)
 
 
 def _report(times: dict[str, list[float]], envs: int) -> None:
-    speedups = {name: median_ratio(times[_SERIAL], each) for name, each in times.items()}
+    speedups = {name: median_ratio(times[_SERIAL], rounds) for name, rounds in times.items()}
     print(f"{'layout':<50}{'env steps/s':>12}{'speed-up':>10}")
-    for name, each in times.items():
-        print(f"{name:<50}{envs / statistics.median(each):>12,.0f}{speedups[name]:>9.2f}x")
-    best = max(speedups, key=speedups.__getitem__)
-    print(
-        f"\nFastest for {envs} envs on {usable_cores()} cores ({IN_USE}):\n\n    remoteobj.{best}"
-    )
+    for name, rounds in times.items():
+        steps_per_second = envs / statistics.median(rounds)
+        print(f"{name:<50}{steps_per_second:>12,.0f}{speedups[name]:>9.2f}x")
+    best = max(speedups, key=lambda name: speedups[name])
+    print(f"\nFastest for {envs} envs on {usable_cores()} cores ({IN_USE}):\n")
+    print(f"    remoteobj.{best}")
