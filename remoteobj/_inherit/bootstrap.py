@@ -201,7 +201,8 @@ def _seal_script_classes() -> dict[str, Sealed]:
 
 def _script_attributes() -> dict[str, Any]:
     main = script.namespace()
-    attributes = {name: main[name] for name in ("__file__", "__package__") if name in main}
+    names = ["__file__", "__package__"]
+    attributes = {name: main[name] for name in names if name in main}
     if main.get("__name__") == script.SPAWNED_NAME:
         attributes["__name__"] = script.SPAWNED_NAME
     return attributes

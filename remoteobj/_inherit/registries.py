@@ -79,9 +79,11 @@ def _with_sendable_entry_point(spec: Any) -> Any:
             return spec
         sendable = script.namespace()[name]
     elif isinstance(entry, type) and entry.__module__ not in script.MAIN_NAMES:
-        if getattr(sys.modules.get(entry.__module__), entry.__name__, None) is not entry:
+        module = entry.__module__
+        name = entry.__name__
+        if getattr(sys.modules.get(module), name, None) is not entry:
             return spec
-        sendable = f"{entry.__module__}:{entry.__name__}"
+        sendable = f"{module}:{name}"
     else:
         return spec
     spec = copy.copy(spec)
