@@ -25,7 +25,7 @@ from remoteobj._host.code_runner import Interrupted
 from remoteobj._host.host import Host
 from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
 from remoteobj._logs.capture import LogCapture
-from remoteobj._logs.notices import NoticeWriter
+from remoteobj._logs.notice_file import NoticeWriter
 from remoteobj._system import buffers, orphans
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.platform import on_linux

@@ -55,7 +55,7 @@ class GroupInfo(NamedTuple):
     has_enough_cores: bool
     transfer: int  # See `transfer_file.py`.
     memory: int  # The file of `Launcher.memory`.
-    notices: int  # See `_logs/notices.py`.
+    notices: int  # See `_logs/notice_file.py`.
     doorbell: list[int]  # The descriptors of `Launcher.doorbell`, where the system has one.
     tracker: int | None  # The pipe to the caller's resource tracker, if workers can use one.
     block_list: int  # Takes the place of a resource tracker: see `shared_blocks.py`.

@@ -22,7 +22,7 @@ from remoteobj._backends.posix.transport import ProcessTransport
 from remoteobj._copying.folders import Folders
 from remoteobj._inherit import imports, seeding
 from remoteobj._inherit.bootstrap import Bootstraps
-from remoteobj._logs.notices import NoticeFile
+from remoteobj._logs.notice_file import NoticeFile
 from remoteobj._system.descriptors import fill_standard_fds
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.platform import on_linux

@@ -19,7 +19,7 @@ from remoteobj._backends.posix.supervisor import signal_worker
 from remoteobj._backends.posix.supervisor_handle import SupervisorHandle
 from remoteobj._backends.posix.transfer_file import TransferFile
 from remoteobj._host.cancels import CancelWriter
-from remoteobj._logs.notices import NoticeFile, NoticeReader
+from remoteobj._logs.notice_file import NoticeFile, NoticeReader
 from remoteobj._system.command_processes import started_by
 from remoteobj._system.descriptors import pipe
 from remoteobj._system.platform import on_linux
