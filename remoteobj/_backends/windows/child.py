@@ -1,8 +1,8 @@
 """The main program of a worker on Windows, which answers commands until it is closed.
 
 Windows has no signal that one process can send to another. So to cancel a command or to close the
-worker, the caller writes its wish to shared memory and sets an event. A thread in the worker waits
-for that event, and raises a signal within the process.
+worker, the caller writes its request to shared memory and sets an event. A thread in the worker
+waits for that event, and raises a signal within the process.
 """
 
 from __future__ import annotations
@@ -64,13 +64,13 @@ class _SignalRelay:
         self._is_signalling = False  # True from the reset of the event until the signal is raised.
         self._caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, caller_pid)
         control.event.process = self._caller
-        host.follow(CancelReader(control.cancels, self._read_cancel, MOST_CANCELS))
+        host.follow(CancelReader(control.cancels, self._read_request, MOST_CANCELS))
 
     def start(self) -> None:
         signal.signal(signal.SIGINT, self._handle)
         threading.Thread(target=self._run, name="remoteobj", daemon=True).start()
 
-    def _read_cancel(self, place: int) -> int:
+    def _read_request(self, place: int) -> int:
         # The caller has finished cancelling, but our signal may still be on its way. Wait for it,
         # or it could interrupt the next command.
         while is_set(self._control.event) or self._is_signalling:
