@@ -1,4 +1,11 @@
-"""Kinds."""
+"""How to read the state of each sort of object, and how to write that state into another object.
+
+`changes.py` uses this to repeat on an original what a call has done to its copy. A `Kind` serves
+one sort of object, and `KINDS` has them all by name. Both the caller and the worker use them.
+
+To support a new sort of object, write a `Kind`, add it to `KINDS`, and have `kind_of` return its
+name. Until then such an object is "opaque": a change to it is detected, and reported as an error.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +34,10 @@ from remoteobj._wire.code_pickler import globals_used_by
 from remoteobj._wire.serialize import PICKLING_ERRORS
 from remoteobj._wire.tensors import tensor_bytes
 
+# Two flags of a class. One that is written in Python has the first, and lacks the second.
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
+# A class that has one of these may have state that is not in its attributes.
 _PICKLING_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__"
 
 
@@ -37,31 +46,35 @@ class CannotWriteBack(Exception):
 
 
 class Kind:
-    """The base class serves objects that a call cannot change, such as classes and modules."""
+    """Reads and writes the state of one sort of object.
+
+    This base class itself serves the objects that are not copied, such as classes and modules.
+    """
 
     def parts(self, value: Any) -> list[Any]:
-        """The objects that `value` refers to, and that travel with it."""
+        """Return the objects that `value` refers to, and that travel with it."""
         return []
 
     def read(self, value: Any) -> Any:
-        """The present state, which shares nothing with `value` but its parts."""
+        """Return the present state, which shares nothing with `value` but its parts."""
         return None
 
     def read_change(self, value: Any, before: Any) -> Any:
-        """What `write` needs in order to repeat the change since `before`; or `None`."""
+        """Return what `write` needs to repeat the change since the state `before`, or `None`."""
         now = self.read(value)
         return None if now == before else now
 
     def write(self, value: Any, change: Any) -> None:
+        """Repeat on `value` a change that `read_change` has found in its copy."""
         raise CannotWriteBack
 
     def would_overwrite(self, value: Any, change: Any, before: Any) -> bool:
-        """Whether `change` would undo another, which was made to `value` since `before`."""
+        """Return whether `change` would undo a change made to `value` since the state `before`."""
         return self.read_change(value, before) is not None
 
 
 class _Holder(Kind):
-    """Cannot change itself, but leads to objects that can: a tuple, a bound method, a partial."""
+    """A tuple, a bound method or a partial, which cannot change but leads to objects that can."""
 
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, (tuple, frozenset)):
@@ -70,11 +83,11 @@ class _Holder(Kind):
             return [value.func, *value.args, *value.keywords.values()]
         if type(value) is MethodType:
             return [value.__self__, value.__func__]
-        return [value.__self__]
+        return [value.__self__]  # The method of a built-in class.
 
 
 class _Items(Kind):
-    """A list, a deque or a set."""
+    """A list, a deque or a set. Its state and its change are both a list of all its items."""
 
     def parts(self, value: Any) -> list[Any]:
         return list(value)
@@ -84,40 +97,51 @@ class _Items(Kind):
 
     def read_change(self, value: Any, before: Any) -> Any:
         now = self.parts(value)
+        # Items are compared by identity, because each item has a state of its own.
         is_same = len(now) == len(before) and all(map(operator.is_, now, before))
         return None if is_same else now
 
     def write(self, value: Any, change: Any) -> None:
         value.clear()
-        add_all = value.update if type(value) is set else value.extend
-        add_all(change)
+        if type(value) is set:
+            value.update(change)
+        else:
+            value.extend(change)
 
 
 class _Dict(_Items):
-    """Its state is all its keys, followed by all its values."""
+    """A dict. Its state is a list of all its keys, followed by all its values."""
 
     def parts(self, value: Any) -> list[Any]:
         return [*value, *value.values()]
 
     def write(self, value: Any, change: Any) -> None:
+        count = len(change) // 2
         value.clear()
-        for key, item in zip(change, change[len(change) // 2 :]):
+        for key, item in zip(change[:count], change[count:]):
             value[key] = item
 
 
 class _ObjectArray(_Items):
+    """A NumPy array of Python objects."""
+
     def parts(self, value: Any) -> list[Any]:
         return list(value.flat)
 
     def write(self, value: Any, change: Any) -> None:
         if len(change) != value.size:
             raise CannotWriteBack
+        numpy = sys.modules["numpy"]
         for index, item in enumerate(change):
-            value[sys.modules["numpy"].unravel_index(index, value.shape)] = item
+            value[numpy.unravel_index(index, value.shape)] = item
 
 
 class _Variables(Kind):
-    """Its state is a dict of named variables. A change lists only those that differ."""
+    """An object whose state is a dict of named variables.
+
+    A change is a pair: a dict of the variables that were assigned, and a list of those that were
+    deleted. So two changes conflict only if they touch the same variable.
+    """
 
     def parts(self, value: Any) -> list[Any]:
         return list(self.read(value).values())
@@ -130,11 +154,21 @@ class _Variables(Kind):
             for name, item in now.items()
             if name not in before or before[name] is not item
         }
-        return (assigned, deleted) if assigned or deleted else None
+        if assigned or deleted:
+            return assigned, deleted
+        return None
 
     def would_overwrite(self, value: Any, change: Any, before: Any) -> bool:
-        other = self.read_change(value, before) or ((), ())
-        return not {*change[0], *change[1]}.isdisjoint([*other[0], *other[1]])
+        other_change = self.read_change(value, before)
+        if other_change is None:
+            return False
+        return not _names_in(change).isdisjoint(_names_in(other_change))
+
+
+def _names_in(change: Any) -> set[Any]:
+    """Return the names of the variables that a change assigns or deletes."""
+    assigned, deleted = change
+    return {*assigned, *deleted}
 
 
 class _Instance(_Variables):
@@ -149,6 +183,7 @@ class _Instance(_Variables):
 
     def write(self, value: Any, change: Any) -> None:
         assigned, deleted = change
+        # The class's own `__setattr__` is bypassed, because it has run on the copy already.
         for name, item in assigned.items():
             if _is_slot(value, name):
                 object.__setattr__(value, name, item)
@@ -162,7 +197,7 @@ def _read_slots(value: Any, cls: type) -> dict[str, Any]:
     slots = {}
     for name, member in vars(cls).items():
         if type(member) is MemberDescriptorType:
-            with suppress(AttributeError):  # It is empty.
+            with suppress(AttributeError):  # The slot is empty.
                 slots[name] = member.__get__(value)
     return slots
 
@@ -175,13 +210,14 @@ class _Function(_Variables):
     """A function that travels as code. Its variables are its closure, attributes and globals."""
 
     def parts(self, value: Any) -> list[Any]:
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*super().parts(value), *defaults]
+        defaults = value.__defaults__ or ()
+        keyword_defaults = value.__kwdefaults__ or {}
+        return [*super().parts(value), *defaults, *keyword_defaults.values()]
 
     def read(self, value: Any) -> Any:
         variables = {("attribute", name): item for name, item in vars(value).items()}
         for name, cell in _cells_of(value).items():
-            with suppress(ValueError):  # It is empty.
+            with suppress(ValueError):  # The cell is empty.
                 variables["cell", name] = cell.cell_contents
         for name, item in globals_used_by(value).items():
             if not script.as_singleton(item):  # The worker has its own, such as a logger.
@@ -224,7 +260,9 @@ class _MemoryFile(Kind):
     """A `BytesIO` or a `StringIO`."""
 
     def read(self, value: Any) -> Any:
-        return "closed" if value.closed else (value.getvalue(), value.tell())
+        if value.closed:
+            return "closed"
+        return value.getvalue(), value.tell()
 
     def write(self, value: Any, change: Any) -> None:
         if change == "closed":
@@ -238,7 +276,7 @@ class _MemoryFile(Kind):
 
 
 class _Array(Kind):
-    """Bytes are compared, since a NaN equals nothing."""
+    """A NumPy array. Its bytes are compared and not its numbers, because a NaN equals nothing."""
 
     def read(self, value: Any) -> Any:
         return value.shape, value.dtype.str, value.tobytes()
@@ -247,21 +285,22 @@ class _Array(Kind):
         shape, dtype, content = change
         if (shape, dtype) != (value.shape, value.dtype.str):
             raise CannotWriteBack
-        value[...] = sys.modules["numpy"].frombuffer(content, value.dtype).reshape(shape)
+        flat = sys.modules["numpy"].frombuffer(content, value.dtype)
+        value[...] = flat.reshape(shape)
 
 
 class _Tensor(Kind):
-    """A copy arrives without a gradient, so any that it has afterwards is new."""
+    """A torch tensor.
+
+    A copy arrives without a gradient. So a gradient that it has afterwards is new, and is added to
+    that of the original.
+    """
 
     def read(self, value: Any) -> Any:
-        gradient = value.grad if value.is_leaf else None
-        return (
-            tuple(value.shape),
-            value.requires_grad,
-            value.is_leaf,
-            tensor_bytes(value),
-            None if gradient is None else tensor_bytes(gradient),
-        )
+        gradient = None
+        if value.is_leaf and value.grad is not None:
+            gradient = tensor_bytes(value.grad)
+        return tuple(value.shape), value.requires_grad, value.is_leaf, tensor_bytes(value), gradient
 
     def write(self, value: Any, change: Any) -> None:
         shape, requires_grad, is_leaf, content, gradient = change
@@ -272,15 +311,21 @@ class _Tensor(Kind):
         value.requires_grad_(requires_grad)
         if gradient is not None:
             new = _tensor_like(value, gradient)
-            value.grad = new if value.grad is None else value.grad + new
+            if value.grad is None:
+                value.grad = new
+            else:
+                value.grad = value.grad + new
 
 
 def _tensor_like(tensor: Any, content: bytes) -> Any:
+    """Return a tensor of `content`, with the dtype, shape and device of `tensor`."""
     flat = sys.modules["torch"].frombuffer(bytearray(content), dtype=tensor.dtype)
     return flat.reshape(tensor.shape).to(tensor.device)
 
 
 class _PythonRandom(Kind):
+    """A `random.Random`."""
+
     def read(self, value: Any) -> Any:
         return value.getstate()
 
@@ -289,7 +334,7 @@ class _PythonRandom(Kind):
 
 
 class _NumpyRandom(Kind):
-    """A `Generator`, a `RandomState` or a bit generator."""
+    """NumPy's `Generator`, a bit generator, or a `RandomState`, which alone has `get_state`."""
 
     def read(self, value: Any) -> Any:
         if hasattr(value, "get_state"):
@@ -304,13 +349,15 @@ class _NumpyRandom(Kind):
 
 
 def _arrays_as_lists(state: Any) -> Any:
-    """So that two states can be compared."""
+    """Return `state` with lists for its arrays, so that `==` can compare two states."""
     if type(state) is dict:
         return {key: _arrays_as_lists(item) for key, item in state.items()}
     return state.tolist() if is_array(state) else state
 
 
 class _TorchRandom(Kind):
+    """A `torch.Generator`."""
+
     def read(self, value: Any) -> Any:
         return tensor_bytes(value.get_state())
 
@@ -331,7 +378,7 @@ class _Opaque(Kind):
         return False  # Nothing is ever written.
 
 
-# The caller tells the worker each object's kind, by one of these names.
+# The sender of an object tells the receiver its kind, by one of these names.
 KINDS: dict[str, Kind] = {
     "fixed": Kind(),
     "holder": _Holder(),
@@ -350,13 +397,25 @@ KINDS: dict[str, Kind] = {
     "opaque": _Opaque(),
 }
 _KIND_OF_CLASS: dict[type, str] = {
-    **dict.fromkeys([list, set, deque], "items"),
-    **dict.fromkeys([dict, OrderedDict, defaultdict, Counter], "dict"),
-    **dict.fromkeys([tuple, frozenset, partial], "holder"),
-    **dict.fromkeys([MethodType, BuiltinMethodType, MethodWrapperType], "holder"),
-    **dict.fromkeys([bytearray, array.array, memoryview], "buffer"),
+    list: "items",
+    set: "items",
+    deque: "items",
+    dict: "dict",
+    OrderedDict: "dict",
+    defaultdict: "dict",
+    Counter: "dict",
+    tuple: "holder",
+    frozenset: "holder",
+    partial: "holder",
+    MethodType: "holder",
+    BuiltinMethodType: "holder",
+    MethodWrapperType: "holder",
+    bytearray: "buffer",
+    array.array: "buffer",
+    memoryview: "buffer",
     SimpleNamespace: "instance",
 }
+# By the names of the module and the class, so that nothing is imported for them.
 _KIND_OF_NAMED_CLASS = {
     ("_io", "BytesIO"): "memory file",
     ("_io", "StringIO"): "memory file",
@@ -366,7 +425,7 @@ _KIND_OF_NAMED_CLASS = {
 
 
 def kind_of(value: Any) -> str:
-    """The name in `KINDS` for an argument, or for a part of one."""
+    """Return the name in `KINDS` for an argument, or for a part of one."""
     cls = type(value)
     if cls in _KIND_OF_CLASS:
         return _KIND_OF_CLASS[cls]
@@ -378,7 +437,12 @@ def kind_of(value: Any) -> str:
         return "function" if is_sent_by_value(value) else "fixed"
     if issubclass(cls, tuple) and not getattr(value, "__dict__", None):
         return "holder"
-    return _kind_from_library(value) or ("instance" if _is_plain_class(cls) else "opaque")
+    library_kind = _kind_from_library(value)
+    if library_kind:
+        return library_kind
+    if _is_plain_class(cls):
+        return "instance"
+    return "opaque"
 
 
 def _kind_from_library(value: Any) -> str | None:
@@ -399,7 +463,8 @@ def _kind_from_library(value: Any) -> str | None:
 
 
 def _is_plain_class(cls: type) -> bool:
-    for base in cls.__mro__[:-1]:
+    """Return whether the attributes of an instance are all of its state."""
+    for base in cls.__mro__[:-1]:  # All but `object`.
         is_compiled = not base.__flags__ & _HEAP_TYPE or base.__flags__ & _IMMUTABLE_TYPE
         if is_compiled and base.__module__ != "typing":
             return False

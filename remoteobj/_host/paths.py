@@ -1,8 +1,11 @@
-"""Dotted paths that see through wrappers.
+"""Reads and writes attributes by dotted paths, such as "unwrapped.level", through env wrappers.
 
-A wrapper is something with `reset` and `step` that keeps another such thing under one of the
-names that env libraries use. The outermost layer that itself defines a name owns it: going by
-`getattr` would find names that a wrapper only forwards, and a write there would change nothing.
+A *wrapper* is something with `reset` and `step` that keeps another such thing under one of the
+names that env libraries use. The *layers* of an env are its wrappers and the innermost env.
+
+The outermost layer that itself defines a name *owns* that name. Plain `getattr` would not do.
+Some wrappers forward nothing, so it would miss the names of inner layers. Others forward reads but
+not writes, so an assignment to the wrapper would leave the env unchanged.
 """
 
 from __future__ import annotations
@@ -11,43 +14,36 @@ from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
-_INNER_NAMES = ("env", "_wrapped_env", "aec_env")
-_NOTHING = object()
-_DEPTHS = range(64)  # An env may wrap itself.
+_INNER_NAMES = ("env", "_wrapped_env", "aec_env")  # Where a wrapper keeps what it wraps.
+_NOTHING = object()  # Stands for a missing attribute.
+_DEPTHS = range(64)  # The fast walk is bounded, because an env may wrap itself.
 _MOST_CLASSES = 256
 
 
-class _EnvClass(NamedTuple):
-    """A class of envs whose attributes are kept and found in the usual way."""
-
-    namespaces: tuple[Mapping[str, Any], ...]  # Views of it and its bases, which stay up to date.
-    look_up: Callable[[Any, str, Any], Any]  # Like `getattr`, but never through `__getattr__`.
-
-
-# By the id of a class, which the first item keeps from being reused.
-_env_classes: dict[int, tuple[type, _EnvClass | None]] = {}
-
-
 def check_path(path: object) -> None:
+    """Raise `TypeError` unless the user's `path` is a string."""
     if not isinstance(path, str):
         raise TypeError(f'a path is a string such as "unwrapped.level", not {path!r}')
 
 
 def layers(obj: Any) -> list[Any]:
-    """`obj` and everything that it wraps, outermost first."""
+    """Return `obj` and everything that it wraps, outermost first."""
     found = [obj]
-    while (obj := _inner(obj)) is not None and not any(obj is layer for layer in found):
-        found.append(obj)
+    inner = _inner(obj)
+    while inner is not None and not any(inner is layer for layer in found):
+        found.append(inner)
+        inner = _inner(inner)
     return found
 
 
 def names_a_layer(path: str) -> bool:
-    """Whether `path` is one by which envs reach themselves or what they wrap."""
+    """Return whether `path` is one by which envs reach themselves or what they wrap."""
     return all(name in ("", "unwrapped", *_INNER_NAMES) for name in path.split("."))
 
 
 def get_path(obj: Any, path: str) -> Any:
-    if path in type(obj).__dict__:  # Most are methods of the object's own class.
+    """Return the attribute at `path`. Each name is read from the layer that owns it."""
+    if path in type(obj).__dict__:  # Hot path: most paths are methods of the object's own class.
         return getattr(obj, path)
     if "." not in path:
         return _get(obj, path)
@@ -56,49 +52,8 @@ def get_path(obj: Any, path: str) -> Any:
     return obj
 
 
-def _get(obj: Any, name: str) -> Any:
-    """The loop finds what `_owners` would, many times as fast, as long as each layer is usual."""
-    layer = obj
-    for _ in _DEPTHS:
-        _, env_class = _env_classes.get(id(type(layer))) or _learn_class(type(layer))
-        if env_class is None:
-            break
-        namespaces, look_up = env_class
-        for namespace in namespaces:
-            if name in namespace:
-                return getattr(layer, name)
-        value = look_up(layer, name, _NOTHING)
-        if value is not _NOTHING:
-            return value
-        layer = look_up(layer, "env", None)
-    return getattr(obj if _defines(obj, name) else _owners(obj, name)[0], name)
-
-
-def _learn_class(cls: Any) -> tuple[type, _EnvClass | None]:
-    namespaces = tuple(vars(base) for base in cls.__mro__)
-    members = {name: each for names in reversed(namespaces) for name, each in names.items()}
-    is_usual = (
-        members["__getattribute__"] is object.__getattribute__
-        and type(members.get("__dict__")) is GetSetDescriptorType
-        and "env" not in members
-        and callable(members.get("step"))
-        and callable(members.get("reset"))
-    )
-    look_up = _look_up_unforwarded if "__getattr__" in members else getattr
-    if len(_env_classes) >= _MOST_CLASSES:
-        _env_classes.clear()
-    learned = _env_classes[id(cls)] = cls, _EnvClass(namespaces, look_up) if is_usual else None
-    return learned
-
-
-def _look_up_unforwarded(obj: Any, name: str, default: Any) -> Any:
-    try:
-        return object.__getattribute__(obj, name)
-    except AttributeError:
-        return default
-
-
 def has_path(obj: Any, path: str) -> bool:
+    """Return whether `get_path` finds an attribute at `path`."""
     try:
         get_path(obj, path)
     except AttributeError:
@@ -107,11 +62,13 @@ def has_path(obj: Any, path: str) -> bool:
 
 
 def set_path(obj: Any, path: str, value: Any, create: bool) -> None:
+    """Assign to the attribute at `path`, in the layer that owns it.
+
+    Unless `create` is true, a name that does not exist is refused, because it is probably a typo.
+    """
     parent, _, name = path.rpartition(".")
     target = get_path(obj, parent) if parent else obj
-    owners = _owners(target, name)
-    # Gymnasium's wrappers forward `render_mode` and others by a property with no setter.
-    owner = next((layer for layer in owners if not _is_read_only(layer, name)), owners[0])
+    owner = _owner_for_writing(target, name)
     if not (create or _defines(owner, name) or hasattr(owner, name)):
         raise AttributeError(
             f"{type(target).__name__} has no attribute {name!r} to set; pass create=True to add it"
@@ -119,20 +76,35 @@ def set_path(obj: Any, path: str, value: Any, create: bool) -> None:
     setattr(owner, name, value)
 
 
+def _owner_for_writing(obj: Any, name: str) -> Any:
+    """Gymnasium's wrappers forward `render_mode` and others by a property that has no setter."""
+    owners = _owners(obj, name)
+    for layer in owners:
+        member = getattr(type(layer), name, None)
+        is_read_only = isinstance(member, property) and member.fset is None
+        if not is_read_only:
+            return layer
+    return owners[0]
+
+
 def _owners(obj: Any, name: str) -> list[Any]:
-    """The layers that have `name`, best first; or else `obj` alone."""
-    if len(stack := layers(obj)) == 1:
+    """Return the layers that have `name`, best first; or else `obj` alone."""
+    stack = layers(obj)
+    if len(stack) == 1:
         return stack
-    return (
-        [layer for layer in stack if _defines(layer, name)]
-        or [layer for layer in reversed(stack) if hasattr(layer, name)]
-        or [obj]
-    )
+    defining = [layer for layer in stack if _defines(layer, name)]
+    if defining:
+        return defining
+    # Only a `__getattr__` gives the name. The innermost layer that has it is not just forwarding.
+    computing = [layer for layer in reversed(stack) if hasattr(layer, name)]
+    return computing or [obj]
 
 
 def _inner(obj: Any) -> Any:
+    """Return what `obj` wraps, or `None` if it is not a wrapper."""
     for name in _INNER_NAMES:
-        if (inner := _held(obj, name)) is not _NOTHING and _is_env(obj) and _is_env(inner):
+        inner = _in_instance(obj, name)
+        if inner is not _NOTHING and _is_env(obj) and _is_env(inner):
             return inner
     return None
 
@@ -142,32 +114,100 @@ def _is_env(obj: Any) -> bool:
 
 
 def _defines(obj: Any, name: str) -> bool:
-    return _in_class(obj, name) is not _NOTHING or _held(obj, name) is not _NOTHING
+    """Return whether the object or its class has `name`, with no help from a `__getattr__`."""
+    return _in_class(obj, name) is not _NOTHING or _in_instance(obj, name) is not _NOTHING
 
 
 def _in_class(obj: Any, name: str) -> Any:
+    """Return what the object's class or one of its bases has under `name`, or `_NOTHING`."""
     for cls in type(obj).__mro__:
         if name in cls.__dict__:
             return cls.__dict__[name]
     return _NOTHING
 
 
-def _held(obj: Any, name: str) -> Any:
-    """What the object's `__dict__` has under `name`.
+def _in_instance(obj: Any, name: str) -> Any:
+    """Return what the object's `__dict__` has under `name`, or `_NOTHING`.
 
     Once that dict is asked for, CPython is slower at every use of the object's attributes, which
-    costs a cheap env 4% of its speed. So do without it where the answer is the same.
+    costs a cheap env 4% of its speed. So this does without the dict where the answer is the same.
     """
     look_up: Any = type(obj).__getattribute__
-    has_own_dict = type(_in_class(obj, "__dict__")) is GetSetDescriptorType
-    if look_up is object.__getattribute__ and has_own_dict and _in_class(obj, name) is _NOTHING:
-        try:
-            return look_up(obj, name)
-        except AttributeError:
-            return _NOTHING
-    return (getattr(obj, "__dict__", None) or {}).get(name, _NOTHING)
+    has_usual_dict = type(_in_class(obj, "__dict__")) is GetSetDescriptorType
+    if look_up is object.__getattribute__ and has_usual_dict and _in_class(obj, name) is _NOTHING:
+        return _look_up_unforwarded(obj, name, _NOTHING)
+    attributes = getattr(obj, "__dict__", None) or {}
+    return attributes.get(name, _NOTHING)
 
 
-def _is_read_only(obj: Any, name: str) -> bool:
-    found = getattr(type(obj), name, None)
-    return isinstance(found, property) and found.fset is None
+def _look_up_unforwarded(obj: Any, name: str, default: Any) -> Any:
+    """Do what `getattr` does, but never ask the object's `__getattr__`."""
+    try:
+        return object.__getattribute__(obj, name)
+    except AttributeError:
+        return default
+
+
+# The rest of this module is a fast way to read one name, for the usual classes of env.
+
+
+class _UsualClass(NamedTuple):
+    """A class of envs whose attributes are stored and found in the usual way."""
+
+    # The `__dict__` of the class and of each base. These follow later changes to the classes.
+    namespaces: tuple[Mapping[str, Any], ...]
+    look_up: Callable[[Any, str, Any], Any]  # Like `getattr`, but never through `__getattr__`.
+
+
+# By the id of a class. An entry holds the class too, which keeps that id from being reused.
+_known_classes: dict[int, tuple[type, _UsualClass | None]] = {}
+
+
+def _get(obj: Any, name: str) -> Any:
+    """Return the attribute `name` of the layer that owns it.
+
+    Hot path: `batch.get` runs this for each env. As long as each layer's class is usual, the loop
+    finds what `_owners` would find, many times as fast.
+    """
+    layer = obj
+    for _ in _DEPTHS:
+        _, usual_class = _known_classes.get(id(type(layer))) or _learn_class(type(layer))
+        if usual_class is None:
+            break
+        namespaces, look_up = usual_class
+        for namespace in namespaces:
+            if name in namespace:
+                return getattr(layer, name)
+        value = look_up(layer, name, _NOTHING)
+        if value is not _NOTHING:
+            return value
+        layer = look_up(layer, "env", None)
+    if _defines(obj, name):
+        return getattr(obj, name)
+    return getattr(_owners(obj, name)[0], name)
+
+
+def _learn_class(cls: Any) -> tuple[type, _UsualClass | None]:
+    """Add an entry for `cls` to `_known_classes`, and return that entry."""
+    namespaces = tuple(vars(base) for base in cls.__mro__)
+    members: dict[str, Any] = {}
+    for namespace in reversed(namespaces):
+        members.update(namespace)
+    is_usual = (
+        members["__getattribute__"] is object.__getattribute__
+        and type(members.get("__dict__")) is GetSetDescriptorType
+        and "env" not in members
+        and callable(members.get("step"))
+        and callable(members.get("reset"))
+    )
+    usual_class = None
+    if is_usual and "__getattr__" in members:
+        usual_class = _UsualClass(namespaces, _look_up_unforwarded)
+    elif is_usual:
+        usual_class = _UsualClass(namespaces, getattr)
+
+    if len(_known_classes) >= _MOST_CLASSES:  # A program may make new classes for ever.
+        _known_classes.clear()
+    entry = cls, usual_class
+    _known_classes[id(cls)] = entry
+    return entry

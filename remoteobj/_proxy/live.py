@@ -5,7 +5,6 @@ decides which results are copied and which get a stand-in: see `_host/copy_rule.
 """
 
 import copy
-import inspect
 import operator
 import sys
 import weakref
@@ -14,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from remoteobj._errors import RemoteObjError
-from remoteobj._host.describing import Description, Routine, annotations_of, describe_routine
+from remoteobj._host.describing import Description, Routine, describe_routine
 from remoteobj._host.operations import BINARY_OPERATORS, OPERATIONS, itself
 from remoteobj._proxy import live_protocols
 from remoteobj._proxy.asking_code import current_use
@@ -164,17 +163,9 @@ class _TextOfClass(str):
 
 
 def _make_method(qualified_name: str, name: str, routine: Routine) -> Method:
-    method: Any = _caller_of(name, routine.is_async)
-    signature = routine.signature()
-    parameters = list(signature.parameters.values())
-    kind = min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(each.kind for each in parameters)])
-    own = inspect.Parameter("_self" if "self" in signature.parameters else "self", kind)
-    method.__signature__ = signature.replace(parameters=[own, *parameters])
-    method.__name__ = name
-    method.__qualname__ = qualified_name
-    method.__doc__ = routine.doc
-    method.__annotations__ = annotations_of(signature)
-    return method  # type: ignore[no-any-return]
+    method = _caller_of(name, routine.is_async)
+    routine.copy_onto(method, name, qualified_name)
+    return method
 
 
 def _caller_of(path: str, is_async: bool) -> Method:

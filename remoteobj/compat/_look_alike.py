@@ -80,15 +80,8 @@ def _method(name: str, method: Method) -> Callable[..., Any]:
         function = _with_checked_arguments(_async_forwarder(name), method.checked_parameters)
     else:
         function = _plain_forwarder(name)
-    signature = method.routine.signature()
     own = inspect.Parameter("_env", inspect.Parameter.POSITIONAL_ONLY)
-    function.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])
-    function.__name__ = method.own_name
-    function.__qualname__ = method.qualified_name
-    function.__doc__ = method.routine.doc
-    hints = {each.name: each.annotation for each in signature.parameters.values()}
-    hints["return"] = signature.return_annotation
-    function.__annotations__ = {n: hint for n, hint in hints.items() if hint is not signature.empty}
+    method.routine.copy_onto(function, method.own_name, method.qualified_name, own)
     with suppress(Exception):  # A worker lacks the script's names that only quoted hints use.
         names = vars(sys.modules[method.module])
         function.__annotations__ = typing.get_type_hints(function, names, include_extras=True)
