@@ -25,6 +25,7 @@ from remoteobj._host.caller import CallerLine
 from remoteobj._host.changes import Originals, changeable_objects
 from remoteobj._host.code_runner import Cancelled
 from remoteobj._host.copy_rule import CONTAINERS, ENTER, replace_parts
+from remoteobj._host.host import Host
 from remoteobj._host.live import Itself, Placeholder
 from remoteobj._host.operations import leave
 from remoteobj._host.running import running
@@ -51,7 +52,7 @@ def borrow(number: int, kind: str) -> Any:
     `kind` is a key of `_STAND_IN_CLASSES`.
     """
     host = running.host
-    if host is None or host.in_caller:
+    if not isinstance(host, Host) or host.in_caller:
         # The loan has not left its process, so pickling it must do the same as a deep copy.
         return copy.deepcopy(living_loans[number]())
     if host.caller is None:

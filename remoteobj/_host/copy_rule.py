@@ -254,9 +254,7 @@ def replace_parts(value: Any, replace: Callable[[Any], Any], results: dict[int, 
     if type(value) in ATOMS:
         return value
     if id(value) not in results:
-        results[id(value)] = (
-            value  # A reference back to `value`, in a cycle, finds this.
-        )
+        results[id(value)] = value  # A reference back to `value`, in a cycle, finds this.
         outcome = replace(value)
         if outcome is ENTER:
             outcome = _with_parts_replaced(value, replace, results)

@@ -11,13 +11,14 @@ from typing import Any
 
 from remoteobj._host.borrowed import CONSOLE, LoanHandle
 from remoteobj._host.caller import CallerLine
-from remoteobj._host.running import RunningHost, running
+from remoteobj._host.host import Host
+from remoteobj._host.running import running
 
 
 def stop_at(frame: FrameType) -> None:
     """Open pdb at `frame`."""
     host = running.host
-    if host is None or host.caller is None:
+    if not isinstance(host, Host) or host.caller is None:
         print("breakpoint() works only in the thread that runs commands", file=sys.stderr)
         return
     console: Any = _Console(host, host.caller)
@@ -28,7 +29,7 @@ def stop_at(frame: FrameType) -> None:
 class _Console:
     """Serves as both the input and the output of pdb."""
 
-    def __init__(self, host: RunningHost, caller: CallerLine) -> None:
+    def __init__(self, host: Host, caller: CallerLine) -> None:
         self._host = host
         self._caller = caller
         self._unsent: list[str] = []

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from remoteobj._host.caller import CallerLine
-    from remoteobj._host.event_loop import EventLoop
-    from remoteobj._host.refs import RefTable
+from remoteobj._host.refs import RefTable
 
 
 class RunningHost(Protocol):
-    """The attributes of `Host` that such code uses. `host.py` imports some of that code."""
+    """The part of `Host` that is for the modules which `host.py` itself imports.
+
+    Other modules can check that the running host is a `Host`, and then use all of it.
+    """
 
     obj: Any
     refs: RefTable
     in_caller: bool
-    caller: CallerLine | None
-    loop: EventLoop | None
 
 
 class _Running(threading.local):
