@@ -61,6 +61,12 @@ LEFT_BY_IMPORT = {
         "signal.signal(signal.SIGTERM, print)",
         "signal.getsignal(signal.SIGTERM) is print",
     ),
+    "a child that a thread waits for": (
+        "import queue, subprocess, threading; started = queue.Queue()\n"
+        "def keep(): started.put(cat := subprocess.Popen('cat', stdin=-1)); cat.wait()\n"
+        "threading.Thread(target=keep, daemon=True).start(); CAT = started.get()",
+        "os.getpgid(CAT.pid) == os.getpid()",
+    ),
     "an exit hook": ("atexit.register(int); me = os.getpid().__int__", "me() == os.getpid()"),
     "a draw": ("draw = random.random().hex", "not open(draw(), 'x').close()"),
     "a class's generator": (
