@@ -9,7 +9,6 @@ import atexit
 import os
 import stat
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 from remoteobj._host.host import Host
 from remoteobj._inherit.bootstrap import Bootstraps
 from remoteobj._logs.capture import LogCapture
+from remoteobj._system import exiting
 from remoteobj._system.descriptors import pipe
 from remoteobj._system.poll import FdPoller
 from remoteobj._system.processes import after_fork
@@ -104,7 +104,7 @@ class _Actor:
             _keep_sockets_from_children()
         if self._host.finished:
             # Let the object's threads finish first, as they would at the end of a program.
-            threading._shutdown()  # type: ignore[attr-defined]
+            exiting.join_threads()
             _import_ray().actor.exit_actor()
         return _for_ray(self._host.answer(_from_ray(request)))
 

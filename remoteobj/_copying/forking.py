@@ -78,7 +78,7 @@ class Copier:
     """
 
     def __init__(self, host: Host, backend: CopySupport, folders: Folders | None) -> None:
-        self.own_fds: set[int] = set()  # The worker's pipes. The backend sets them in each copy.
+        self.pipe_fds: set[int] = set()  # The worker's pipes. The backend sets them in each copy.
         self._host = host
         self._backend = backend
         self._folders = folders
@@ -168,14 +168,14 @@ class Copier:
         """Whether this is a copy whose libraries may believe in threads that it does not have."""
         return self._threads.has_lost_some
 
-    def flush(self) -> None:
+    def finish(self) -> None:
         """Save or remove what is this worker's alone, before it exits without finalizers."""
         ownership = self._find_ownership()
         for resource in self._resources:
             resource.finish(ownership)
 
     def _find_ownership(self) -> Ownership:
-        our_fds = set(self.own_fds)
+        our_fds = set(self.pipe_fds)
         if self._family:
             our_fds.update(self._family.fds())
         for resource in self._resources:

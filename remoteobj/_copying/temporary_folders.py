@@ -3,13 +3,12 @@
 All the copies share such a folder, and each has its own object that would remove it. So each folder
 gets a `Family`, and `TemporaryDirectory` is patched to remove a folder only in its last member.
 
-The patch and the search for folders rely on private names of `tempfile` and `weakref`.
+The patch relies on private names of `tempfile`.
 """
 
 from __future__ import annotations
 
 import os
-import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from remoteobj._copying.family import Family
 from remoteobj._copying.ownership import Ownership
 from remoteobj._copying.resources import Resource
 from remoteobj._copying.workdir import Workdir
+from remoteobj._system import exiting
 from remoteobj._system.modules import imported
 
 
@@ -75,7 +75,7 @@ def _live_folders() -> list[Any]:
         return []
     folders = []
     # Each has a finalizer, so there is no need to search all objects.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    for finalizer in exiting.pending_finalizers():
         details = finalizer.peek()
         # `atexit` has been switched off for the finalizers that came from a fork of the caller.
         if not details or not finalizer.atexit:

@@ -8,7 +8,6 @@ limit the waits and leave out what its other copies still need.
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import os
 import signal
@@ -34,7 +33,7 @@ from remoteobj._host.host import Host
 from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
 from remoteobj._logs.capture import LogCapture
 from remoteobj._logs.notice_file import NoticeWriter
-from remoteobj._system import buffers, orphans
+from remoteobj._system import buffers, exiting, orphans
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._system.platform import on_linux
 from remoteobj._system.poll import LONG_SPIN, SHORT_SPIN, FdPoller
@@ -96,7 +95,7 @@ class _Child:
         self._host.follow(self._transfer.cancel_reader(index))
         self._host.paused_seconds = Pauses(self._transfer).seconds_since
         if self._copier:
-            self._copier.own_fds = {requests, replies}
+            self._copier.pipe_fds = {requests, replies}
         self._report_stacks(index)
         # After the steps above, because closing a descriptor for the file would drop this lock.
         self._transfer.claim_pid()
@@ -158,7 +157,7 @@ class _Child:
         if not self._host.is_last_copy():
             os._exit(0)  # The interpreter would finalize what other copies still use.
         if self._copier and self._copier.has_lost_threads():
-            self._copier.flush()
+            self._copier.finish()
             os._exit(0)  # A library might try to join threads that this copy does not have.
         self._channel.release()
 
@@ -207,12 +206,12 @@ class _Child:
         if copier and not copier.is_last():
             # A copy hook may have started threads that only the object's `close` would stop.
             steps += self._waiting_steps(may_hang=was_stuck or copier.has_hooks())
-            steps += [serving.wait_for_children, copier.flush]
+            steps += [serving.wait_for_children, copier.finish]
             return steps
         steps += self._waiting_steps(may_hang=was_stuck)
         if copier:
             steps.append(copier.forget_hooks)
-        steps += [atexit._run_exitfuncs, buffers.flush_files]
+        steps += [exiting.run_exit_hooks, buffers.flush_files]
         return steps
 
     def _waiting_steps(self, may_hang: bool) -> list[Callable[[], object]]:
@@ -274,5 +273,5 @@ def _finish_threads(seconds: int) -> None:
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(seconds)
     with suppress(Interrupted):
-        threading._shutdown()  # type: ignore[attr-defined]
+        exiting.join_threads()
         signal.alarm(0)

@@ -14,7 +14,6 @@ import os
 import signal
 import socket
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -26,7 +25,7 @@ from remoteobj._backends.posix.control import GroupInfo
 from remoteobj._backends.posix.spawning import show_traceback
 from remoteobj._backends.posix.supervisor import Supervisor
 from remoteobj._inherit import seeding
-from remoteobj._system import buffers
+from remoteobj._system import buffers, exiting
 from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire import script
 from remoteobj._wire.serialize import introduce
@@ -133,16 +132,6 @@ def _supervise(caller_pid: int, control_fd: int, group: GroupInfo) -> NoReturn:
 
 def _drop_callers_exit_hooks() -> None:
     """Drop all exit hooks, and then restore those that modules register only once, on import."""
-    atexit._clear()
-    finalize: Any = weakref.finalize
-    for finalizer in list(finalize._registry):
-        finalizer.atexit = False
-    finalize._registered_with_atexit = False
-    util = sys.modules.get("multiprocessing.util")
-    if util:  # Do what `multiprocessing` does in a child of its own.
-        vars(sys.modules["multiprocessing.process"])["_children"] = set()
-        util._finalizer_registry.clear()
-        util._run_after_forkers()
-        atexit.register(util._exit_function)
+    exiting.drop_inherited_exit_hooks()
     for hook in exit_hooks:
         atexit.register(hook)

@@ -8,7 +8,6 @@ new interpreter, which tries less: first only the installed packages, and then n
 from __future__ import annotations
 
 import os
-import weakref
 from typing import Any, NoReturn
 
 from remoteobj._backends.interpreter import this_interpreter
@@ -17,7 +16,7 @@ from remoteobj._backends.posix.control import GroupInfo
 from remoteobj._backends.posix.spawning import Program, can_inspect_processes
 from remoteobj._backends.posix.supervisor import Supervisor
 from remoteobj._inherit import imports
-from remoteobj._system import buffers
+from remoteobj._system import buffers, exiting
 from remoteobj._system.platform import on_linux
 
 
@@ -60,7 +59,7 @@ def _start_again(
 ) -> NoReturn:
     """Replace this process with `program`, which keeps the pid and the group's descriptors."""
     # `execve` runs no finalizers, so the temporary folders that the imports made would be left.
-    weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+    exiting.run_finalizers()
     command, start_data_fd = program.command()
     for fd in start_data_fd, control_fd, *group.fds():
         os.set_inheritable(fd, True)

@@ -12,7 +12,6 @@ import sys
 assert sys.platform == "win32"
 
 import _winapi
-import atexit
 import faulthandler
 import msvcrt
 import os
@@ -31,7 +30,7 @@ from remoteobj._host.code_runner import Interrupted
 from remoteobj._host.host import Host
 from remoteobj._host.protocol import CLOSING_PACKET, SIDE_ID
 from remoteobj._logs.capture import LogCapture
-from remoteobj._system import buffers
+from remoteobj._system import buffers, exiting
 
 MOST_CANCELS = 2**16  # The size of the ring in `_host/cancels.py`.
 _NUMBER_BYTES = 8
@@ -121,7 +120,7 @@ def main(name: str, caller_pid: int) -> None:
         channel.send(SIDE_ID, CLOSING_PACKET)
         limit_wait = partial(serving.limit_wait_for_children, must_hurry=True)
         serving.run_all([host.close, _join_threads, limit_wait])
-        serving.run_all([atexit._run_exitfuncs, buffers.flush_files])
+        serving.run_all([exiting.run_exit_hooks, buffers.flush_files])
         os._exit(0)  # The interpreter would wait for the threads again.
 
 
