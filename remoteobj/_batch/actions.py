@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._batch.arguments import check_count, one_per_env
-from remoteobj._step.spaces import is_a, part
+from remoteobj._step.spaces import is_a, subspace
 
 
 def per_env(actions: Any, count: int, space: Any) -> Any:
@@ -19,13 +19,13 @@ def per_env(actions: Any, count: int, space: Any) -> Any:
     if isinstance(actions, Mapping):
         if not actions and count:
             raise ValueError(f"expected {count} actions, one for each env, but got an empty dict")
-        columns = [per_env(value, count, part(space, key)) for key, value in actions.items()]
+        columns = [per_env(value, count, subspace(space, key)) for key, value in actions.items()]
         return [
             {key: column[env] for key, column in zip(actions, columns, strict=True)}
             for env in range(count)
         ]
     if kind is tuple and _is_tuple_of_columns(actions, count, space):
-        columns = [per_env(value, count, part(space, i)) for i, value in enumerate(actions)]
+        columns = [per_env(value, count, subspace(space, i)) for i, value in enumerate(actions)]
         return list(zip(*columns, strict=True))
     if kind is np.ndarray:
         actions = actions.tolist()  # Text commands as `str`.

@@ -11,8 +11,8 @@ from remoteobj._batch.agents import AgentMask, flags_by_agent
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._step.collate import dict_of_lists
 from remoteobj._step.frozen import are_records, join_records, thaw
-from remoteobj._step.records import Form
-from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, having
+from remoteobj._step.records import RecordForm
+from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, flag_array
 
 _RESET_FIELDS = "obs", "infos"
 _FOUR_FIELDS = "obs", "rewards", "dones", "infos"
@@ -71,8 +71,8 @@ class _Result:
         return self._thaw_infos()
 
     @cached_property
-    def _records(self) -> tuple[Form, bytes] | None:
-        """The infos, if they are all of one form."""
+    def _records(self) -> tuple[RecordForm, bytes] | None:
+        """The infos, if they are all records of one form."""
         frozen = self._rows.infos
         if not frozen or len(frozen) < len(self._rows.ids):
             return None
@@ -156,22 +156,22 @@ class Step(_Result):
     @cached_property
     def dones(self) -> NDArray[np.bool_]:
         """Whether the env's episode is over: one flag for each env, however many agents."""
-        return having(DONE, self._rows.data)
+        return flag_array(DONE, self._rows.data)
 
     @cached_property
     def replayed(self) -> NDArray[np.bool_]:
         """Whether the row repeats the last one of a finished env, which was not called."""
-        return having(REPLAYED, self._rows.data)
+        return flag_array(REPLAYED, self._rows.data)
 
     @cached_property
     def was_reset(self) -> NDArray[np.bool_]:
         """Whether the observation is the first of a new episode."""
-        return having(WAS_RESET, self._rows.data)
+        return flag_array(WAS_RESET, self._rows.data)
 
     @cached_property
     def crashed(self) -> NDArray[np.bool_]:
         """Whether the episode ended because its worker was lost."""
-        return having(CRASHED, self._rows.data)
+        return flag_array(CRASHED, self._rows.data)
 
     @cached_property
     def crashes(self) -> tuple[WorkerDied | CallTimeout | None, ...]:

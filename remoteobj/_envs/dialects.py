@@ -18,7 +18,7 @@ from remoteobj._envs.signatures import (
 )
 from remoteobj._envs.textworld_limit import StepLimits
 from remoteobj._host.paths import get_path, has_path, layers
-from remoteobj._step.spaces import is_a, part
+from remoteobj._step.spaces import is_a, subspace
 
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
@@ -129,7 +129,7 @@ class EitherGym(Dialect):
             return result, {}
         # The observation itself may be a pair that ends in a dict.
         space = getattr(env, "observation_space", None)
-        if is_a(part(space, 1), "Dict") and not is_pair(result[0]):
+        if is_a(subspace(space, 1), "Dict") and not is_pair(result[0]):
             return result, {}
         return result[0], result[1]
 

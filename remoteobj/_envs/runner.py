@@ -41,7 +41,7 @@ from remoteobj._step.messages import (
     thaw_arguments,
 )
 from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._step.records import Form
+from remoteobj._step.records import RecordForm
 from remoteobj._step.rows import (
     CRASHED,
     DONE,
@@ -114,8 +114,8 @@ class EnvRunner:
         self.row, self.floats, self.integers = row, row.cast("d"), row.cast("q")
         row[:] = Row(env=env_id).pack()
         self.plain_env: Any = None  # For these, see `_step/loop_py.py`.
-        self.info_form: Form | None = None
-        self._reset_info_form: Form | None = None  # A reset's info is often of another form.
+        self.info_form: RecordForm | None = None
+        self._reset_info_form: RecordForm | None = None  # A reset's info is often of another form.
         self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
         self._config, self._host, self._local = config, host, config.in_caller
         self.streams: Streams | None = None  # Its own global ones, which the shard gives it.

@@ -1,4 +1,7 @@
-"""One value for each env, as one batched value. Nothing is cast or cut."""
+"""Turns one value for each env into one batched value, for what is not in the `ObsBuffer`.
+
+Nothing is cast or cut. Values that differ in shape or dtype stay a tuple with an item for each env.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._step.spaces import can_vary, part
+from remoteobj._step.spaces import can_vary, subspace
 
 OnMixed = Callable[[list[Any]], None]
 
@@ -18,31 +21,40 @@ _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
 def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = None) -> Any:
-    """Stack arrays and numbers, also inside dicts and tuples; leave the rest as a tuple.
+    """Stack arrays and numbers, also inside dicts and tuples. Leave anything else as a tuple.
 
-    `on_mixed` is given the dtypes of values that only those keep apart.
+    If only their dtypes keep some arrays from being stacked, `on_mixed` is called with the dtypes.
     """
-    first, kinds = values[0], set(map(type, values))
+    first = values[0]
+    kinds = set(map(type, values))
     if kinds == {str} or can_vary(space):
         return tuple(values)
     if len(kinds) == 1 and isinstance(first, _NUMBERS):
-        stacked = np.array(values)
-        if stacked.dtype == type(first):  # Or some integers are too large.
-            return stacked
+        numbers = np.array(values)
+        if numbers.dtype == type(first):  # It differs if some integers are too large.
+            return numbers
     if kinds <= DICTS and all(value.keys() == first.keys() for value in values):
-        columns = {key: [value[key] for value in values] for key in first}
-        return type(first)((k, stack(c, part(space, k), on_mixed)) for k, c in columns.items())
-    if kinds == {tuple} and first and len(set(map(len, values))) == 1:
-        parts = enumerate(zip(*values))
-        return tuple(stack(column, part(space, index), on_mixed) for index, column in parts)
-    if not all(kind is np.ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
-        return tuple(values)
-    arrays = list(map(np.asarray, values))
-    shape, dtype = arrays[0].shape, arrays[0].dtype
+        stacked = type(first)()
+        for key in first:
+            column = [value[key] for value in values]
+            stacked[key] = stack(column, subspace(space, key), on_mixed)
+        return stacked
+    if kinds == {tuple} and first and all(len(value) == len(first) for value in values):
+        columns = enumerate(zip(*values))
+        return tuple(stack(column, subspace(space, index), on_mixed) for index, column in columns)
+    if all(kind is np.ndarray or issubclass(kind, _NUMBERS) for kind in kinds):
+        return _stack_arrays(values, on_mixed)
+    return tuple(values)
+
+
+def _stack_arrays(values: Sequence[Any], on_mixed: OnMixed | None) -> Any:
+    arrays = [np.asarray(value) for value in values]
+    shape = arrays[0].shape
+    dtype = arrays[0].dtype
     if any(array.shape != shape for array in arrays):
         return tuple(values)
     if any(array.dtype != dtype for array in arrays):
-        if on_mixed and dtype.kind not in "SU":
+        if on_mixed and dtype.kind not in "SU":  # The dtype of text has its length, so it varies.
             on_mixed([array.dtype for array in arrays])
         return tuple(values)
     stacked = np.empty((len(arrays), *shape), dtype)
@@ -52,15 +64,21 @@ def stack(values: Sequence[Any], space: Any = None, on_mixed: OnMixed | None = N
 
 
 def read_only(value: Any) -> Any:
-    """Mark the arrays of a stacked value."""
-    if type(value) is np.ndarray:
+    """Make the arrays of a stacked value read-only, in place, and return the value."""
+    kind = type(value)
+    if kind is np.ndarray:
         value.flags.writeable = False
-    elif type(value) is tuple or type(value) in DICTS:
-        for item in value if type(value) is tuple else value.values():
+    elif kind is tuple:
+        for item in value:
+            read_only(item)
+    elif kind in DICTS:
+        for item in value.values():
             read_only(item)
     return value
 
 
 def dict_of_lists(infos: Sequence[dict[Any, Any]]) -> dict[Any, list[Any]]:
+    """For each key of any info, a list of its values, with `None` where an info lacks it."""
     keys = dict.fromkeys(chain.from_iterable(infos))
+    # Hot path: this is `[info.get(key) for info in infos]`, without a loop in Python.
     return {key: list(map(dict.get, infos, repeat(key))) for key in keys}

@@ -1,8 +1,24 @@
-"""Copies of values: `freeze` takes one, and each `thaw` makes a new value from it.
+"""Frozen values: `freeze` takes a copy of a value, and each `thaw` makes a new value from the copy.
 
-A frozen value shares nothing with its source, never changes, and is `plain`. Small
-containers, arrays and NumPy scalars become plain Python values, which is much faster than pickling
-them; tuples there are tagged. Anything else is copied whole, so that aliases stay aliases.
+Envs reuse their arrays and dicts, and users edit the results that they get. So every value that a
+batch keeps or sends is frozen first. A frozen value shares nothing with its source, never changes,
+and can be marshalled.
+
+Small containers, arrays and NumPy scalars are *simple*: they become built-in values, which is much
+faster than pickling them. Anything else is copied whole, so that aliases in it stay aliases.
+
+    value                       frozen
+    an atom, such as a str      itself
+    a dict or a list            a dict or a list of frozen values
+    a tuple of atoms            (_CONSTANT, the tuple)
+    any other tuple             (_TUPLE, a list of frozen values)
+    a NumPy scalar              (_SCALAR, its dtype's code, a Python number)
+    an array                    (_ARRAY, its dtype's code, its shape, its bytes)
+    an info of numbers          (RECORD, its schema, its bytes): see `records.py`
+    anything else               (_PICKLED, its sealed pickle)
+
+A *local* frozen value never leaves its process, so its source need not be picklable. In a local
+value, scalars stay as they are, an array is a copy, and anything else is `(_COPIED, a deep copy)`.
 """
 
 from __future__ import annotations
@@ -11,14 +27,14 @@ import copy
 import pickle
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from remoteobj._errors import ClosedError
-from remoteobj._step.records import Form, form_of_schema, known_forms, learn_form
+from remoteobj._step.layout import NUMPY_CODES
+from remoteobj._step.records import RecordForm, form_of_schema, known_forms, learn_form
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
@@ -29,69 +45,105 @@ from remoteobj._wire.serialize import (
 )
 
 Frozen = Any
-Known = dict[Any, Any]  # What several frozen values may share.
+# The copies, or the pieces of pickles, that several frozen values may have in common.
+Shared = dict[Any, Any]
 
-_SCALAR, _ARRAY, _CONSTANT, _TUPLE, RECORD, _PICKLED, _KEPT = range(7)
-SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in "?bhilqBHILQefd"}
+# The tags with which frozen tuples begin.
+_SCALAR, _ARRAY, _CONSTANT, _TUPLE, RECORD, _PICKLED, _COPIED = range(7)
+
+# A value that passes any of these limits is not simple.
+_MOST_ARRAY_BYTES = 16 * 1024
+_MOST_ITEMS = 256  # In one container.
+_MOST_NESTED = 32  # Containers and arrays in the whole value.
+
+_NDARRAY = np.ndarray  # Hot path: this saves a look-up.
+_CONTAINERS = frozenset([dict, list, tuple])
+SCALAR_TYPES: dict[str, Any] = {code: np.dtype(code).type for code in NUMPY_CODES}
 _SCALAR_CODES = {kind: code for code, kind in SCALAR_TYPES.items()}
 _AS_PYTHON: dict[type, Callable[[Any], Any]] = {kind: type(kind().item()) for kind in _SCALAR_CODES}
 _IMMUTABLE = ATOMS.union(_SCALAR_CODES)
-_NDARRAY = np.ndarray
-_DTYPES = {code: np.dtype(code) for code in [*SCALAR_TYPES, "F", "D"]}
-# By identity: a dtype that is merely equal to one of these may carry metadata.
+_DTYPES = {code: np.dtype(code) for code in NUMPY_CODES + "FD"}  # Arrays may be complex too.
+# By a dtype's id, because a dtype that is merely equal to one of these may carry metadata.
 ARRAY_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
-_CONTAINERS = frozenset([dict, list, tuple])
-_SMALL_BYTES, _FEW_ITEMS, _FEW_PARTS = 16 * 1024, 256, 32
 
 
 class _NotSimple(Exception):
-    pass
+    """The value must be copied whole."""
 
 
-def freeze(
-    value: Any, local: bool = False, known: Known | None = None, seen: set[int] | None = None
-) -> Frozen:
-    """A `local` frozen value stays in this process, so it need be neither picklable nor plain.
-
-    `seen` is for the parts of a value: the ids of the containers and arrays that came before.
-    """
-    kind, kept = type(value), _IMMUTABLE if local else ATOMS
-    if kind in kept:
+def freeze(value: Any, local: bool = False, shared: Shared | None = None) -> Frozen:
+    """Take a copy of `value`. Values frozen with the same `shared` keep what they share once."""
+    if type(value) in (_IMMUTABLE if local else ATOMS):
         return value
     try:
-        if seen is not None:
-            if id(value) in seen or len(seen) > _FEW_PARTS:
-                raise _NotSimple
-            seen.add(id(value))
-        if kind is _NDARRAY:
-            if id(value.dtype) in ARRAY_CODES and value.nbytes <= _SMALL_BYTES:
-                return value.copy() if local else freeze_array(value)
-        elif kind in _CONTAINERS and len(value) <= _FEW_ITEMS:
-            if kind is not dict and kept.issuperset(map(type, value)):
-                return value.copy() if kind is list else (_CONSTANT, value)
-            frozen, parts = value.copy() if kind is dict else [*value], seen or {id(value)}
-            for key, item in value.items() if kind is dict else enumerate(value):
-                if not local and type(key) not in kept:
-                    raise _NotSimple
-                if (own := type(item)) in kept:
-                    continue
-                if own in _SCALAR_CODES:
-                    frozen[key] = _SCALAR, _SCALAR_CODES[own], _AS_PYTHON[own](item)
-                else:
-                    frozen[key] = freeze(item, local, known, parts)
-            return (_TUPLE, frozen) if kind is tuple else frozen
-        elif kind in _SCALAR_CODES:
-            return _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
-        raise _NotSimple
+        return _freeze_simple(value, local, None)
     except (_NotSimple, RecursionError):
-        if seen is not None:
-            raise
+        pass
     if local:
-        return _KEPT, _copy(value, {} if known is None else known)
+        return _COPIED, _deep_copy(value, {} if shared is None else shared)
     try:
-        return _PICKLED, seal(dumps(value), known)
+        return _PICKLED, seal(dumps(value), shared)
     except PICKLING_ERRORS as error:
-        raise serialization_error(f"pickle {_culprit(value)}", error) from error
+        raise serialization_error(f"pickle {_name_unpicklable(value)}", error) from error
+
+
+def _freeze_simple(value: Any, local: bool, seen: set[int] | None) -> Frozen:
+    """`seen` has the ids of the containers and arrays that came before in the whole value."""
+    kind = type(value)
+    if kind is _NDARRAY:
+        if id(value.dtype) not in ARRAY_CODES or value.nbytes > _MOST_ARRAY_BYTES:
+            raise _NotSimple
+        return value.copy() if local else freeze_array(value)
+    if kind in _SCALAR_CODES:
+        return _SCALAR, _SCALAR_CODES[kind], _AS_PYTHON[kind](value)
+    if kind not in _CONTAINERS or len(value) > _MOST_ITEMS:
+        raise _NotSimple
+
+    kept_types = _IMMUTABLE if local else ATOMS
+    if kind is dict:
+        frozen = value.copy()
+        items = value.items()
+    elif kept_types.issuperset(map(type, value)):
+        return value.copy() if kind is list else (_CONSTANT, value)
+    else:
+        frozen = list(value)
+        items = enumerate(value)
+    if seen is None:
+        seen = {id(value)}
+    for key, item in items:
+        if not local and type(key) not in ATOMS:
+            raise _NotSimple
+        item_kind = type(item)
+        if item_kind in kept_types:
+            continue
+        if item_kind in _SCALAR_CODES:
+            frozen[key] = _SCALAR, _SCALAR_CODES[item_kind], _AS_PYTHON[item_kind](item)
+            continue
+        if id(item) in seen or len(seen) > _MOST_NESTED:  # An alias would become two objects.
+            raise _NotSimple
+        seen.add(id(item))
+        frozen[key] = _freeze_simple(item, local, seen)
+    return (_TUPLE, frozen) if kind is tuple else frozen
+
+
+def freeze_array(array: Any) -> Frozen:
+    """Freeze an array of any size. Its dtype must be in `ARRAY_CODES`."""
+    return _ARRAY, ARRAY_CODES[id(array.dtype)], array.shape, array.tobytes()
+
+
+def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:
+    """Freeze values that are each thawed alone, and keep what they have in common only once."""
+    values = list(values)
+    if ATOMS.issuperset(map(type, values)):
+        return values
+    return map_distinct(partial(freeze, local=local, shared={}), values)
+
+
+def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    """Like `map`, but with one call for each object, however often it stands in `values`."""
+    distinct = {id(value): value for value in values}
+    results = {key: function(value) for key, value in distinct.items()}
+    return [results[id(value)] for value in values]
 
 
 def by_reference(value: Any) -> Frozen:
@@ -100,17 +152,21 @@ def by_reference(value: Any) -> Frozen:
 
 
 def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
-    """`freeze`, for a dict that others like it will be thawed with, by `join_records`."""
-    values = [*info.values()]
-    signature = *info, *map(type, info), *map(type, values)  # A StrEnum key equals its text.
+    """Freeze an info, as a record if it can be one, so that `join_records` can read many."""
+    values = list(info.values())
+    # The types of the keys count too, because a StrEnum equals its text.
+    signature = *info, *map(type, info), *map(type, values)
     try:
         form = known_forms[signature]
     except KeyError:
         form = learn_form(signature, info)
-    if form is None or (len(form.arrays) > 1 and len({*map(id, values)}) < len(values)):
+    if form is None:
         return freeze(info, local)
+    if len(form.arrays) > 1 and len(set(map(id, values))) < len(values):
+        return freeze(info, local)  # Two keys may have one array, which a record would lose.
     for index, shape, dtype in form.arrays:
-        if (array := values[index]).shape != shape or array.dtype is not dtype:
+        array = values[index]
+        if array.shape != shape or array.dtype is not dtype:
             return freeze(info, local)
         values[index] = array.tobytes()
     try:
@@ -119,93 +175,48 @@ def freeze_info(info: dict[Any, Any], local: bool) -> Frozen:
         return freeze(info, local)
 
 
-def are_records(frozen: Iterable[Frozen]) -> bool:
-    for each in frozen:  # noqa: SIM110  # A generator is slower.
-        if type(each) is not tuple or each[0] != RECORD:
+def are_records(infos: Iterable[Frozen]) -> bool:
+    for info in infos:  # noqa: SIM110  # Hot path: a generator is slower.
+        if type(info) is not tuple or info[0] != RECORD:
             return False
     return True
 
 
-def join_records(frozen: list[Frozen]) -> tuple[Form, bytes] | None:
-    """The form of some infos, and all of them packed end to end; if they have one form."""
-    if type(first := frozen[0]) is not tuple or first[0] != RECORD:
+def join_records(infos: list[Frozen]) -> tuple[RecordForm, bytes] | None:
+    """If all these infos are records of one form, return it and their bytes, end to end."""
+    first = infos[0]
+    if type(first) is not tuple or first[0] != RECORD:
         return None
-    rows = [each[2] for each in frozen if type(each) is tuple and each[1] == first[1]]
-    return (form_of_schema(first[1]), b"".join(rows)) if len(rows) == len(frozen) else None
-
-
-def freeze_each(values: Iterable[Any], local: bool) -> list[Frozen]:
-    """Each value thaws on its own, yet what they have in common is held once."""
-    values = list(values)
-    if ATOMS.issuperset(map(type, values)):
-        return values
-    return map_distinct(partial(freeze, local=local, known={}), values)
-
-
-def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
-    """`map`, with one call for an object however often it stands in `values`."""
-    distinct = {id(value): value for value in values}
-    results = {key: function(value) for key, value in distinct.items()}
-    return [results[id(value)] for value in values]
-
-
-def freeze_array(array: Any) -> Frozen:
-    """For one of any size whose dtype is in `ARRAY_CODES`."""
-    return _ARRAY, ARRAY_CODES[id(array.dtype)], array.shape, array.tobytes()
-
-
-def _culprit(value: Any, depth: int = 8) -> str:
-    """The innermost part of `value` that cannot be pickled."""
-    if depth and type(value) in _CONTAINERS:
-        for item in value.values() if type(value) is dict else value:
-            try:
-                dumps(item)
-            except PICKLING_ERRORS:
-                return _culprit(item, depth - 1)
-    return f"a {type(value).__name__}"
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    """A deep copy in which dict keys, and whatever refuses to be copied, stand for themselves."""
-    kind = type(value)
-    if kind in _IMMUTABLE or id(value) in copies:
-        return copies.get(id(value), value)
-    if kind is dict or kind is list:
-        new = copies[id(value)] = value.copy()
-        for key, item in value.items() if kind is dict else enumerate(value):
-            if type(item) not in _IMMUTABLE:
-                new[key] = _copy(item, copies)
-        return new
-    if kind is tuple:
-        return copies.setdefault(id(value), tuple([_copy(item, copies) for item in value]))
-    if kind is _NDARRAY and not value.dtype.hasobject:
-        return copies.setdefault(id(value), value.copy())
-    try:  # Several times as fast as deepcopy.
-        return copies.setdefault(id(value), pickle.loads(pickle.dumps(value, 4)))
-    except PICKLING_ERRORS as error:
-        if type(error) in (ClosedError, ReferenceError):  # From a `Ref` that cannot be used here.
-            raise
-    with suppress(Exception):
-        return copies.setdefault(id(value), copy.deepcopy(value))
-    return value
+    schema = first[1]
+    packed = [info[2] for info in infos if type(info) is tuple and info[1] == schema]
+    if len(packed) < len(infos):
+        return None
+    return form_of_schema(schema), b"".join(packed)
 
 
 def thaw(frozen: Frozen) -> Any:
+    """Make a new value, equal to the one that was frozen."""
     kind = type(frozen)
     if kind is dict or kind is list:
         value = frozen.copy()
-        for key, item in frozen.items() if kind is dict else enumerate(frozen):
-            if (own := type(item)) in _IMMUTABLE:
+        items = frozen.items() if kind is dict else enumerate(frozen)
+        for key, item in items:
+            item_kind = type(item)
+            if item_kind in _IMMUTABLE:
                 continue
-            if own is _NDARRAY:  # These two are too common for a call.
+            # Hot path: the first two cases are too common to pay for a call.
+            if item_kind is _NDARRAY:
                 value[key] = item.copy()
-            elif own is tuple and item[0] == _SCALAR:
+            elif item_kind is tuple and item[0] == _SCALAR:
                 value[key] = SCALAR_TYPES[item[1]](item[2])
             else:
                 value[key] = thaw(item)
         return value
+    if kind is _NDARRAY:
+        return frozen.copy()
     if kind is not tuple:
-        return frozen.copy() if kind is _NDARRAY else frozen
+        return frozen
+
     tag = frozen[0]
     if tag == RECORD:
         _, schema, data = frozen
@@ -221,9 +232,61 @@ def thaw(frozen: Frozen) -> Any:
         return content
     if tag == _TUPLE:
         return tuple(thaw(content))
-    if tag == _KEPT:
-        return _copy(content, {})
+    if tag == _COPIED:
+        return _deep_copy(content, {})
     try:
         return unseal(content)
     except PICKLING_ERRORS as error:
         raise serialization_error("unpickle a value", error) from error
+
+
+def _name_unpicklable(value: Any, depth: int = 8) -> str:
+    """Name the type of the innermost item of `value` that cannot be pickled."""
+    if depth and type(value) in _CONTAINERS:
+        items = value.values() if type(value) is dict else value
+        for item in items:
+            try:
+                dumps(item)
+            except PICKLING_ERRORS:
+                return _name_unpicklable(item, depth - 1)
+    return f"a {type(value).__name__}"
+
+
+def _deep_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy in which dict keys, and whatever refuses to be copied, stand for themselves.
+
+    `copies` has the copies that have been made so far, by the id of their source.
+    """
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if id(value) in copies:
+        return copies[id(value)]
+    if kind is dict or kind is list:
+        new = value.copy()
+        copies[id(value)] = new  # Before its items, which may refer back to it.
+        items = value.items() if kind is dict else enumerate(value)
+        for key, item in items:
+            if type(item) not in _IMMUTABLE:
+                new[key] = _deep_copy(item, copies)
+        return new
+    if kind is tuple:
+        new = tuple([_deep_copy(item, copies) for item in value])
+    elif kind is _NDARRAY and not value.dtype.hasobject:
+        new = value.copy()
+    else:
+        new = _copy_object(value)
+    # A tuple whose items refer back to it has been copied meanwhile.
+    return copies.setdefault(id(value), new)
+
+
+def _copy_object(value: Any) -> Any:
+    try:  # This is several times as fast as `deepcopy`.
+        return pickle.loads(pickle.dumps(value, 4))
+    except PICKLING_ERRORS as error:
+        if type(error) in (ClosedError, ReferenceError):  # From a `Ref` that cannot be used here.
+            raise
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value

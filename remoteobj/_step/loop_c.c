@@ -1,9 +1,12 @@
-// The hot path of a step. loop_py.py defines and explains what each function does.
+// The hot path of a step, compiled. Its twin, loop_py.py, defines and explains what each function
+// does. Change both together: tests/step/test_loop.py checks that they agree.
 //
 // An env's values may be anything, and may run any code when they are compared or frozen. So each
-// is checked for its exact type, and held by a reference of our own for as long as it is in use.
-// Our own objects (writers, runners, layouts) are trusted. Arrays are read as buffers, so that
-// building this needs no NumPy, and one build serves all its versions.
+// is checked for its exact type, and we keep a reference to it for as long as it is in use. The
+// library's own objects (writers, runners, layouts) are trusted. Arrays are read as buffers, so
+// that building this needs no NumPy, and one build serves all its versions.
+//
+// As in Python's C API, a function that fails sets an exception, and returns NULL or -1.
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -16,36 +19,68 @@
 #include <stdint.h>
 #include <time.h>
 
-// As in rows.py, layout.py, records.py and obs_buffer.py.
-enum { DONE = 1, TERMINATED = 2, TRUNCATED = 4, REPLAYED = 8, WAS_RESET = 16, RAISED = 32 };
-enum { CRASHED = 64, COUNTED = 128, NO_SLOT = 255 };
-enum { KIND, KEYS, PARTS, BRANCH_FIELDS };
-enum { DTYPE = 1, SHAPE, START, SIZE };
-enum { INFO_LAYOUT, INFO_SCHEMA, INFO_SIZE };
-enum { SLOT_NUMBER, SLOT_LAYOUT, SLOT_WIDTH, SLOT_MEMORY };
+// As in rows.py, which says how to add a column.
+enum {
+    DONE = 1,
+    TERMINATED = 2,
+    TRUNCATED = 4,
+    REPLAYED = 8,
+    WAS_RESET = 16,
+    RAISED = 32,
+    CRASHED = 64,
+    COUNTED = 128,
+};
+enum { ROW_BYTES = 64 };
 
 typedef struct {
-    uint8_t flags, slot, reward_type, reward_is_total;
+    uint8_t flags;
+    uint8_t slot;
+    uint8_t reward_type;
+    uint8_t reward_is_total;
     uint32_t env;
-    double reward, total;
-    int64_t length, steps, episodes;
+    double reward;
+    double total;
+    int64_t length;
+    int64_t steps;
+    int64_t episodes;
     double seconds;
-    int64_t padding;
+    char unused[8];
 } Row;
 
-#define NAMES(X) \
-    X(carry_obs) X(copy) X(dtype) X(freeze_info) X(id) X(info_form) X(infos) X(metadata) \
-    X(packing) X(plain_env) X(record) X(row) X(runner) X(slot) X(step) X(waiting) \
-    X(acquire) X(load_for_step) X(loaded) X(lock) X(own) X(python_attributes) X(python_stream) \
-    X(release) X(saved) X(steps_with_torch) X(streams) X(switchboard) X(views) X(with_torch)
-#define DECLARE(name) PyObject *name;
-static struct { NAMES(DECLARE) } names;
+_Static_assert(sizeof(Row) == ROW_BYTES, "the columns and `unused` must add up to ROW_BYTES");
 
+// As in obs_buffer.py.
+enum { NO_SLOT = 255 };
+
+// The positions of the fields in some of Python's tuples.
+enum { BRANCH_KIND, BRANCH_KEYS, BRANCH_CHILDREN, BRANCH_FIELDS };  // `Branch`
+enum { LEAF_KIND, LEAF_DTYPE, LEAF_SHAPE, LEAF_START, LEAF_SIZE };  // `Leaf`
+enum { PACKING_LAYOUT, PACKING_SCHEMA, PACKING_SIZE };              // `RecordForm.packing`
+enum { SLOT_NUMBER, SLOT_LAYOUT, SLOT_WIDTH, SLOT_MEMORY };         // `Slot`
+enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_FIELDS };
+
+// The Python attributes that this file uses, each interned once as `names.<attribute>`.
+#define FOR_EACH_NAME(X) \
+    /* Of an array or a dtype. */ \
+    X(copy) X(dtype) X(metadata) \
+    /* Of a RowWriter. */ \
+    X(carry_obs) X(freeze_info) X(infos) X(runner) X(slot) X(switchboard) X(waiting) \
+    /* Of an EnvRunner, and of its RecordForm. */ \
+    X(id) X(info_form) X(plain_env) X(record) X(row) X(step) X(streams) X(packing) \
+    /* Of the Switchboard, and of its lock. */ \
+    X(load_for_step) X(loaded) X(lock) X(own) X(python_stream) X(views) X(with_torch) \
+    X(acquire) X(release) \
+    /* Of Streams. */ \
+    X(python_attributes) X(saved) X(steps_with_torch)
+#define DECLARE(name) PyObject *name;
+static struct { FOR_EACH_NAME(DECLARE) } names;
+
+// These are imported once: see PyInit_loop_c.
 static PyObject *ndarray, *empty_array, *numpy_false, *float_dtype, *bool_dtype;
 static PyObject *reward_types, *record_tag;
 
 #define ITEM PyTuple_GET_ITEM
-#define SIZE_AT(tuple, index) PyLong_AsSsize_t(ITEM(tuple, index))
+#define INTEGER_AT(tuple, index) PyLong_AsSsize_t(ITEM(tuple, index))
 
 static double now(void) {
     struct timespec time;
@@ -58,31 +93,47 @@ static int has_arguments(Py_ssize_t found, Py_ssize_t wanted) {
     return found == wanted;
 }
 
-// Storing a value by its layout. Each of these returns 1 if it fits, 0 if not, and -1 on an error.
+// A borrowed reference to a plain field of one of the library's objects, which keeps it alive.
+static PyObject *borrow_field(PyObject *owner, PyObject *name) {
+    PyObject *value = PyObject_GetAttr(owner, name);
+    Py_XDECREF(value);
+    return value;
+}
+
+// Drops the result of a call that was made only for its effect. Returns 0, or -1 if it failed.
+static int discard(PyObject *result) {
+    if (!result) return -1;
+    Py_DECREF(result);
+    return 0;
+}
+
+// ---- Storing a value by its layout. Each of these returns 1 if it fits, and 0 if not. ----
 
 static int has_dtype(PyObject *array, PyObject *wanted) {
-    PyObject *found = PyObject_GetAttr(array, names.dtype), *metadata = NULL;
-    int fits = found ? PyObject_RichCompareBool(found, wanted, Py_EQ) : -1;
-    if (fits == 1 && found != wanted) {
-        metadata = PyObject_GetAttr(found, names.metadata);
+    PyObject *found = PyObject_GetAttr(array, names.dtype);
+    if (!found) return -1;
+    int fits = PyObject_RichCompareBool(found, wanted, Py_EQ);
+    if (fits == 1 && found != wanted) {  // Equality ignores metadata, which would be lost.
+        PyObject *metadata = PyObject_GetAttr(found, names.metadata);
         fits = metadata ? metadata == Py_None : -1;
+        Py_XDECREF(metadata);
     }
-    Py_XDECREF(metadata);
-    Py_XDECREF(found);
+    Py_DECREF(found);
     return fits;
 }
 
+// `value` is an array, or one of NumPy's scalars.
 static int store_buffer(PyObject *leaf, PyObject *value, char *target) {
-    PyObject *shape = ITEM(leaf, SHAPE);
+    PyObject *shape = ITEM(leaf, LEAF_SHAPE);
     Py_buffer view;
-    if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES)) return -1;
-    int fits = view.ndim == PyTuple_GET_SIZE(shape) && view.len == SIZE_AT(leaf, SIZE);
+    if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES) < 0) return -1;
+    int fits = view.ndim == PyTuple_GET_SIZE(shape) && view.len == INTEGER_AT(leaf, LEAF_SIZE);
     for (int axis = 0; fits && axis < view.ndim; axis++) {
-        fits = view.shape[axis] == SIZE_AT(shape, axis);
+        fits = view.shape[axis] == INTEGER_AT(shape, axis);
     }
     if (fits && PyBuffer_IsContiguous(&view, 'C')) {
         memcpy(target, view.buf, (size_t)view.len);
-    } else if (fits) {  // NumPy gathers much faster than Python does.
+    } else if (fits) {  // NumPy gathers a strided array much faster than Python does.
         PyObject *copy = PyObject_CallMethodNoArgs(value, names.copy);
         fits = copy ? store_buffer(leaf, copy, target) : -1;
         Py_XDECREF(copy);
@@ -91,6 +142,7 @@ static int store_buffer(PyObject *leaf, PyObject *value, char *target) {
     return fits;
 }
 
+// `value` has exactly the leaf's type.
 static int store_leaf(PyObject *leaf, PyObject *value, char *target) {
     if (PyFloat_Check(value)) {  // NumPy's float64 too.
         double number = PyFloat_AS_DOUBLE(value);
@@ -107,153 +159,196 @@ static int store_leaf(PyObject *leaf, PyObject *value, char *target) {
         memcpy(target, &number, sizeof number);
         return !overflow;
     }
-    int fits = (PyObject *)Py_TYPE(value) == ndarray ? has_dtype(value, ITEM(leaf, DTYPE)) : 1;
-    return fits == 1 ? store_buffer(leaf, value, target) : fits;
+    if ((PyObject *)Py_TYPE(value) == ndarray) {
+        int fits = has_dtype(value, ITEM(leaf, LEAF_DTYPE));
+        if (fits != 1) return fits;
+    }
+    return store_buffer(leaf, value, target);
 }
 
 static int has_keys(PyObject *value, PyObject *keys) {
     if (PyTuple_Check(value)) return PyTuple_GET_SIZE(value) == PyTuple_GET_SIZE(keys);
     PyObject *found = PySequence_Tuple(value);
-    int fits = found ? PyObject_RichCompareBool(found, keys, Py_EQ) : -1;
+    if (!found) return -1;
+    int fits = PyObject_RichCompareBool(found, keys, Py_EQ);
     // Equal keys may differ in type, as a StrEnum and its text do.
     for (Py_ssize_t index = 0; fits == 1 && index < PyTuple_GET_SIZE(keys); index++) {
         fits = Py_TYPE(ITEM(found, index)) == Py_TYPE(ITEM(keys, index));
     }
-    Py_XDECREF(found);
+    Py_DECREF(found);
     return fits;
 }
 
-// `others` is a list, or NULL until one is needed.
-static int store(PyObject *layout, PyObject *value, char *base, PyObject **others) {
+// Whatever the layout has no place for is added to `*carried`: a list, or NULL until one is needed.
+static int store(PyObject *layout, PyObject *value, char *base, PyObject **carried) {
     if (layout == Py_None) {
-        if (!*others && !(*others = PyList_New(0))) return -1;
-        return PyList_Append(*others, value) ? -1 : 1;
+        if (!*carried) *carried = PyList_New(0);
+        if (!*carried || PyList_Append(*carried, value) < 0) return -1;
+        return 1;
     }
-    if ((PyObject *)Py_TYPE(value) != ITEM(layout, KIND)) return 0;
+    PyObject *kind = (PyObject *)Py_TYPE(value);
     if (PyTuple_GET_SIZE(layout) != BRANCH_FIELDS) {
-        return store_leaf(layout, value, base + SIZE_AT(layout, START));
+        if (kind != ITEM(layout, LEAF_KIND)) return 0;
+        return store_leaf(layout, value, base + INTEGER_AT(layout, LEAF_START));
     }
-    PyObject *keys = ITEM(layout, KEYS);
+    if (kind != ITEM(layout, BRANCH_KIND)) return 0;
+    PyObject *keys = ITEM(layout, BRANCH_KEYS);
+    PyObject *children = ITEM(layout, BRANCH_CHILDREN);
     int fits = has_keys(value, keys);
     for (Py_ssize_t index = 0; fits == 1 && index < PyTuple_GET_SIZE(keys); index++) {
-        PyObject *part = PyObject_GetItem(value, ITEM(keys, index));
-        fits = part ? store(ITEM(ITEM(layout, PARTS), index), part, base, others) : -1;
-        Py_XDECREF(part);
+        PyObject *item = PyObject_GetItem(value, ITEM(keys, index));
+        if (!item) return -1;
+        fits = store(ITEM(children, index), item, base, carried);
+        Py_DECREF(item);
     }
     return fits;
 }
 
-// Rows.
+// ---- Rows. ----
 
-// `out.<table>[runner.id] = value`. Returns 0, or -1 on an error.
-static int put(PyObject *out, PyObject *table, PyObject *runner, PyObject *value) {
-    PyObject *by_env = PyObject_GetAttr(out, table);
-    PyObject *env = by_env ? PyObject_GetAttr(runner, names.id) : NULL;
-    int failed = !env || PyObject_SetItem(by_env, env, value);
-    Py_XDECREF(env);
-    Py_XDECREF(by_env);
-    return -failed;
+// `getattr(out, dict_name)[runner.id] = value`. Returns 0.
+static int set_for_env(PyObject *out, PyObject *dict_name, PyObject *runner, PyObject *value) {
+    PyObject *by_env = PyObject_GetAttr(out, dict_name);
+    if (!by_env) return -1;
+    PyObject *env_id = PyObject_GetAttr(runner, names.id);
+    int status = env_id ? PyObject_SetItem(by_env, env_id, value) : -1;
+    Py_XDECREF(env_id);
+    Py_DECREF(by_env);
+    return status;
 }
 
-// What `freeze_info` would return for an info of this form, or None if it is of another.
-static PyObject *pack_info(PyObject *form, PyObject *info) {
-    PyObject *packing = PyObject_GetAttr(form, names.packing), *others = NULL, *result = NULL;
-    PyObject *data = packing ? PyBytes_FromStringAndSize(NULL, SIZE_AT(packing, INFO_SIZE)) : NULL;
-    int fits = data ? store(ITEM(packing, INFO_LAYOUT), info, PyBytes_AS_STRING(data), &others) : -1;
-    if (fits == 1) result = PyTuple_Pack(3, record_tag, ITEM(packing, INFO_SCHEMA), data);
-    if (fits == 0) Py_INCREF(result = Py_None);
-    Py_XDECREF(others);
-    Py_XDECREF(data);
-    Py_XDECREF(packing);
-    return result;
-}
-
-static PyObject *freeze_info(PyObject *out, PyObject *runner, PyObject *info) {
-    PyObject *form = PyObject_GetAttr(runner, names.info_form), *frozen = form;
-    if (form && form != Py_None) {
-        frozen = pack_info(form, info);
-        Py_DECREF(form);
+// Returns `info` frozen as a record of this form, or None if it does not fit.
+static PyObject *pack_record(PyObject *form, PyObject *info) {
+    PyObject *packing = borrow_field(form, names.packing);
+    if (!packing) return NULL;
+    PyObject *data = PyBytes_FromStringAndSize(NULL, INTEGER_AT(packing, PACKING_SIZE));
+    if (!data) return NULL;
+    PyObject *carried = NULL;  // A record's layout has a place for everything.
+    int fits = store(ITEM(packing, PACKING_LAYOUT), info, PyBytes_AS_STRING(data), &carried);
+    Py_XDECREF(carried);
+    PyObject *record = NULL;
+    if (fits == 1) {
+        record = PyTuple_Pack(3, record_tag, ITEM(packing, PACKING_SCHEMA), data);
+    } else if (fits == 0) {
+        record = Py_None;
+        Py_INCREF(record);
     }
-    if (frozen != Py_None) return frozen;
-    Py_DECREF(frozen);
+    Py_DECREF(data);
+    return record;
+}
+
+// Tries the form of the env's last info, and leaves any other info to Python.
+static PyObject *freeze_info(PyObject *out, PyObject *runner, PyObject *info) {
+    PyObject *form = PyObject_GetAttr(runner, names.info_form);
+    if (!form) return NULL;
+    if (form != Py_None) {
+        PyObject *record = pack_record(form, info);
+        if (record != Py_None) {  // A record, or an error.
+            Py_DECREF(form);
+            return record;
+        }
+        Py_DECREF(record);
+    }
+    Py_DECREF(form);
     return PyObject_CallMethodObjArgs(out, names.freeze_info, runner, info, NULL);
 }
 
-// Returns the slot that has the observation, or -1 on an error.
+static int carry_obs(PyObject *out, PyObject *runner, PyObject *value) {
+    return discard(PyObject_CallMethodObjArgs(out, names.carry_obs, runner, value, NULL));
+}
+
+// Returns the number of the slot that has the observation, or NO_SLOT if it is carried whole.
 static int add_obs(PyObject *out, PyObject *slot, PyObject *runner, Py_ssize_t env, PyObject *obs) {
-    PyObject *layout = ITEM(slot, SLOT_LAYOUT), *others = NULL;
+    PyObject *layout = ITEM(slot, SLOT_LAYOUT);
+    PyObject *carried = NULL;
     int fits = 0;
     if (layout != Py_None) {
         Py_buffer *memory = PyMemoryView_GET_BUFFER(ITEM(slot, SLOT_MEMORY));
-        Py_ssize_t width = SIZE_AT(slot, SLOT_WIDTH);
+        Py_ssize_t width = INTEGER_AT(slot, SLOT_WIDTH);
         if ((env + 1) * width > memory->len) {
-            PyErr_SetString(PyExc_IndexError, "this env has no place in the slot");
+            PyErr_Format(PyExc_IndexError, "the observation buffer has no room for env %zd", env);
             return -1;
         }
-        fits = store(layout, obs, (char *)memory->buf + env * width, &others);
+        fits = store(layout, obs, (char *)memory->buf + env * width, &carried);
     }
-    if (fits == 0 || (fits == 1 && others)) {
-        PyObject *carried = fits ? others : obs;
-        PyObject *none = PyObject_CallMethodObjArgs(out, names.carry_obs, runner, carried, NULL);
-        if (!none) fits = -1;
-        Py_XDECREF(none);
+    int used_slot = -1;
+    if (fits == 0 && carry_obs(out, runner, obs) == 0) {
+        used_slot = NO_SLOT;
+    } else if (fits == 1 && (!carried || carry_obs(out, runner, carried) == 0)) {
+        used_slot = (int)INTEGER_AT(slot, SLOT_NUMBER);
     }
-    Py_XDECREF(others);
-    return fits < 0 ? -1 : fits ? (int)SIZE_AT(slot, SLOT_NUMBER) : NO_SLOT;
+    Py_XDECREF(carried);
+    return used_slot;
 }
 
-// Returns the index of its type; or -1 if a float cannot stand for it.
-static int read_reward(PyObject *reward, double *number) {
-    Py_ssize_t type = 0, types = PyTuple_GET_SIZE(reward_types);
-    while (type < types && ITEM(reward_types, type) != (PyObject *)Py_TYPE(reward)) type++;
-    if (type == types) return -1;
+// Returns whether a float can stand for the reward exactly. If so, sets `*number` to that float
+// and `*type_index` to the index of the reward's type. It raises nothing.
+static int read_reward(PyObject *reward, double *number, int *type_index) {
+    int types = (int)PyTuple_GET_SIZE(reward_types);
+    int index = 0;
+    while (index < types && ITEM(reward_types, index) != (PyObject *)Py_TYPE(reward)) index++;
+    if (index == types) return 0;
+    *type_index = index;
     *number = PyFloat_AsDouble(reward);
     if (*number == -1.0 && PyErr_Occurred()) {  // An integer that is too large.
         PyErr_Clear();
-        return -1;
+        return 0;
     }
-    return !type || fabs(*number) < 0x1p53 ? (int)type : -1;
+    return PyFloat_CheckExact(reward) || fabs(*number) < 0x1p53;
 }
 
+// Updates the counts and the flags of a row that has its new reward, and still has its old flags.
 static void count(Row *row, int flags) {
-    int was_over = row->flags & DONE, ends_episode = 0;
-    if (flags == WAS_RESET) {
+    int is_step = flags != WAS_RESET && !(flags & (REPLAYED | RAISED | CRASHED));
+    int was_over = row->flags & DONE;
+    int ends_episode;
+    if (flags == WAS_RESET || (is_step && was_over)) {  // A new episode begins.
         row->total = 0;
         row->length = 0;
-    } else if (flags & (REPLAYED | RAISED | CRASHED)) {
-        ends_episode = row->length && !(flags & REPLAYED || was_over);
-    } else {
-        row->total = row->reward_is_total ? row->reward : (was_over ? 0 : row->total) + row->reward;
-        row->length = (was_over ? 0 : row->length) + 1;
+    }
+    if (is_step) {
+        row->total = row->reward_is_total ? row->reward : row->total + row->reward;
+        row->length++;
         row->steps++;
         ends_episode = flags & DONE;
+    } else {  // An episode that is cut short counts, unless it had no step or has been counted.
+        ends_episode = row->length && !(flags & REPLAYED || was_over);
     }
-    row->episodes += !!ends_episode;
-    row->flags = (uint8_t)(ends_episode ? flags | COUNTED : flags);
+    if (ends_episode) {
+        flags |= COUNTED;
+        row->episodes++;
+    }
+    row->flags = (uint8_t)flags;
 }
 
-// A runner has one row for life, so this is good for as long as the runner is.
+// A runner has one row for life, so the pointer is good for as long as the runner is.
 static Row *row_of(PyObject *runner) {
-    PyObject *view = PyObject_GetAttr(runner, names.row);
+    PyObject *view = borrow_field(runner, names.row);
     if (!view) return NULL;
-    int is_row = PyMemoryView_Check(view) && PyMemoryView_GET_BUFFER(view)->len == sizeof(Row);
-    Row *row = is_row ? PyMemoryView_GET_BUFFER(view)->buf : NULL;
-    if (!row) PyErr_SetString(PyExc_TypeError, "a runner's row must be a view of a packed Row");
-    Py_DECREF(view);
-    return row;
+    if (!PyMemoryView_Check(view) || PyMemoryView_GET_BUFFER(view)->len != sizeof(Row)) {
+        PyErr_SetString(PyExc_TypeError, "a runner's row must be a view of a packed Row");
+        return NULL;
+    }
+    return PyMemoryView_GET_BUFFER(view)->buf;
 }
 
-// Returns 1 if the row was added, 0 if its reward is unusual, and -1 on an error.
+// Returns 1 if the row was written, and 0 if a float cannot stand for the reward.
 static int write_row(PyObject *out, PyObject *slot, PyObject *runner, Row *row, PyObject *obs,
                      PyObject *reward, int flags, PyObject *info) {
     double number;
-    int reward_type = read_reward(reward, &number);
-    if (reward_type < 0) return 0;
+    int reward_type;
+    if (!read_reward(reward, &number, &reward_type)) return 0;
     PyObject *frozen_info = NULL;
-    if (PyDict_GET_SIZE(info) && !(frozen_info = freeze_info(out, runner, info))) return -1;
+    if (PyDict_GET_SIZE(info)) {
+        frozen_info = freeze_info(out, runner, info);
+        if (!frozen_info) return -1;
+    }
     int used_slot = add_obs(out, slot, runner, row->env, obs);
-    int failed = used_slot < 0 || (frozen_info && put(out, names.infos, runner, frozen_info));
-    Py_XDECREF(frozen_info);
+    int failed = used_slot < 0;
+    if (frozen_info) {
+        failed = failed || set_for_env(out, names.infos, runner, frozen_info) < 0;
+        Py_DECREF(frozen_info);
+    }
     if (failed) return -1;
     row->slot = (uint8_t)used_slot;
     row->reward_type = (uint8_t)reward_type;
@@ -264,158 +359,208 @@ static int write_row(PyObject *out, PyObject *slot, PyObject *runner, Row *row, 
 
 static PyObject *add_row(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 6)) return NULL;
-    PyObject *out = args[0], *runner = args[1], *obs = args[2], *reward = args[3], *info = args[5];
-    if (!PyDict_Check(info)) return PyErr_Format(PyExc_TypeError, "an info must be a dict");
+    PyObject *out = args[0];
+    PyObject *runner = args[1];
+    PyObject *obs = args[2];
+    PyObject *reward = args[3];
     int flags = (int)PyLong_AsLong(args[4]);
-    Row *row = PyErr_Occurred() ? NULL : row_of(runner);
-    PyObject *slot = row ? PyObject_GetAttr(out, names.slot) : NULL;
-    int added = slot ? write_row(out, slot, runner, row, obs, reward, flags, info) : -1;
-    Py_XDECREF(slot);
-    return added < 0 ? NULL : PyBool_FromLong(added);
+    PyObject *info = args[5];
+    if (PyErr_Occurred()) return NULL;
+    if (!PyDict_Check(info)) return PyErr_Format(PyExc_TypeError, "an info must be a dict");
+    Row *row = row_of(runner);
+    if (!row) return NULL;
+    PyObject *slot = PyObject_GetAttr(out, names.slot);
+    if (!slot) return NULL;
+    int written = write_row(out, slot, runner, row, obs, reward, flags, info);
+    Py_DECREF(slot);
+    return written < 0 ? NULL : PyBool_FromLong(written);
 }
 
-// Global random streams.
+// ---- Global random streams. Each of these that returns an int returns 0. ----
 
-// A field of one of our own objects, which keeps it alive. Returns NULL on an error.
-static PyObject *field(PyObject *owner, PyObject *name) {
-    PyObject *value = owner ? PyObject_GetAttr(owner, name) : NULL;
-    Py_XDECREF(value);
-    return value;
-}
+static int swap_streams(PyObject *switchboard, PyObject *new) {
+    PyObject *old = borrow_field(switchboard, names.loaded);
+    if (!old) return -1;
+    PyObject *views = borrow_field(switchboard, names.views);
+    if (!views) return -1;
+    PyObject *python_stream = borrow_field(switchboard, names.python_stream);
+    if (!python_stream) return -1;
+    PyObject *old_saved = borrow_field(old, names.saved);
+    if (!old_saved) return -1;
+    PyObject *new_saved = borrow_field(new, names.saved);
+    if (!new_saved) return -1;
 
-// Returns 0, or -1 on an error.
-static int exchange_streams(PyObject *board, PyObject *new) {
-    PyObject *old, *views, *stream, *old_saved, *new_saved;
-    if (!(old = field(board, names.loaded)) || !(views = field(board, names.views)) ||
-        !(stream = field(board, names.python_stream)) || !(old_saved = field(old, names.saved)) ||
-        !(new_saved = field(new, names.saved)))
-        return -1;
-    char *to = PyMemoryView_GET_BUFFER(old_saved)->buf;
-    char *from = PyMemoryView_GET_BUFFER(new_saved)->buf;
-    for (Py_ssize_t index = 0, at = 0; index < PyTuple_GET_SIZE(views); index++) {
-        Py_buffer *view = PyMemoryView_GET_BUFFER(ITEM(views, index));
-        memcpy(to + at, view->buf, (size_t)view->len);
-        memcpy(view->buf, from + at, (size_t)view->len);
-        at += view->len;
+    char *to_old = PyMemoryView_GET_BUFFER(old_saved)->buf;
+    char *from_new = PyMemoryView_GET_BUFFER(new_saved)->buf;
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(views); index++) {
+        Py_buffer *live = PyMemoryView_GET_BUFFER(ITEM(views, index));
+        memcpy(to_old, live->buf, (size_t)live->len);
+        memcpy(live->buf, from_new, (size_t)live->len);
+        to_old += live->len;
+        from_new += live->len;
     }
-    PyObject *attributes = PyObject_GenericGetDict(stream, NULL);
-    int failed = !attributes || PyObject_SetAttr(old, names.python_attributes, attributes);
-    Py_XDECREF(attributes);
-    if (failed || !(attributes = field(new, names.python_attributes))) return -1;
-    if (PyObject_GenericSetDict(stream, attributes, NULL)) return -1;
-    return PyObject_SetAttr(board, names.loaded, new);
+
+    PyObject *old_attributes = PyObject_GenericGetDict(python_stream, NULL);
+    if (!old_attributes) return -1;
+    int status = PyObject_SetAttr(old, names.python_attributes, old_attributes);
+    Py_DECREF(old_attributes);
+    if (status < 0) return -1;
+    PyObject *new_attributes = borrow_field(new, names.python_attributes);
+    if (!new_attributes) return -1;
+    if (PyObject_GenericSetDict(python_stream, new_attributes, NULL) < 0) return -1;
+    return PyObject_SetAttr(switchboard, names.loaded, new);
 }
 
-// Returns 0, or -1 on an error.
-static int exchange_under_lock(PyObject *board, PyObject *new) {
-    // The lock takes as long as the exchange, and only another thread can be holding it.
+static int swap_under_lock(PyObject *switchboard, PyObject *new) {
+    // Taking the lock costs as much as the swap, and is needless while there is only one thread.
     PyThreadState *newest = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-    if (!PyThreadState_Next(newest)) return exchange_streams(board, new);
+    if (!PyThreadState_Next(newest)) return swap_streams(switchboard, new);
 
-    PyObject *lock = PyObject_GetAttr(board, names.lock), *released = NULL;
-    PyObject *acquired = lock ? PyObject_CallMethodNoArgs(lock, names.acquire) : NULL;
-    int failed = !acquired || exchange_streams(board, new);
-    if (acquired) {
+    PyObject *lock = PyObject_GetAttr(switchboard, names.lock);
+    if (!lock) return -1;
+    int status = discard(PyObject_CallMethodNoArgs(lock, names.acquire));
+    if (status == 0) {
+        status = swap_streams(switchboard, new);
         PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback); // The lock is released after an error too.
-        released = PyObject_CallMethodNoArgs(lock, names.release);
-        if (failed) PyErr_Restore(type, error, traceback);
+        PyErr_Fetch(&type, &error, &traceback);  // The lock is released after an error too.
+        int release_status = discard(PyObject_CallMethodNoArgs(lock, names.release));
+        if (status < 0) {
+            PyErr_Restore(type, error, traceback);
+        } else {
+            status = release_status;
+        }
     }
-    failed = failed || !released;
-    Py_XDECREF(released);
-    Py_XDECREF(acquired);
-    Py_XDECREF(lock);
-    return -failed;
+    Py_DECREF(lock);
+    return status;
 }
 
 static PyObject *load_streams(PyObject *Py_UNUSED(module), PyObject *const *args,
                               Py_ssize_t given) {
-    if (!has_arguments(given, 2) || exchange_under_lock(args[0], args[1])) return NULL;
+    if (!has_arguments(given, 2)) return NULL;
+    if (swap_under_lock(args[0], args[1]) < 0) return NULL;
     Py_RETURN_NONE;
 }
 
-// Returns 0, or -1 on an error.
-static int load_for_step(PyObject *board, PyObject *runner) {
-    PyObject *new, *steps, *with_torch, *own;
-    if (!(new = field(runner, names.streams)) || !(steps = field(new, names.steps_with_torch)) ||
-        !(with_torch = field(board, names.with_torch)) || !(own = field(board, names.own)))
-        return -1;
-    if (with_torch == own && PyObject_Not(steps) == 1) return exchange_under_lock(board, new);
-    PyObject *result = PyObject_CallMethodOneArg(board, names.load_for_step, new);
-    Py_XDECREF(result);
-    return -!result;
+static int load_for_step(PyObject *switchboard, PyObject *runner) {
+    PyObject *new = borrow_field(runner, names.streams);
+    if (!new) return -1;
+    PyObject *steps_with_torch = borrow_field(new, names.steps_with_torch);
+    if (!steps_with_torch) return -1;
+    PyObject *with_torch = borrow_field(switchboard, names.with_torch);
+    if (!with_torch) return -1;
+    PyObject *own = borrow_field(switchboard, names.own);
+    if (!own) return -1;
+    if (with_torch == own && PyObject_Not(steps_with_torch) == 1) {
+        return swap_under_lock(switchboard, new);  // torch's stream stays as it is.
+    }
+    return discard(PyObject_CallMethodOneArg(switchboard, names.load_for_step, new));
 }
 
-// Stepping.
+// ---- Stepping. ----
 
 static int is_false(PyObject *flag) { return flag == Py_False || flag == numpy_false; }
 
-// Returns what is left to await, or None.
-static PyObject *step_plain(PyObject *out, PyObject *slot, PyObject *runner, PyObject *env,
-                            PyObject *action) {
-    Row *row = row_of(runner);
-    double start = now();
-    PyObject *result = row ? PyObject_CallMethodOneArg(env, names.step, action) : NULL, *rest = NULL;
-    if (!result) return NULL;
-    row->seconds += now() - start;
-    int added = 0;
-    if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5 && is_false(ITEM(result, 2)) &&
-        is_false(ITEM(result, 3)) && PyDict_CheckExact(ITEM(result, 4))) {
-        added = write_row(out, slot, runner, row, ITEM(result, 0), ITEM(result, 1), 0, ITEM(result, 4));
-    }
-    if (added == 1) Py_INCREF(rest = Py_None);
-    if (added == 0) rest = PyObject_CallMethodObjArgs(runner, names.record, out, result, NULL);
-    Py_DECREF(result);
-    return rest;
+// Whether an env's `step` has returned Gymnasium's five values, and its episode goes on.
+static int is_ordinary(PyObject *result) {
+    return PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == STEP_FIELDS &&
+           is_false(ITEM(result, STEP_TERMINATED)) && is_false(ITEM(result, STEP_TRUNCATED)) &&
+           PyDict_CheckExact(ITEM(result, STEP_INFO));
 }
 
-// Returns 0, or -1 on an error.
-static int step_row(PyObject *out, PyObject *slot, PyObject *runner, PyObject *action) {
-    if (PyObject_SetAttr(out, names.runner, runner)) return -1;
-    PyObject *board = field(out, names.switchboard);
-    if (!board || (board != Py_None && load_for_step(board, runner))) return -1;
+// Steps a runner's `plain_env`. Returns None, or else a coroutine that will add the row.
+static PyObject *step_plain_env(PyObject *out, PyObject *slot, PyObject *runner, PyObject *env,
+                                PyObject *action) {
+    Row *row = row_of(runner);
+    if (!row) return NULL;
+    double start = now();
+    PyObject *result = PyObject_CallMethodOneArg(env, names.step, action);
+    if (!result) return NULL;
+    row->seconds += now() - start;
+
+    int written = 0;
+    if (is_ordinary(result)) {
+        written = write_row(out, slot, runner, row, ITEM(result, STEP_OBS),
+                            ITEM(result, STEP_REWARD), 0, ITEM(result, STEP_INFO));
+    }
+    PyObject *coroutine = NULL;
+    if (written == 1) {
+        coroutine = Py_None;
+        Py_INCREF(coroutine);
+    } else if (written == 0) {
+        coroutine = PyObject_CallMethodObjArgs(runner, names.record, out, result, NULL);
+    }
+    Py_DECREF(result);
+    return coroutine;
+}
+
+// Returns 0.
+static int step_one(PyObject *out, PyObject *slot, PyObject *runner, PyObject *action) {
+    if (PyObject_SetAttr(out, names.runner, runner) < 0) return -1;
+    PyObject *switchboard = borrow_field(out, names.switchboard);
+    if (!switchboard) return -1;
+    if (switchboard != Py_None && load_for_step(switchboard, runner) < 0) return -1;
+
     PyObject *env = PyObject_GetAttr(runner, names.plain_env);
     if (!env) return -1;
-    PyObject *rest = env == Py_None
-                         ? PyObject_CallMethodObjArgs(runner, names.step, out, action, NULL)
-                         : step_plain(out, slot, runner, env, action);
-    int failed = !rest || (rest != Py_None && put(out, names.waiting, runner, rest));
-    Py_XDECREF(rest);
+    PyObject *coroutine;
+    if (env == Py_None) {
+        coroutine = PyObject_CallMethodObjArgs(runner, names.step, out, action, NULL);
+    } else {
+        coroutine = step_plain_env(out, slot, runner, env, action);
+    }
+    int status = coroutine ? 0 : -1;
+    if (coroutine && coroutine != Py_None) {
+        status = set_for_env(out, names.waiting, runner, coroutine);
+    }
+    Py_XDECREF(coroutine);
     Py_DECREF(env);
-    return -failed;
+    return status;
 }
 
 static PyObject *step_rows(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 2)) return NULL;
-    PyObject *out = args[0], *steps = args[1];
+    PyObject *out = args[0];
+    PyObject *steps = args[1];
     if (!PyIter_Check(steps)) return PyErr_Format(PyExc_TypeError, "steps must be an iterator");
-    PyObject *slot = PyObject_GetAttr(out, names.slot), *pair;
-    for (int failed = !slot; !failed && (pair = PyIter_Next(steps));) {
-        // Envs that are compiled themselves would never let Ctrl-C in.
-        failed = step_row(out, slot, ITEM(pair, 0), ITEM(pair, 1)) || PyErr_CheckSignals();
+    PyObject *slot = PyObject_GetAttr(out, names.slot);
+    if (!slot) return NULL;
+    int status = 0;
+    while (status == 0) {
+        PyObject *pair = PyIter_Next(steps);
+        if (!pair) break;
+        status = step_one(out, slot, ITEM(pair, 0), ITEM(pair, 1));
+        // Ctrl-C: envs that are compiled themselves would never let it in.
+        if (status == 0) status = PyErr_CheckSignals();
         Py_DECREF(pair);
     }
-    Py_XDECREF(slot);
+    Py_DECREF(slot);
     if (PyErr_Occurred()) return NULL;
     Py_RETURN_NONE;
 }
 
-// The rows' rewards; or, given a flag, which of them have it.
+// ---- Reading columns, in the caller. ----
+
+enum { REWARDS = 0 };  // In place of a flag.
+
+// A new array that says which of the packed rows have `flag`; or, for REWARDS, of their rewards.
 static PyObject *column(const char *data, Py_ssize_t rows, int flag) {
     PyObject *length = PyLong_FromSsize_t(rows);
-    PyObject *arguments[] = {length, flag ? bool_dtype : float_dtype};
-    PyObject *array = length ? PyObject_Vectorcall(empty_array, arguments, 2, NULL) : NULL;
-    Py_XDECREF(length);
+    if (!length) return NULL;
+    PyObject *arguments[] = {length, flag == REWARDS ? float_dtype : bool_dtype};
+    PyObject *array = PyObject_Vectorcall(empty_array, arguments, 2, NULL);
+    Py_DECREF(length);
+    if (!array) return NULL;
     Py_buffer view;
-    if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) {
-        Py_XDECREF(array);
+    if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) < 0) {
+        Py_DECREF(array);
         return NULL;
     }
-    for (Py_ssize_t index = 0; index < rows; index++, data += sizeof(Row)) {
-        if (flag) {
-            ((char *)view.buf)[index] = !!(data[offsetof(Row, flags)] & flag);
+    for (Py_ssize_t index = 0; index < rows; index++) {
+        const char *row = data + index * ROW_BYTES;
+        if (flag == REWARDS) {
+            memcpy((double *)view.buf + index, row + offsetof(Row, reward), sizeof(double));
         } else {
-            memcpy((double *)view.buf + index, data + offsetof(Row, reward), sizeof(double));
+            ((char *)view.buf)[index] = (row[offsetof(Row, flags)] & flag) != 0;
         }
     }
     PyBuffer_Release(&view);
@@ -425,23 +570,28 @@ static PyObject *column(const char *data, Py_ssize_t rows, int flag) {
 static PyObject *columns(PyObject *Py_UNUSED(module), PyObject *packed) {
     char *data;
     Py_ssize_t size;
-    if (PyBytes_AsStringAndSize(packed, &data, &size)) return NULL;
-    const int flags[] = {0, TERMINATED, TRUNCATED};
-    PyObject *result = PyTuple_New(3);
-    for (int index = 0; result && index < 3; index++) {
-        PyObject *array = column(data, size / (Py_ssize_t)sizeof(Row), flags[index]);
+    if (PyBytes_AsStringAndSize(packed, &data, &size) < 0) return NULL;
+    const int wanted[] = {REWARDS, TERMINATED, TRUNCATED};
+    const int arrays = sizeof wanted / sizeof wanted[0];
+    PyObject *result = PyTuple_New(arrays);
+    if (!result) return NULL;
+    for (int index = 0; index < arrays; index++) {
+        PyObject *array = column(data, size / ROW_BYTES, wanted[index]);
+        if (!array) {
+            Py_DECREF(result);
+            return NULL;
+        }
         PyTuple_SET_ITEM(result, index, array);
-        if (!array) Py_CLEAR(result);
     }
     return result;
 }
 
-// Signalling.
+// ---- The table's sequence number and acks. Atomic loads and stores order all other memory. ----
 
-static int all_are(const Py_buffer *marks, long value) {
-    _Atomic unsigned char *mark = marks->buf;
-    for (Py_ssize_t index = 0; index < marks->len; index++) {
-        if (atomic_load(mark + index) != value) return 0;
+static int all_are(const Py_buffer *numbers, long value) {
+    _Atomic unsigned char *first = numbers->buf;
+    for (Py_ssize_t index = 0; index < numbers->len; index++) {
+        if (atomic_load(first + index) != value) return 0;
     }
     return 1;
 }
@@ -450,20 +600,26 @@ static PyObject *publish(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     if (!has_arguments(given, 3)) return NULL;
     Py_ssize_t index = PyLong_AsSsize_t(args[1]);
     long value = PyLong_AsLong(args[2]);
-    Py_buffer marks;
-    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &marks, PyBUF_WRITABLE)) return NULL;
-    int is_inside = 0 <= index && index < marks.len;
-    if (is_inside) atomic_store((_Atomic unsigned char *)marks.buf + index, (unsigned char)value);
-    int result = all_are(&marks, value);
-    PyBuffer_Release(&marks);
-    return is_inside ? PyBool_FromLong(result) : PyErr_Format(PyExc_IndexError, "no such mark");
+    if (PyErr_Occurred()) return NULL;
+    Py_buffer numbers;
+    if (PyObject_GetBuffer(args[0], &numbers, PyBUF_WRITABLE) < 0) return NULL;
+    if (index < 0 || index >= numbers.len) {
+        PyBuffer_Release(&numbers);
+        return PyErr_Format(PyExc_IndexError, "the table has no number at index %zd", index);
+    }
+    atomic_store((_Atomic unsigned char *)numbers.buf + index, (unsigned char)value);
+    int result = all_are(&numbers, value);
+    PyBuffer_Release(&numbers);
+    return PyBool_FromLong(result);
 }
 
-static int spin_until(const Py_buffer *marks, long value, int fd, double deadline) {
+// This runs without the GIL.
+static int spin_until(const Py_buffer *numbers, long value, int fd, double deadline) {
     struct pollfd watched = {.fd = fd, .events = POLLIN};
-    while (!all_are(marks, value)) {
-        if (now() > deadline || (fd >= 0 && poll(&watched, 1, 0))) return 0;
-        if (all_are(marks, value)) break;
+    while (!all_are(numbers, value)) {
+        if (now() > deadline) return 0;
+        if (fd >= 0 && poll(&watched, 1, 0)) return 0;
+        if (all_are(numbers, value)) break;  // A look is much cheaper than a second system call.
         sched_yield();
     }
     return 1;
@@ -471,47 +627,62 @@ static int spin_until(const Py_buffer *marks, long value, int fd, double deadlin
 
 static PyObject *spin(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 4)) return NULL;
-    long value = PyLong_AsLong(args[1]), fd = PyLong_AsLong(args[2]);
+    long value = PyLong_AsLong(args[1]);
+    long fd = PyLong_AsLong(args[2]);
     double seconds = PyFloat_AsDouble(args[3]);
-    Py_buffer marks;
-    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &marks, PyBUF_SIMPLE)) return NULL;
-    int result = all_are(&marks, value);
+    if (PyErr_Occurred()) return NULL;
+    Py_buffer numbers;
+    if (PyObject_GetBuffer(args[0], &numbers, PyBUF_SIMPLE) < 0) return NULL;
+    int result = all_are(&numbers, value);
     if (!result && seconds > 0) {
         Py_BEGIN_ALLOW_THREADS
-        result = spin_until(&marks, value, (int)fd, now() + seconds);
+        result = spin_until(&numbers, value, (int)fd, now() + seconds);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&marks);
+    PyBuffer_Release(&numbers);
     return PyBool_FromLong(result);
 }
 
-// The module.
+// ---- The module. ----
 
-#define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+#define FASTCALL(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(step_rows), FAST(add_row), FAST(publish), FAST(spin), FAST(load_streams),
-    {"columns", columns, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    FASTCALL(step_rows),
+    FASTCALL(add_row),
+    FASTCALL(load_streams),
+    {"columns", columns, METH_O, NULL},
+    FASTCALL(publish),
+    FASTCALL(spin),
+    {NULL, NULL, 0, NULL},
 };
 static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "remoteobj._step.loop_c", .m_size = -1, .m_methods = methods,
+    PyModuleDef_HEAD_INIT,
+    .m_name = "remoteobj._step.loop_c",
+    .m_size = -1,
+    .m_methods = methods,
 };
 
-static PyObject *import(const char *module_name, const char *name) {
+// `from module_name import name`, into `*target`. Returns 0.
+static int import(PyObject **target, const char *module_name, const char *name) {
     PyObject *module = PyImport_ImportModule(module_name);
-    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return value;
+    if (!module) return -1;
+    *target = PyObject_GetAttrString(module, name);
+    Py_DECREF(module);
+    return *target ? 0 : -1;
 }
 
+#define INTERN(name) \
+    names.name = PyUnicode_InternFromString(#name); \
+    if (!names.name) return NULL;
+
 PyMODINIT_FUNC PyInit_loop_c(void) {
-#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
-    NAMES(INTERN)
-    int has_all = (ndarray = import("numpy", "ndarray")) &&
-                  (empty_array = import("numpy", "empty")) &&
-                  (numpy_false = import("numpy", "False_")) &&
-                  (float_dtype = import("remoteobj._step.rows", "FLOAT")) &&
-                  (bool_dtype = import("remoteobj._step.rows", "BOOL")) &&
-                  (reward_types = import("remoteobj._step.rows", "REWARD_TYPES")) &&
-                  (record_tag = import("remoteobj._step.frozen", "RECORD"));
-    return has_all ? PyModule_Create(&definition) : NULL;
+    FOR_EACH_NAME(INTERN)
+    if (import(&ndarray, "numpy", "ndarray") < 0) return NULL;
+    if (import(&empty_array, "numpy", "empty") < 0) return NULL;
+    if (import(&numpy_false, "numpy", "False_") < 0) return NULL;
+    if (import(&float_dtype, "remoteobj._step.rows", "FLOAT") < 0) return NULL;
+    if (import(&bool_dtype, "remoteobj._step.rows", "BOOL") < 0) return NULL;
+    if (import(&reward_types, "remoteobj._step.rows", "REWARD_TYPES") < 0) return NULL;
+    if (import(&record_tag, "remoteobj._step.frozen", "RECORD") < 0) return NULL;
+    return PyModule_Create(&definition);
 }

@@ -1,13 +1,14 @@
-"""What a batch and its shards say to each other, beside the table. A shard is one worker's envs.
+"""The messages between a batch and its shards. A *shard* is the envs of one worker.
 
-    ShardProxy ── step, or collect for a step that the table began ──> EnvShard
-               <─ Rows, or a Report if more than stepping happened
-               ── query ─────────────────────────────────────────────>
-               <─ Values, or a Report if any env failed
-               ── reset, seed, run, resume, describe, take_over ─────>
-               <─ Report
+The caller's `ShardProxy` calls methods of the worker's `EnvShard`:
 
-Every value of the user's in here is frozen (see `frozen.py`), so a message can be kept.
+    method                                          answer
+    step; or collect, for a step by the table       `Rows`, or a `Report` if more has happened
+    query                                           `Values`, or a `Report` if any env failed
+    reset, seed, reseed, run, resume, describe,     `Report`
+    take_over
+
+Every value of the user's in a message is frozen (see `frozen.py`), so a message can be kept.
 """
 
 from __future__ import annotations
@@ -22,9 +23,12 @@ from remoteobj._step.rows import Extras, Rows
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import atoms_only
 
+# What a generic command, such as `call("reset")`, can do to an env that the batch must follow.
 Effect = Literal["load", "seed", "reset", "step"]
 EFFECTS = frozenset(get_args(Effect))
-Finding = Literal["overdue"]  # What the caller warns of, once.
+
+# Something that a shard has found, and that the caller warns of once.
+Finding = Literal["overdue"]
 
 
 class Phase(Enum):
@@ -47,20 +51,20 @@ class Ending(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What an env that is recycled hands on to the next."""
+    """How far an env has come, which the env that replaces it must know."""
 
     phase: Phase
     ending: Ending | None
-    kept_options: Frozen
-    seconds: float
+    kept_options: Frozen  # The options for its automatic resets.
+    seconds: float  # Spent inside its `step`.
 
 
 class Api(NamedTuple):
     """What the caller must know of an env's dialect."""
 
-    name: str | None  # `None` until a plain class has shown which it is.
+    name: str | None  # `None` until an env of no known class has shown which API it has.
     tells_truncation: bool
-    by_agent: bool
+    by_agent: bool  # Its results are dicts by agent, as PettingZoo's are.
     is_async: bool = False
 
 
@@ -71,23 +75,24 @@ class SeedState(NamedTuple):
 
 @atoms_only
 class Report(NamedTuple):
-    """The answer to anything but a clean step. It speaks of the envs that the command was for.
+    """The answer to anything but an ordinary step or query, about the envs that it was for.
 
-    Its named tuples are bare ones, so that it can be marshalled unless it has errors or progress.
+    Its named tuples are bare tuples, so that it can be marshalled unless it has errors or progress.
     """
 
-    rows: tuple[Any, ...]  # `Rows`.
-    values: dict[int, Frozen]
+    rows: tuple[Any, ...]  # `Rows`, for the envs that have a new result.
+    values: dict[int, Frozen]  # What the command returned, by env.
     errors: dict[int, Failure]
     effects: dict[int, Effect]  # What a generic command really did.
     seeds: dict[int, tuple[int, bool]]  # `SeedState`s.
     needs_reset: list[int]
-    unseedable: list[int]
+    unseedable: list[int]  # The envs that have no way to take the seed that they were given.
     apis: dict[tuple[Any, ...], int]  # Each `Api`, with the first env that has it.
     findings: list[Finding]
-    # Unless this is empty, the shard is spent: the command is for the one that replaces it.
+    # Unless this is empty, the shard is due to be recycled and has left the command undone. The
+    # caller sends the same command to the shard that replaces it.
     progress: dict[int, Progress]
-    # An env that keeps failing. The shard is then spent too, and is treated as if it had crashed.
+    # An env that keeps failing. The caller replaces the worker, as if it had crashed.
     broken_env: int | None = None
 
 
@@ -99,32 +104,16 @@ class Values(NamedTuple):
 
 
 class EnvCommand(NamedTuple):
-    """A generic command for one env."""
+    """A *generic command* for one env: one of a proxy's, such as a `call`, a `get` or a `set`."""
 
     verb: Verb
     path: str
-    arguments: Frozen  # Positional and keyword ones, as a pair; or `None` if there are none.
-    keep: int = 0  # See `Call.keep`.
+    arguments: Frozen  # The positional and keyword ones, as a pair; or `None` if there are none.
+    keep: int = 0  # The number under which the worker keeps a result that stays there.
     soft_timeout: float = math.inf
     # These two are for a setting: see `_workers/settings.py`. No other command has a topic.
     topic: str = ""
     size: int = 0
-
-
-class ResetArguments(NamedTuple):
-    seed: int | None
-    options: Frozen
-
-
-class EnvState(NamedTuple):
-    """What a new env needs in order to carry on from another."""
-
-    latest: Rows  # With nothing in a slot.
-    commands: list[EnvCommand]
-    seed: int | None
-    progress: Progress | None  # A copy has its own.
-    tells_truncation: bool  # A rebuilt plain class has yet to show that again.
-    crash: Frozen = None  # The error with which the former worker was lost, if it was.
 
 
 def thaw_arguments(frozen: Frozen) -> Arguments:
@@ -133,3 +122,19 @@ def thaw_arguments(frozen: Frozen) -> Arguments:
         return (), {}
     args, kwargs = thaw(frozen)
     return args, kwargs
+
+
+class ResetArguments(NamedTuple):
+    seed: int | None
+    options: Frozen
+
+
+class EnvState(NamedTuple):
+    """What an env in a new worker needs in order to take over from a former env."""
+
+    latest: Rows  # The former env's latest result, with nothing in a slot.
+    commands: list[EnvCommand]  # The load and the settings to repeat.
+    seed: int | None
+    progress: Progress | None  # `None` for a snapshot's copy, which has its own.
+    tells_truncation: bool  # A rebuilt env of no known class has yet to show that again.
+    crash: Frozen = None  # The error with which the former worker was lost, if it was.

@@ -1,10 +1,12 @@
-"""Memory in which every worker writes its envs' observations, already stacked.
+"""Shared memory in which every worker writes its envs' observations, already stacked.
 
-Its layout is learnt from a real observation. Parts that are neither arrays nor numbers, and any
-observation that does not fit, are carried beside the rows instead.
+The buffer's layout is learnt from a real observation, because spaces may be missing or wrong.
+Values in an observation that are neither arrays nor numbers, such as text, are carried beside the
+rows instead. So is any observation that does not fit the layout.
 
-Each env has several slots. A step never writes the slot that holds an env's latest result, so that
-result survives a worker that is killed in the middle of a write.
+The buffer has several *slots*, each with room for one observation of every env. A step never writes
+the slot that has an env's latest result, so that result survives a worker that is killed in the
+middle of a write.
 """
 
 from __future__ import annotations
@@ -21,33 +23,35 @@ from remoteobj._step.layout import (
     Layout,
     Leaf,
     leaves_of,
+    round_up,
     strides_of,
-    usual_dtype,
+    with_usual_dtypes,
 )
-from remoteobj._step.spaces import can_vary, part
+from remoteobj._step.spaces import can_vary, subspace
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
-SLOTS = 4  # Stepping in unison touches two; untouched pages cost nothing.
+SLOTS = 4  # Steps of the whole batch use two. Pages that are never touched cost nothing.
 NO_SLOT = 255
 _ALIGNMENT = 16
 
-Stack = Callable[[Any, Any], Any]  # Of a part of each env's observation, and that part's space.
+# Stacks one carried value of each env, given the space of those values.
+Stack = Callable[[Any, Any], Any]
 
 
 class Slot(NamedTuple):
-    """Where one step writes. Env i's observation begins at `i * width` in `memory`."""
+    """Where one step writes. `loop_c.c` reads these fields by position."""
 
     number: int = NO_SLOT
     layout: Layout = None
-    width: int = 0
+    width: int = 0  # Env i's observation begins at `i * width` in `memory`.
     memory: memoryview = memoryview(bytearray())
 
 
-NOWHERE = Slot()
+NOWHERE = Slot()  # With this, every observation is carried.
 
 
 def learn_layout(obs: Any, space: Any) -> tuple[Layout, int]:
-    """A layout, and the bytes that it takes: none if the observation has no array or number."""
+    """Return a layout for `obs` and its size in bytes, which is 0 if it has no array or number."""
     end = 0
 
     def learn(value: Any, space: Any) -> Layout:
@@ -56,41 +60,56 @@ def learn_layout(obs: Any, space: Any) -> tuple[Layout, int]:
         if can_vary(space):
             return None
         if (kind is tuple or kind in DICTS) and value:
-            keys = tuple(range(len(value)) if kind is tuple else value)
-            return Branch(kind, keys, tuple(learn(value[key], part(space, key)) for key in keys))
+            keys = tuple(range(len(value))) if kind is tuple else tuple(value)
+            children = tuple(learn(value[key], subspace(space, key)) for key in keys)
+            return Branch(kind, keys, children)
         if kind in NUMBER_CODES:
             value = np.zeros((), NUMBER_CODES[kind])
         elif kind is not np.ndarray or value.dtype.hasobject or value.dtype.metadata:
             return None
         if not value.nbytes:
             return None
-        start = end + -end % _ALIGNMENT
+        start = round_up(end, _ALIGNMENT)
         end = start + value.nbytes
         return Leaf(kind, value.dtype, value.shape, start, value.nbytes)
 
     layout = learn(obs, space)
-    return layout, end if type(layout) is Leaf else end + -end % _ALIGNMENT
+    if type(layout) is Leaf:  # With no padding, all envs' observations are one contiguous array.
+        return layout, end
+    return layout, round_up(end, _ALIGNMENT)
 
 
 class ObsBuffer:
-    """Slots for one layout. Sent to a worker, it arrives as a view of the same memory."""
+    """The slots for one layout. Sent to a worker, it arrives as a view of the same memory.
+
+    A batch may start another buffer if its observations change. So the slots are numbered from
+    `first_slot`, a multiple of `SLOTS`, and a slot's number also says which buffer has it.
+
+    In the methods that read, `index` is a NumPy index into an array of (slot within this buffer,
+    env). `carried` yields, for each `None` in the layout in turn, that value of all those envs.
+    """
 
     def __init__(
         self, memory: Memory, layout: Layout, width: int, envs: int, offset: int, first_slot: int
     ) -> None:
         self._arguments = memory, layout, width, envs, offset, first_slot
-        self.layout = layout = _with_usual_dtypes(layout)
-        size = envs * width
-        self.end = offset + SLOTS * size + -SLOTS * size % OFFSET_UNIT
-        data = memoryview(memory.map(offset, self.end - offset))
-        self.slots = {
-            first_slot + index: Slot(first_slot + index, layout, width, data[index * size :][:size])
-            for index in range(SLOTS)
-        }
-        self._columns: dict[int, Any] = {}  # By a leaf's start, its values by slot and env.
-        for leaf in leaves_of(layout):
-            strides = size, width, *strides_of(leaf)
+        self.layout = with_usual_dtypes(layout)
+        slot_size = envs * width
+        size = round_up(SLOTS * slot_size, OFFSET_UNIT)
+        self.end = offset + size  # Where the next buffer may begin in `memory`.
+        data = memoryview(memory.map(offset, size))
+
+        self.slots: dict[int, Slot] = {}
+        for index in range(SLOTS):
+            number = first_slot + index
+            slot_memory = data[index * slot_size : (index + 1) * slot_size]
+            self.slots[number] = Slot(number, self.layout, width, slot_memory)
+
+        # For each leaf, by its start, an array of its values by slot and env.
+        self._columns: dict[int, Any] = {}
+        for leaf in leaves_of(self.layout):
             shape = SLOTS, envs, *leaf.shape
+            strides = slot_size, width, *strides_of(leaf)
             self._columns[leaf.start] = np.ndarray(shape, leaf.dtype, data, leaf.start, strides)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,55 +119,59 @@ class ObsBuffer:
         """For a layout that is one `Leaf`: a view of all envs' observations."""
         return self._columns[0][slot % SLOTS]
 
-    def read(self, index: Any, copy: bool, others: Iterator[Any], stack: Stack, space: Any) -> Any:
-        """The stacked observations at `index`. `others` has each other part, for all the envs."""
-        return self._read(self.layout, index, copy, others, stack, space)
+    def read(self, index: Any, copy: bool, carried: Iterator[Any], stack: Stack, space: Any) -> Any:
+        """The stacked observations at `index`. Without `copy`, its arrays may be views."""
+        return self._read(self.layout, index, copy, carried, stack, space)
 
     def _read(
-        self, layout: Layout, index: Any, copy: bool, others: Any, stack: Stack, space: Any
+        self, layout: Layout, index: Any, copy: bool, carried: Any, stack: Stack, space: Any
     ) -> Any:
         if layout is None:
-            return stack(next(others), space)
+            return stack(next(carried), space)
         if isinstance(layout, Leaf):
             column = self._columns[layout.start][index]
-            return column.copy() if copy or layout.kind is not np.ndarray else column
+            if copy or layout.kind is not np.ndarray:
+                return column.copy()
+            return column
         values = {
-            key: self._read(each, index, copy, others, stack, part(space, key))
-            for key, each in zip(layout.keys, layout.parts)
+            key: self._read(child, index, copy, carried, stack, subspace(space, key))
+            for key, child in zip(layout.keys, layout.children)
         }
-        return tuple(values.values()) if layout.kind is tuple else layout.kind(values)
+        if layout.kind is tuple:
+            return tuple(values.values())
+        return layout.kind(values)
 
-    def read_each(self, index: Any, others: Iterator[Any]) -> list[Any]:
-        """Like `read`, but a copy of each observation as its env returned it."""
-        return list(self._read_each(self.layout, index, others))
+    def read_each(self, index: Any, carried: Iterator[Any]) -> list[Any]:
+        """A copy of each observation at `index`, as its env returned it."""
+        return list(self._read_each(self.layout, index, carried))
 
-    def _read_each(self, layout: Layout, index: Any, others: Iterator[Any]) -> Any:
+    def _read_each(self, layout: Layout, index: Any, carried: Iterator[Any]) -> Any:
+        """An iterable with a value for each env."""
         if layout is None:
-            return next(others)
+            return next(carried)
         if isinstance(layout, Branch):
-            rows = zip(*[self._read_each(each, index, others) for each in layout.parts])
+            by_key = [self._read_each(child, index, carried) for child in layout.children]
+            by_env = zip(*by_key)
             if layout.kind is tuple:
-                return rows
-            return [layout.kind(zip(layout.keys, row)) for row in rows]
+                return by_env
+            return [layout.kind(zip(layout.keys, values)) for values in by_env]
         column = self._columns[layout.start][index]
-        if layout.kind is not np.ndarray:
-            return column if issubclass(layout.kind, np.generic) else column.tolist()
-        return [column[row, ...].copy() for row in range(len(column))]
+        if layout.kind is np.ndarray:
+            return [column[row, ...].copy() for row in range(len(column))]
+        if issubclass(layout.kind, np.generic):
+            return column
+        return column.tolist()
 
-    def read_one(self, slot: int, env: int, other_parts: list[Any] | None) -> Any:
-        others = ([each] for each in other_parts or ())
-        return self.read_each((slot % SLOTS, slice(env, env + 1)), others)[0]
+    def read_one(self, slot: int, env: int, carried: list[Any] | None) -> Any:
+        """A copy of one env's observation. `carried` has its values that the slot lacks."""
+        index = slot % SLOTS, slice(env, env + 1)
+        (obs,) = self.read_each(index, ([value] for value in carried or ()))
+        return obs
 
 
 def _map_if_room(*arguments: Any) -> ObsBuffer | None:
-    """A worker that has no room for the buffer keeps its observations in its messages."""
+    """A worker that has no room for the buffer carries its observations instead."""
     try:
         return ObsBuffer(*arguments)
     except (OSError, MemoryError):
         return None
-
-
-def _with_usual_dtypes(layout: Layout) -> Layout:
-    if isinstance(layout, Branch):
-        return layout._replace(parts=tuple(map(_with_usual_dtypes, layout.parts)))
-    return layout and layout._replace(dtype=usual_dtype(layout.dtype))

@@ -1,4 +1,4 @@
-"""Reading Gym and Gymnasium spaces without importing either."""
+"""Reading Gym's and Gymnasium's spaces by the names of their classes, without importing either."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -6,6 +6,7 @@ from typing import Any
 
 
 def is_a(space: Any, *names: str) -> bool:
+    """Whether the class of `space`, or one of its bases, has one of these names."""
     kind: type = type(space)
     return not _class_names(kind).isdisjoint(names)
 
@@ -17,16 +18,20 @@ def _class_names(kind: type) -> set[str]:
 
 
 def can_vary(space: Any) -> bool:
-    """Whether the shape of the space's values may differ from one to the next."""
+    """Whether the space's values may differ from each other in shape."""
     return space is not None and is_a(space, "Sequence", "Graph", "OneOf")
 
 
-def part(space: Any, key: Any) -> Any:
-    """The space of `value[key]`, or `None` if that is not declared."""
-    parts = getattr(space, "spaces", space)
-    try:
-        if isinstance(parts, (tuple, list)):
-            return parts[key] if key in range(len(parts)) else None
-        return parts.get(key) if parts is not None and isinstance(parts, Mapping) else None
-    except TypeError:
+def subspace(space: Any, key: Any) -> Any:
+    """For a value of `space`, the space of `value[key]`; or `None` if that is not declared."""
+    subspaces = getattr(space, "spaces", space)
+    if subspaces is None:
         return None
+    try:
+        if isinstance(subspaces, (tuple, list)) and key in range(len(subspaces)):
+            return subspaces[key]
+        if isinstance(subspaces, Mapping):
+            return subspaces.get(key)
+    except TypeError:  # Such as for the key 1.0, which is in a range but is no index.
+        pass
+    return None

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from remoteobj._step.frozen import Frozen, thaw
+from remoteobj._step.layout import round_up
 from remoteobj._step.rows import ROW
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
@@ -72,8 +73,8 @@ class Table:
         start = 0
         for name, size in sizes.items():
             regions[name] = slice(start, start + size)
-            start += _round_up(size, _CACHE_LINE_BYTES)
-        self.end = _round_up(start, OFFSET_UNIT)  # Where other users of `memory` may begin.
+            start += round_up(size, _CACHE_LINE_BYTES)
+        self.end = round_up(start, OFFSET_UNIT)  # Where other users of `memory` may begin.
         data = memoryview(memory.map(0, self.end))
 
         # The caller writes these.
@@ -166,10 +167,6 @@ class TableAccess(NamedTuple):
 
 def _room_for(envs: int) -> int:
     return max(_LEAST_BYTES, _BYTES_FOR_AN_ENV * envs)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit
 
 
 def _marshal_if_small(value: Frozen, most_bytes: int) -> bytes | None:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from remoteobj import SyncBatch
 from remoteobj._step import loop_py
+from remoteobj._step.rows import ROW_DTYPE
 from tests.support.compare import assert_same, fields
 from tests.support.processes import run_script
 from tests.support.values import AWKWARD_ARRAYS
@@ -114,8 +115,15 @@ class Playing:
         return result() if callable(result) else result
 
 
+def columns_of(step):
+    """Every column of the step's rows, except the time that the step took."""
+    table = np.frombuffer(step._rows.data, ROW_DTYPE)
+    return {name: table[name].copy() for name in ROW_DTYPE.names if name != "seconds"}
+
+
 def play(name, mode, first, script):
     outcomes = []
+    columns = []
     with (
         using(name),
         SyncBatch([partial(Playing, first, script)] * 2, mode, api="gymnasium") as batch,
@@ -125,11 +133,13 @@ def play(name, mode, first, script):
             try:
                 step = batch.step([0, 0])
                 outcomes.append([fields(step), step._rows.own_rewards()])
+                columns.append(columns_of(step))
             except Exception as error:
                 outcomes.append(repr(error))
         stats = batch.stats()
         return (
             outcomes,
+            columns,
             stats.steps,
             stats.episodes,
             stats.returns,
