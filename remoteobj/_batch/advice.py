@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from remoteobj._batch.reader import Reader
 from remoteobj._batch.shard_proxy import ShardProxy
-from remoteobj._envs.runner import EnvConfig
+from remoteobj._envs.config import EnvConfig
 from remoteobj._system.cores import usable_cores
 from remoteobj._system.modules import imported
 from remoteobj._system.threads import openmp_pause

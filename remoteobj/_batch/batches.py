@@ -9,9 +9,9 @@ from remoteobj._batch.handles import EnvHandle
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.reader import Reader
 from remoteobj._batch.scheduler import Scheduler
+from remoteobj._envs.config import EnvConfig
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
-from remoteobj._envs.runner import EnvConfig
 from remoteobj._proxy.proxies import Closing, choose_backend
 from remoteobj._workers.backend import Backend, Factory, check_limit
 from remoteobj._workers.group import Lease, OnCrash, restart_limit

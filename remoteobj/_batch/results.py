@@ -11,7 +11,7 @@ from remoteobj._batch.agents import AgentMask, flags_by_agent
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._step.collate import dict_of_lists
 from remoteobj._step.frozen import are_records, join_records, thaw
-from remoteobj._step.records import RecordForm
+from remoteobj._step.records import Form
 from remoteobj._step.rows import CRASHED, DONE, REPLAYED, WAS_RESET, Rows, flag_array
 
 _RESET_FIELDS = "obs", "infos"
@@ -58,6 +58,14 @@ class _Result:
         return np.array(self._rows.ids, np.intp)
 
     @cached_property
+    def _records(self) -> tuple[Form, bytes] | None:
+        """The infos, if they are all records of one form."""
+        frozen = self._rows.infos
+        if not frozen or len(frozen) < len(self._rows.ids):
+            return None
+        return join_records([frozen[env] for env in self._rows.ids])
+
+    @cached_property
     def infos(self) -> dict[Any, list[Any]]:
         """A list for each key, with `None` where an env lacks it."""
         if self._records is None:
@@ -69,14 +77,6 @@ class _Result:
     def env_infos(self) -> list[dict[Any, Any]]:
         """Each env's own info."""
         return self._thaw_infos()
-
-    @cached_property
-    def _records(self) -> tuple[RecordForm, bytes] | None:
-        """The infos, if they are all records of one form."""
-        frozen = self._rows.infos
-        if not frozen or len(frozen) < len(self._rows.ids):
-            return None
-        return join_records([frozen[env] for env in self._rows.ids])
 
     def _thaw_infos(self) -> list[dict[Any, Any]]:
         frozen = self._rows.infos

@@ -21,7 +21,7 @@ from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
 from remoteobj._batch.stepper import Stepper
-from remoteobj._envs.runner import EnvConfig
+from remoteobj._envs.config import EnvConfig
 from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path

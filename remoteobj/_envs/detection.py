@@ -1,4 +1,9 @@
-"""Finding an env's dialect, without ever calling the env just to look."""
+"""Finds out which API an env has, and so which dialect to use for it.
+
+An extra `reset` or `step` would change the env's episodes, so the env is never called just to look.
+Most envs are known by their base classes, which are compared by name so that no library is
+imported. Any other env is `Undecided`, until its first real results show its API.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,8 @@ from remoteobj._envs.dialects import (
 from remoteobj._host.paths import has_path, layers
 from remoteobj._step.messages import Api
 
-# By package and name.
+Bases = set[tuple[str, str]]  # The classes that an env is an instance of, by package and name.
+
 _VECTOR_ENVS = {
     ("gymnasium", "VectorEnv"),
     ("gym", "VectorEnv"),
@@ -43,9 +49,11 @@ _VECTOR_ENVS = {
     ("remoteobj", "Batch"),
     ("remoteobj", "BatchMethods"),
 }
+_TIME_STEP_FIELDS = "step_type", "reward", "discount", "observation"  # Those of dm_env.
 
 
 def check_api(api: Any) -> type[Dialect] | None:
+    """The dialect that a user's `api=` stands for, or `None` if it is to be detected."""
     if api is None or (isinstance(api, type) and issubclass(api, Dialect)):
         return api
     if not isinstance(api, str) or api not in DIALECTS:
@@ -54,7 +62,10 @@ def check_api(api: Any) -> type[Dialect] | None:
 
 
 def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
-    """Go by the outermost layer, since a wrapper may well translate between APIs."""
+    """A new dialect for `env`, of the class that was `asked` for, if any.
+
+    This goes by the env's outermost layer, because a wrapper may well translate between APIs.
+    """
     bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
     if asked is None or asked in DIALECTS.values() or issubclass(asked, ForDropIn):
         _refuse_vector_env(env, bases)  # A user's own dialect may know what to do with one.
@@ -66,11 +77,15 @@ def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
         )
     is_drop_in = asked is not None and issubclass(asked, DropInGymnasium)
     if (asked is Dialect or is_drop_in) and ("gym", "Env") in bases:
-        if not has_path(env, "render_mode"):  # Which the drop-ins read.
+        if not has_path(env, "render_mode"):  # The drop-ins read this attribute.
             layers(env)[-1].render_mode = None
         return DropInOldGym() if is_drop_in else EitherGym()
     if asked:
         return asked()
+    return _detect(env, bases)
+
+
+def _detect(env: Any, bases: Bases) -> Dialect:
     if not (has_path(env, "reset") and has_path(env, "step")):
         raise TypeError(
             f"the factory returned {env!r:.80}, which lacks reset() or step(). It must return the "
@@ -91,9 +106,9 @@ def dialect_of(env: Any, asked: type[Dialect] | None) -> Dialect:
     return Undecided()
 
 
-def _refuse_vector_env(env: Any, bases: set[tuple[str, str]]) -> None:
-    """Its envs end and reset one by one, which the single row of an env cannot show."""
-    is_single_game = ("textworld", "TextworldGymEnv") in bases  # Which extends the batch's class.
+def _refuse_vector_env(env: Any, bases: Bases) -> None:
+    """The envs inside a vector env end and reset one by one, which a single row cannot show."""
+    is_single_game = ("textworld", "TextworldGymEnv") in bases  # A subclass of the batch env.
     if not bases.isdisjoint(_VECTOR_ENVS) and not is_single_game:
         raise TypeError(
             f"the factory returned a {type(env).__name__}, which is itself a vector env. Pass a "
@@ -102,7 +117,11 @@ def _refuse_vector_env(env: Any, bases: set[tuple[str, str]]) -> None:
 
 
 class Undecided(Dialect):
-    """For a plain class: learns the dialect from its first real `reset` and `step`."""
+    """For an env of no known class. It learns the dialect from the first `reset` and `step`.
+
+    A reset that returns `obs, info` leaves two candidates, Gymnasium and TextWorld, and then the
+    first step decides. The runner switches to the dialect that is `found` as soon as there is one.
+    """
 
     def __init__(self) -> None:
         self.found: Dialect | None = None
@@ -112,10 +131,11 @@ class Undecided(Dialect):
         if is_pair(result):
             # Taken as `obs, info`. If it was one tuple observation, the first step will show.
             self._reset_obs = result[0]
-            self.forgets_seed_on_load = isinstance(result[0], str)
-            self.tells_truncation = not self.forgets_seed_on_load
+            is_text = isinstance(result[0], str)  # Until then, text is taken to mean TextWorld.
+            self.forgets_seed_on_load = is_text
+            self.tells_truncation = not is_text
             return result[0], result[1]
-        if getattr(result, "_fields", None) == ("step_type", "reward", "discount", "observation"):
+        if getattr(result, "_fields", None) == _TIME_STEP_FIELDS:
             self.found = DmEnv()
         elif is_time_step(result) or _is_first_time_step(result):
             raise wrong_api(f"reset() returned {result!r:.200}, which is a time step")
@@ -141,16 +161,29 @@ class Undecided(Dialect):
 
 
 def api_of(dialect: Dialect, env: Any) -> Api:
-    kind = Dialect if isinstance(dialect, (DropInGymnasium, EitherGym)) else type(dialect)
-    name = next((name for name, each in DIALECTS.items() if each is kind), kind.__name__)
-    by_agent = isinstance(dialect, PettingZoo)
-    is_async = inspect.iscoroutinefunction(getattr(env, "step", None))
-    known = None if kind is Undecided else name
-    return Api(known, bool(dialect.tells_truncation), by_agent, is_async)
+    """What the caller must know of an env that has this dialect."""
+    return Api(
+        name=_name_of(dialect),
+        tells_truncation=bool(dialect.tells_truncation),
+        by_agent=isinstance(dialect, PettingZoo),
+        is_async=inspect.iscoroutinefunction(getattr(env, "step", None)),
+    )
+
+
+def _name_of(dialect: Dialect) -> str | None:
+    """A name that is the same for all envs that may be in one batch."""
+    if isinstance(dialect, (DropInGymnasium, EitherGym)):
+        return "gymnasium"
+    if type(dialect) is Undecided:
+        return None
+    for name, kind in DIALECTS.items():
+        if type(dialect) is kind:
+            return name
+    return type(dialect).__name__
 
 
 def _is_first_time_step(value: Any) -> bool:
-    """The step type 0, a reward and a discount that are still `None`, and an observation."""
+    """Whether a bare tuple looks like dm_env's first time step: `0, None, None, observation`."""
     if type(value) is not tuple or len(value) != 4:
         return False
     step_type, reward, discount, obs = value

@@ -1,4 +1,9 @@
-"""The env APIs. A dialect says how to seed, reset and step an env, and how to read the results."""
+"""The APIs that envs have. A *dialect* translates one of them into Gymnasium's.
+
+It says how to seed, reset and step an env, and how to read the results, so the rest of the library
+knows only Gymnasium's five values. To support another API, write a subclass of `Dialect`, name it
+in `DIALECTS`, and have `detection.py` recognise its envs.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,7 @@ from remoteobj._step.spaces import is_a, subspace
 Transition = tuple[Any, Any, Any, Any, Any]  # obs, reward, terminated, truncated, info
 _SEQUENCES = (tuple, list)
 _FLOATS = (float, np.floating)
+_LAST_STEP = 2  # dm_env's `StepType.LAST`.
 
 
 class ResetKeywords(dict[str, Any]):
@@ -47,7 +53,15 @@ class Dialect:
     """Whether each reward is the episode's score so far, which must not be added up."""
 
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
-        """Whether a seed goes to `reset(seed=...)`, to `env.seed(...)` before it, or nowhere."""
+        """Say how `env` takes a seed.
+
+        Args:
+            env: The env, as its factory returned it.
+
+        Returns:
+            `"reset"` for `reset(seed=...)`, `"seed"` for a call of `env.seed(...)` before the
+            reset, or `None` if the env takes no seed.
+        """
         if has_seed_method(env):
             # A wrapper that names `seed` only passes it on, to a `**kwargs` that may ignore it.
             innermost = own_reset_parameters(layers(env)[-1])
@@ -61,7 +75,12 @@ class Dialect:
         return "reset" if ANY_KEYWORD in names else None
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
-        """Start an episode of `env`. `kwargs` has `seed` and `options` unless they are `None`."""
+        """Start an episode, and return whatever the env returns.
+
+        Args:
+            env: The env to reset.
+            **kwargs: `seed` and `options`, each unless it is `None`.
+        """
         options = kwargs.get("options")
         if isinstance(options, ResetKeywords):
             del kwargs["options"]
@@ -72,20 +91,35 @@ class Dialect:
         return env.reset(**kwargs)
 
     def step(self, env: Any, action: Any) -> Any:
-        """Take one `action` in `env`."""
+        """Take one step, and return whatever the env returns.
+
+        Args:
+            env: The env to step.
+            action: This env's item of the batch's actions.
+        """
         return env.step(action)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
-        """Return `obs, info` from the `result` of a reset of `env`."""
+        """Return `obs, info` for a reset.
+
+        Args:
+            env: The env that was reset.
+            result: What the reset returned.
+        """
         return expect(self, result, 2, "reset")  # type: ignore[no-any-return]
 
     def read_step(self, env: Any, result: Any) -> Transition:
-        """Return `obs, reward, terminated, truncated, info` from a `result` of stepping `env`."""
+        """Return `obs, reward, terminated, truncated, info` for a step.
+
+        Args:
+            env: The env that was stepped.
+            result: What the step returned.
+        """
         return expect(self, result, 5, "step")  # type: ignore[no-any-return]
 
 
 class ForDropIn:
-    """Marks the dialect of a drop-in, whose users cannot pass `api=`."""
+    """A base of each drop-in's dialect. Its errors must not advise `api=`, which drop-ins lack."""
 
 
 class DropInGymnasium(Dialect, ForDropIn):
@@ -100,6 +134,8 @@ class SeededByReset(DropInGymnasium):
 
 
 class Gym(Dialect):
+    """Gym before 0.26: `reset` returns the observation, and `step` returns four values."""
+
     tells_truncation = False
     is_guess = False  # It was detected, and not asked for.
 
@@ -113,12 +149,15 @@ class Gym(Dialect):
         obs, reward, done, info = expect(self, result, 4, "step")
         if done is False:
             return obs, reward, False, False, info
+        # dm_env also has four values: a step type, a reward, a discount and an observation.
         has_discount = isinstance(done, _FLOATS) and isinstance(info, np.ndarray)
         if self.is_guess and (has_discount or is_time_step(result)):
             raise wrong_api(f"step() returned {result!r:.200}, which is not Gym's four values")
-        done = bool(np.all(list(done.values()) if isinstance(done, Mapping) else done))
-        cut = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
-        return obs, reward, done and not cut, cut, info
+        if isinstance(done, Mapping):  # By agent.
+            done = list(done.values())
+        done = bool(np.all(done))
+        truncated = done and isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+        return obs, reward, done and not truncated, truncated, info
 
 
 class EitherGym(Dialect):
@@ -148,7 +187,8 @@ class DropInOldGym(EitherGym, DropInGymnasium):
         return super().seeded_by(env)
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
-        options = kwargs.pop("options", {}).get("options")
+        keywords = kwargs.pop("options", {})  # These are `ResetKeywords`.
+        options = keywords.get("options")
         names = own_reset_parameters(layers(env)[-1])
         if "seed" in names:
             kwargs.setdefault("seed", None)
@@ -162,11 +202,14 @@ class DropInOldGym(EitherGym, DropInGymnasium):
 
 
 class TextWorld(Gym):
-    forgets_seed_on_load = reward_is_total = True
+    """TextWorld and ALFWorld, raw or in Gym's form. Each reward is the game's score so far."""
+
+    forgets_seed_on_load = True
+    reward_is_total = True
     _limits: StepLimits | None = None
 
     def step(self, env: Any, action: Any) -> Any:
-        return (self._limits or self._find_limits(env)).step(env, action)
+        return self._limits_of(env).step(env, action)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
         if isinstance(result, dict):  # A raw env's GameState.
@@ -177,25 +220,29 @@ class TextWorld(Gym):
         if isinstance(result, tuple) and len(result) == 3:  # From a raw env.
             result = (*result, {})
         obs, score, terminated, truncated, info = super().read_step(env, result)
-        if terminated and (self._limits or self._find_limits(env)).have_cut_episode():
+        if terminated and self._limits_of(env).have_cut_episode():
             return obs, score, False, True, info
         return obs, score, terminated, truncated, info
 
-    def _find_limits(self, env: Any) -> StepLimits:
-        self._limits = StepLimits(env)
+    def _limits_of(self, env: Any) -> StepLimits:
+        if self._limits is None:
+            self._limits = StepLimits(env)
         return self._limits
 
 
 class DropInTextWorld(TextWorld, ForDropIn):
-    pass
+    """For the drop-ins for TextWorld's own batches."""
 
 
 class PettingZoo(Dialect):
+    """PettingZoo's parallel API, in which each action and each result is a dict by agent."""
+
     def step(self, env: Any, action: Any) -> Any:
         if not isinstance(action, Mapping):
             raise TypeError(f"a PettingZoo env takes a dict of actions by agent, not {action!r}")
         known = getattr(env, "possible_agents", action)
-        if unknown := [agent for agent in action if agent not in known]:
+        unknown = [agent for agent in action if agent not in known]
+        if unknown:
             raise ValueError(f"got actions for {unknown}, but the agents are {list(known)}")
         # The batch has a column for every agent, including those that have left this env.
         return env.step({agent: action[agent] for agent in env.agents if agent in action})
@@ -206,6 +253,8 @@ class PettingZoo(Dialect):
 
 
 class Smac(Dialect):
+    """SMAC's API, in which `step` returns no observation, and the env has methods that do."""
+
     tells_truncation = False
 
     def seeded_by(self, env: Any) -> None:
@@ -216,21 +265,33 @@ class Smac(Dialect):
 
     def read_step(self, env: Any, result: Any) -> Transition:
         reward, done, info = expect(self, result, 3, "step")
-        cut = bool(done and info and (info.get("episode_limit") or info.get("TimeLimit.truncated")))
-        return self._observe(env), reward, bool(done) and not cut, cut, info
+        truncated = False
+        if done and info:
+            truncated = bool(info.get("episode_limit") or info.get("TimeLimit.truncated"))
+        terminated = bool(done) and not truncated
+        return self._observe(env), reward, terminated, truncated, info
 
     def _observe(self, env: Any) -> dict[str, Any]:
-        parts = "obs", "state", "avail_actions"
-        return {name: _array_if_regular(get_path(env, f"get_{name}")()) for name in parts}
+        obs = {}
+        for name in "obs", "state", "avail_actions":
+            method = get_path(env, f"get_{name}")
+            obs[name] = _array_if_regular(method())
+        return obs
 
 
 class DmEnv(Dialect):
+    """dm_env's API, in which both `reset` and `step` return a `TimeStep`."""
+
     def seeded_by(self, env: Any) -> Literal["reset", "seed"] | None:
-        return super().seeded_by(env) or ("reset" if task_random_state(env) else None)
+        route = super().seeded_by(env)
+        if route is None and task_random_state(env):
+            return "reset"  # The `reset` below takes the seed, and seeds that random state.
+        return route
 
     def reset(self, env: Any, **kwargs: Any) -> Any:
         if "seed" in kwargs and Dialect.seeded_by(self, env) is None:
-            task_random_state(env).seed(kwargs.pop("seed"))
+            seed = kwargs.pop("seed")
+            task_random_state(env).seed(seed)
         return super().reset(env, **kwargs)
 
     def read_reset(self, env: Any, result: Any) -> tuple[Any, Any]:
@@ -239,12 +300,15 @@ class DmEnv(Dialect):
 
     def read_step(self, env: Any, result: Any) -> Transition:
         step_type, reward, discount, obs = expect(self, result, 4, "step")
-        is_last = bool(step_type == 2)
+        is_last = bool(step_type == _LAST_STEP)
         terminated = is_last and not np.any(discount)
-        reward = 0.0 if reward is None else reward
-        return obs, reward, terminated, is_last and not terminated, {"discount": discount}
+        truncated = is_last and not terminated
+        if reward is None:
+            reward = 0.0
+        return obs, reward, terminated, truncated, {"discount": discount}
 
 
+# By the name that `api=` takes.
 DIALECTS: dict[str, type[Dialect]] = {
     "gymnasium": Dialect,
     "gym": Gym,
@@ -256,9 +320,10 @@ DIALECTS: dict[str, type[Dialect]] = {
 
 
 def expect(dialect: Dialect, result: Any, count: int, method: str) -> Any:
+    """Return the `result` of the env's `method` if it has `count` values, and otherwise raise."""
     if isinstance(result, _SEQUENCES) and len(result) == count:
         return result
-    finding = f"{method}() returned {shape_of(result)}, where its API has {count} values"
+    finding = f"{method}() returned {_describe_result(result)}, where its API has {count} values"
     if isinstance(dialect, ForDropIn):
         raise TypeError(
             f"{finding}. Wrap the env so that it returns those, or use remoteobj.AsyncBatch, "
@@ -268,7 +333,7 @@ def expect(dialect: Dialect, result: Any, count: int, method: str) -> Any:
 
 
 def check_flags(dialect: Dialect, terminated: Any, truncated: Any) -> None:
-    """Refuse flags of which one bool would lose some. A batch takes lists by agent."""
+    """Refuse flags by agent that one bool cannot stand for. A batch takes lists, a drop-in none."""
     for flag in terminated, truncated:
         is_many = isinstance(flag, (*_SEQUENCES, np.ndarray)) and np.size(flag) != 1
         if isinstance(flag, Mapping) or (is_many and isinstance(dialect, ForDropIn)):
@@ -278,16 +343,18 @@ def check_flags(dialect: Dialect, terminated: Any, truncated: Any) -> None:
             )
 
 
-def shape_of(result: Any) -> str:
+def _describe_result(result: Any) -> str:
     return f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
 
 
 def wrong_api(finding: str) -> TypeError:
-    names = ", ".join(map(repr, DIALECTS))
+    """The error for an env that does not fit its dialect. `finding` says what the env did."""
+    names = ", ".join(repr(name) for name in DIALECTS)
     return TypeError(f"{finding}. Pass api= with one of {names}, or a Dialect subclass.")
 
 
 def is_pair(value: Any) -> bool:
+    """Whether `value` looks like `obs, info`."""
     return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
 
 
@@ -297,13 +364,17 @@ def is_time_step(result: Any) -> bool:
 
 
 def task_random_state(env: Any) -> Any:
-    """Where dm_control's suite and composer envs keep theirs."""
-    found = (get_path(env, path) for path in ("task.random", "random_state") if has_path(env, path))
-    return next((each for each in found if isinstance(each, np.random.RandomState)), None)
+    """The `RandomState` of one of dm_control's suite or composer envs, or else `None`."""
+    for path in "task.random", "random_state":
+        if has_path(env, path):
+            found = get_path(env, path)
+            if isinstance(found, np.random.RandomState):
+                return found
+    return None
 
 
 def _array_if_regular(value: Any) -> Any:
     try:
         return np.asarray(value)
     except ValueError:  # Agents of different shapes.
-        return tuple(map(np.asarray, value))
+        return tuple(np.asarray(item) for item in value)

@@ -1,4 +1,20 @@
-"""One env and the state of its episode. Replay and auto-reset live here and nowhere else."""
+"""One env and the state of its episode. Replay and auto-reset live here and nowhere else.
+
+An env is always in one `Phase`:
+
+    NEEDS_RESET ── reset ──> RUNNING ── a step that is done ──> ENDED ── any reset ──> RUNNING
+                                └── crash, recycling ──> ENDING ──┘ once a row has said so
+
+What a step does depends on that phase:
+
+    RUNNING       It steps the env. With "same_step", an ending is followed by a reset at once.
+    ENDING        It reports the ending that is waiting, as if the step had just ended the episode.
+    ENDED         With auto-reset, it resets the env. Otherwise it replays the ending.
+    NEEDS_RESET   It raises.
+
+Most steps never come here: `_step/loop_py.py` steps a `plain_env` by itself, and calls the runner
+only for what is unusual. `commands.py` and `takeover.py` also move an env between phases.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +22,6 @@ import logging
 import math
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from types import CoroutineType, SimpleNamespace
@@ -14,41 +29,29 @@ from typing import Any
 
 import numpy as np
 
-from remoteobj._envs.awaiting import settled, then
+from remoteobj._envs.awaiting import await_if_needed, then
+from remoteobj._envs.config import EnvConfig
 from remoteobj._envs.detection import Undecided, api_of, dialect_of
 from remoteobj._envs.dialects import Dialect, DropInGymnasium, Transition, check_flags, expect
 from remoteobj._envs.global_rng import IsolatedStreams, Streams
 from remoteobj._envs.seeding import Seeder
 from remoteobj._envs.signatures import required_by_reset
-from remoteobj._envs.soft_limit import Limit, SoftLimiter
+from remoteobj._envs.soft_limit import SoftLimiter
 from remoteobj._envs.writer import RowWriter, as_dict
-from remoteobj._errors import WorkerDied
 from remoteobj._host.host import Host
-from remoteobj._host.live import Outcome
-from remoteobj._host.paths import get_path, has_path, layers, set_path
-from remoteobj._host.verbs import CALLING, Args, Kwargs, Verb, describe, run
+from remoteobj._host.verbs import Kwargs
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.loop import add_row
-from remoteobj._step.messages import (
-    EFFECTS,
-    Api,
-    Effect,
-    Ending,
-    EnvCommand,
-    EnvState,
-    Phase,
-    Progress,
-    thaw_arguments,
-)
+from remoteobj._step.messages import Api, Effect, Ending, Phase
 from remoteobj._step.obs_buffer import NO_SLOT, ObsBuffer
-from remoteobj._step.records import RecordForm
+from remoteobj._step.records import Form
 from remoteobj._step.rows import (
     CRASHED,
     DONE,
+    IS_TOTAL_AT,
     RAISED,
     REPLAYED,
     REWARD_TYPES,
-    ROW,
     SECONDS_AT,
     TERMINATED,
     TRUNCATED,
@@ -57,47 +60,48 @@ from remoteobj._step.rows import (
     Row,
     Rows,
 )
-from remoteobj._system.root_seeds import Seeds
 from remoteobj._wire.exceptions import Failure, add_note
 
 log = logging.getLogger("remoteobj")
 
+NEEDS_RESET, RUNNING, ENDING, ENDED = Phase  # Hot path: looking up a member of an enum is slow.
 
-@dataclass(frozen=True)
-class EnvConfig:
-    auto_reset: str | None
-    replay_rewards: bool
-    dialect: type[Dialect] | None
-    seeds_globals: bool = False  # Whether an env's seed also seeds the global streams that it uses.
-    isolates_rng: bool = False
-    # From these, isolated streams begin. With `None`, they begin from those of the worker.
-    stream_roots: Seeds | None = None
-    truncates_on_error: bool = False
-    reports_broken_envs: bool = False  # Whether an env that keeps failing gets a new worker.
-    soft_timeout: float = math.inf
-    recycle_after: int | None = None
-    in_caller: bool = False
-    returns_references: bool = False  # Whether generic commands return the envs' own objects.
-
-
-NEEDS_RESET, RUNNING, ENDING, ENDED = Phase  # Looking a member up is slow.
 _NUMBERS = frozenset(REWARD_TYPES)
 _BOOLS = frozenset([bool, np.bool_])
-_FLAGS = {
+_FLAGS = {  # By `terminated` and `truncated`.
     (False, False): 0,
     (True, False): DONE | TERMINATED,
     (False, True): DONE | TRUNCATED,
     (True, True): DONE | TERMINATED | TRUNCATED,
 }
+_DIALECT_METHODS = "step", "read_step", "reset", "read_reset"
+_MOST_ERRORS_MENTIONED = 3
 
 
 class EnvRunner:
-    """Each method that gives the env a new row adds it to `out`.
+    """Resets and steps one env, whatever its API.
 
-    For an async env, it returns a coroutine that does so: see `awaiting.py`.
+    Each method that gives the env a new row adds it to `out`. For an async env, such a method
+    returns a coroutine that will do so: see `awaiting.py`.
+
+    Args:
+        env: The user's env.
+        env_id: Its id in the whole batch.
+        row: The memory for its latest packed `Row`.
+        config: The batch's options.
+        host: The host of its shard.
+        isolation: The shard's isolated random streams, with `isolate_rng`.
+        limiter: The shard's enforcer of soft timeouts.
+        is_first: Whether it is the first env of its shard.
     """
 
+    # `use_dialect` sets these.
+    dialect: Dialect
     api: Api
+    _is_native: bool  # The dialect calls the env and reads its results just as Gymnasium's does.
+    _is_plain: bool  # It is native, and nothing else needs the runner during an ordinary step.
+    _step_env: Callable[[Any], Any]  # Steps the env by its dialect, within any soft timeout.
+    _env_for_loop: Any  # What `plain_env` is, whenever it is not `None`.
 
     def __init__(
         self,
@@ -106,273 +110,281 @@ class EnvRunner:
         row: memoryview,
         config: EnvConfig,
         host: Host,
-        streams: IsolatedStreams | None,
+        isolation: IsolatedStreams | None,
         limiter: SoftLimiter,
         is_first: bool,
     ) -> None:
-        self.env, self.id, self.phase = env, env_id, NEEDS_RESET
-        self.row, self.floats, self.integers = row, row.cast("d"), row.cast("q")
+        self.env = env
+        self.id = env_id
+        self.isolation = isolation
+        self.limiter = limiter
+        self._config = config
+        self._host = host
+        self._is_local = config.in_caller
+        self._has_soft_timeout = config.soft_timeout < math.inf
+
+        # The loop reads these: see `Runner` in `_step/loop_py.py`.
         row[:] = Row(env=env_id).pack()
-        self.plain_env: Any = None  # For these, see `_step/loop_py.py`.
-        self.info_form: RecordForm | None = None
-        self._reset_info_form: RecordForm | None = None  # A reset's info is often of another form.
-        self.latest: tuple[Rows, ObsBuffer | None] | None = None  # To repeat if a step raises.
-        self._config, self._host, self._local = config, host, config.in_caller
-        self.streams: Streams | None = None  # Its own global ones, which the shard gives it.
-        self._streams = streams
-        self._limiter = limiter
-        self._is_limited = config.soft_timeout < math.inf
-        seeds_globals = is_first and config.seeds_globals and not config.in_caller
+        self.row = row
+        self.floats = row.cast("d")
+        self.integers = row.cast("q")
+        self.plain_env: Any = None
+        self.info_form: Form | None = None
+        self.streams: Streams | None = None  # The shard sets this.
+
+        # The episode. Only `set_phase` changes the first two.
+        self.phase = NEEDS_RESET
+        self.ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
+        self.kept_options: Frozen = None  # For automatic resets.
+        # The rows with its latest result, and their buffer. A step that raises repeats that result.
+        self.latest: tuple[Rows, ObsBuffer | None] | None = None
+        self._zero_reward: Frozen = 0.0  # In the shape of the env's rewards.
+        self._reset_info_form: Form | None = None  # It often differs from a step's.
+        self._required: dict[str, None] | None = None  # Arguments of `reset`, once they are known.
+
+        # Failures.
+        self.attempt: Effect | None = None  # A "load" or "reset" that has not succeeded yet.
+        self._has_failed = False  # A step or a reset has raised since the last good reset.
+        # By topic, the errors of settings that could not be repeated after a restart. The env's
+        # next reset raises them.
+        self.rebuild_errors: dict[str, Exception] = {}
+
+        seeds_process = is_first and config.seeds_globals and not config.in_caller
         self.seeder = Seeder(
-            env, streams if config.seeds_globals else None, env_id if seeds_globals else None
+            env,
+            isolation=isolation if config.seeds_globals else None,
+            process_key=env_id if seeds_process else None,
         )
-        self.context: Context | None = None
-        self._kept_options: Frozen = None
-        self._required: dict[str, None] | None = None  # Arguments of `reset`, once known.
-        self._rebuild_errors: dict[str, Exception] = {}  # By the topic of a setting.
-        self._beginning: Effect | None = None  # A "load" or "reset" that has not succeeded yet.
-        self._has_failed = False  # A step or a reset has raised since its last good reset.
-        self._ending: Ending | None = None  # To report if ENDING, or to replay if ENDED.
-        self._no_reward: Frozen = 0.0
-        self._use_dialect(dialect_of(env, config.dialect))
-        if isinstance(self._dialect, DropInGymnasium):  # The env may be in mid-episode.
-            self._enter(RUNNING)
+        self.context: Context | None = None  # See `own_context`.
+        self.use_dialect(dialect_of(env, config.dialect))
+        if isinstance(self.dialect, DropInGymnasium):  # The env may be in mid-episode.
+            self.set_phase(RUNNING)
+
+    def set_phase(self, phase: Phase, ending: Ending | None = None) -> None:
+        # Ctrl-C: no call may come between these stores, or the loop could step an ended env.
+        self.phase = phase
+        self.ending = ending
+        self.plain_env = self._env_for_loop if phase is RUNNING and self._is_plain else None
+
+    def use_dialect(self, dialect: Dialect) -> None:
+        """Talk to the env in `dialect`. Call this again if the env's id, row or context changes."""
+        config = self._config
+        api = api_of(dialect, self.env)
+        is_native = all(
+            getattr(type(dialect), name) is getattr(Dialect, name) for name in _DIALECT_METHODS
+        )
+        is_total = bool(dialect.reward_is_total)
+        unlimited_step = partial(dialect.step, self.env)
+        step = self.limiter.limited(unlimited_step, self.id, "step()", config.soft_timeout)
+        env_for_loop = SimpleNamespace(step=step) if self._has_soft_timeout else self.env
+
+        # Ctrl-C: no call may come between these stores, or they would be of two dialects.
+        self.dialect = dialect
+        self.api = api
+        self.row[IS_TOTAL_AT] = is_total
+        self._is_native = is_native
+        self._is_plain = is_native and not config.truncates_on_error and self.context is None
+        self._step_env = step
+        self._env_for_loop = env_for_loop
+        self.set_phase(self.phase, self.ending)
 
     def own_context(self, given: Context | None = None) -> Context:
-        """Once it is known to be async, all of an env's code runs in a context of its own."""
+        """Return the env's own `Context`. If it has none yet, it gets `given` or else a new one.
+
+        Once an env is known to be async, all its code runs in that context, as if in one task.
+        """
         if self.context is None:
             self.context = copy_context() if given is None else given
-            vars(self)["step"] = partial(self.enter, self.step)  # So that no other env pays.
-            self._use_dialect(self._dialect)
+            # Hot path: this replaces `step` on the instance, so that other envs need no check.
+            run_in_context: Callable[..., Any] = self.context.run
+            vars(self)["step"] = partial(run_in_context, self.step)
+            self.use_dialect(self.dialect)
         return self.context
 
-    def enter(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args) if self.context is None else self.context.run(function, *args)
+    # Resetting.
 
-    def seed(self, seed: int | None) -> None:
-        self.seeder.keep(seed, self._dialect)
+    def reset(self, out: RowWriter, options: Frozen, keep_options: bool) -> Any:
+        """Begin an episode because the user has asked for one."""
+        self.set_phase(NEEDS_RESET)
+        self.kept_options = options if keep_options else None
+        return then(self._reset_env(options), partial(self.record_reset, out))
 
-    def reseed(self, seed: int | None) -> Any:
-        return None if seed is None else self.seeder.seed_now(seed, self._dialect)
+    def record_reset(self, out: RowWriter, result: Any, ending: Ending | None = None) -> None:
+        """Add the row for what the env's `reset` has returned.
 
-    def reset(self, out: RowWriter, options: Frozen, keep: bool) -> Any:
-        self._enter(NEEDS_RESET)
-        self._kept_options = options if keep else None
-        return then(self._reset_env(options), partial(self._begin, out))
+        With "same_step", that row also reports the `ending` of the last episode.
+        """
+        if not self._is_native or type(result) is not tuple or len(result) != 2:
+            result = self.dialect.read_reset(self.env, result)
+        obs, info = result
+        self.attempt = None
+        self._has_failed = False
+        seeder = self.seeder
+        if seeder.is_new or seeder.is_due:
+            # Ctrl-C: no call may come between using up the seed and having that reported.
+            seeder.is_new = False
+            seeder.is_due = False
+            out.needs_report = True
+        if self.api.name is None:
+            self._learn_dialect(out)
+
+        step_info_form = self.info_form
+        self.info_form = self._reset_info_form
+        if ending is None:
+            self._add_row(out, obs, self._zero_reward, WAS_RESET, info)
+        else:
+            extras = ending.extras | Extras(final_obs=ending.obs, final_info=ending.info)
+            self._add_row(out, obs, ending.reward, ending.flags | WAS_RESET, info, extras)
+        self._reset_info_form = self.info_form
+        self.info_form = step_info_form
+        out.episodes_begun += 1
+        self.set_phase(RUNNING)
+
+    def _reset_env(self, options: Frozen) -> Any:
+        """Seed the env if that is due, and return what its `reset` returns."""
+        if self.rebuild_errors:
+            self.raise_rebuild_errors()
+        self.attempt = "reset"
+        if self.isolation:
+            self.isolation.include_torch()
+        if self.seeder.is_due:
+            seed_argument = self.seeder.seed_for_reset(self.dialect)
+            return then(seed_argument, partial(self._call_reset, options))
+        return self._call_reset(options, {})
+
+    def _call_reset(self, options: Frozen, kwargs: Kwargs) -> Any:
+        if options is not None:
+            kwargs["options"] = thaw(options)
+        if self._required is None:
+            has_default_reset = type(self.dialect).reset is Dialect.reset
+            self._required = required_by_reset(self.env) if has_default_reset else {}
+        if self._is_plain and not (kwargs or self._required or self._has_soft_timeout):
+            return self.env.reset()  # Hot path: most automatic resets.
+        kwargs = self._required | kwargs
+        reset = partial(self.dialect.reset, self.env, **kwargs)
+        limited_reset = self.limiter.limited(reset, self.id, "reset()", self._config.soft_timeout)
+        return limited_reset()
+
+    # Stepping.
 
     def step(self, out: RowWriter, action: Any) -> Any:
-        """What the loop does for a `plain_env`, and all that it does not."""
-        if self.phase is ENDED and self._config.auto_reset:
-            if type(result := self._reset_env(self._kept_options)) is CoroutineType:
-                return then(result, partial(self._begin, out))
-            return self._begin(out, result)
-        if self.phase is not RUNNING and not self._go_past_ending():
-            return self._give_ending(out)
+        """Take one step of the batch in this env, whatever its phase."""
+        if self.phase is ENDED:
+            if self._config.auto_reset:
+                result = self._reset_env(self.kept_options)
+                if type(result) is CoroutineType:
+                    return then(result, partial(self.record_reset, out))
+                return self.record_reset(out, result)
+            if self._steps_past_ending():
+                self.set_phase(RUNNING)
+        if self.phase is not RUNNING:
+            return self.report_ending(out)
         start = perf_counter()
         try:
             result = self._step_env(action)
         except BaseException as error:
-            return self._truncate(out, error)
+            return self._truncate_or_raise(out, error)
         self.floats[SECONDS_AT] += perf_counter() - start
         return self.record(out, result)
+
+    def record(self, out: RowWriter, result: Any) -> Any:
+        """Add the row for what the env's `step` has returned, whatever that is."""
+        if type(result) is CoroutineType:
+            return self._await_step(out, result)
+        if not self._is_native or type(result) is not tuple or len(result) != 5:
+            result = self._read_step(out, result)
+        obs, reward, terminated, truncated, info = result
+        if type(terminated) is bool and type(truncated) is bool:
+            flags = _FLAGS[terminated, truncated]
+            extras: Extras = {}
+        else:
+            flags, extras = self._read_flags(terminated, truncated)
+        if flags & DONE:
+            self.set_phase(ENDED)  # Now, in case the result cannot be frozen.
+        if type(reward) not in _NUMBERS:
+            reward = self.freeze_reward(reward)
+        if flags & DONE and self._config.auto_reset != "next_step":
+            # These will be replayed, or else the env may reuse the objects in its `reset`.
+            obs = freeze(obs, self._is_local)
+            info = freeze(as_dict(info), self._is_local)
+            return self._end_episode(out, Ending(obs, reward, flags, info, extras))
+        return self._add_row(out, obs, reward, flags, info, extras)
 
     async def _await_step(self, out: RowWriter, coroutine: Any) -> None:
         start = perf_counter()
         try:
             result = await coroutine
         except BaseException as error:
-            await settled(self._truncate(out, error))
+            await await_if_needed(self._truncate_or_raise(out, error))
         else:
             self.floats[SECONDS_AT] += perf_counter() - start
-            await settled(self.record(out, result))
+            await await_if_needed(self.record(out, result))
 
-    def record(self, out: RowWriter, result: Any) -> Any:
-        """Follow a step, whatever it returned."""
-        if type(result) is CoroutineType:
-            return self._await_step(out, result)
-        if not self._is_native or type(result) is not tuple or len(result) != 5:
-            result = self._read_step(out, result)
-        obs, reward, terminated, truncated, info = result
-        if type(terminated) is not bool or type(truncated) is not bool:
-            flags, extras = self._read_flags(terminated, truncated)
-        else:
-            flags, extras = _FLAGS[terminated, truncated], {}
-        if flags & DONE:
-            self._enter(ENDED)
-        if type(reward) not in _NUMBERS:
-            reward = self._freeze_reward(reward)
-        if flags & DONE and self._config.auto_reset != "next_step":
-            # Copied first: it will be replayed, or the env may reuse these objects in reset().
-            obs, info = freeze(obs, self._local), freeze(as_dict(info), self._local)
-            return self._end(out, Ending(obs, reward, flags, info, extras))
-        return self._add(out, obs, reward, flags, info, extras)
-
-    def resume(self, out: RowWriter) -> Any:
-        """Answer for a step that was lost with the former worker."""
-        self._raise_rebuild_error()
-        if self.phase is not ENDING:
-            raise WorkerDied(f"env {self.id} lost this step with its worker", ids=[self.id])
-        return self._give_ending(out)
-
-    def effect_of(self, verb: Verb, path: str) -> Effect | None:
-        """Whether a generic command loads, seeds, resets or steps the env. Only this decides."""
-        parent, _, name = path.rpartition(".")
-        if verb not in CALLING or name not in EFFECTS:
-            return None
-        if parent:
-            owner = get_path(self.env, parent) if has_path(self.env, parent) else None
-            if not any(owner is layer for layer in layers(self.env)):
-                return None
-        return name  # type: ignore[return-value]
-
-    def run(self, out: RowWriter, command: EnvCommand, effect: Effect | None) -> Any:
-        """Run a generic command, and follow its effect on the episode."""
-        verb, path = command.verb, command.path
-        args, kwargs = thaw_arguments(command.arguments)
-        if effect == "step" and self.phase is ENDING:
-            raise RuntimeError(f"env {self.id} was rebuilt after a crash, and needs a reset()")
-        if path == effect == "reset" or (effect == "load" and has_path(self.env, path)):
-            self._enter(NEEDS_RESET)
-            self._beginning = effect
-        if effect and self._streams:
-            self._streams.include_torch()
-        own_seed = kwargs.get("seed")
-        seeding = {}
-        if path == effect == "reset" and not args and own_seed is None:
-            seeding = self.seeder.apply(self._dialect)
-        elif effect == "reset" and own_seed is not None and self._streams:
-            self.seeder.seed_streams(own_seed)
-        limited = self._limited(run, describe(verb, path), command.soft_timeout)
-        if effect and verb == "invoke":  # A wrapper's plain method may return the env's coroutine.
-            verb = "invoke_async"
-
-        def run_with(seed_argument: Kwargs) -> Any:
-            kwargs.update(seed_argument)
-            return limited(self.env, verb, path, args, kwargs)
-
-        result = then(seeding, run_with)
-        return then(result, partial(self._follow, out, path, effect, args, kwargs, own_seed))
-
-    def _follow(
-        self,
-        out: RowWriter,
-        path: str,
-        effect: Effect | None,
-        args: Args,
-        kwargs: Kwargs,
-        own_seed: Any,
-        result: Any,
-    ) -> Any:
-        value = result.box[0] if type(result) is Outcome else result
-        if effect == "load":
-            self._beginning = None
-            self._rebuild_errors.pop(path, None)  # The former game no longer matters.
-            if self._dialect.forgets_seed_on_load:
-                self.seeder.note_forgotten()
-        elif effect == "seed" and (args or kwargs):
-            self.seeder.note_given([*args, *kwargs.values()][0], is_new=True)
-        elif effect == "reset":
-            if own_seed is not None:
-                self.seeder.note_given(own_seed, is_new=False)
-            if path == "reset":
-                self._begin(out, value)
-            self._enter(RUNNING)  # An inner layer's result need not be the env's, so it has no row.
-        elif path == effect == "step":
-            self._enter(RUNNING)
-            out.holds_endings = True  # The user resets it, or else the next step does.
-            self.record(out, value)
-            if self.phase is ENDING and (ending := self._ending):
-                self._enter(ENDED, ending)
-                self._add_ending(out, ending)
-        return result
-
-    def abandon_episode(self) -> None:
-        self._enter(NEEDS_RESET)
-
-    def renumber(self, env_id: int) -> None:
-        self.id = env_id
-        if self.seeder.streams_key is not None:
-            self.seeder.streams_key = env_id
-
-    def progress(self) -> Progress:
-        return Progress(self.phase, self._ending, self._kept_options, self.floats[SECONDS_AT])
-
-    def take_over(self, state: EnvState) -> None:
-        """From another env. Unless this is its copy, `repeat` and `carry_on` follow."""
-        self.latest, self.row[:] = (state.latest, None), state.latest.data
-        self._use_dialect(self._dialect)
-
-    def repeat(self, command: EnvCommand | None) -> Any:
-        """Apply one remembered setting to a rebuilt env. `None` pads a shard's shorter lists."""
-        if command is None:
-            return None
-        if command.verb == "set":  # An earlier one, now forgotten, may have created the name.
-            (value, _), _ = thaw(command.arguments)
-            set_path(self.env, command.path, value, create=True)
-            return self._note_repeated(command, None)
-        effect = self.effect_of(command.verb, command.path)
-        result = self.run(RowWriter(self._local), command, effect)
-        return then(result, partial(self._note_repeated, command))
-
-    def _note_repeated(self, command: EnvCommand, _result: Any) -> None:
-        # An earlier setting that this one overwrites may have needed a game that is gone.
-        self._rebuild_errors.pop(command.topic, None)
-
-    def note_rebuild_error(self, command: EnvCommand, error: Exception) -> None:
-        add_note(error, f"Raised while repeating {command.path} after a restart.")
-        self._rebuild_errors[command.topic] = error
-
-    def note_error(self) -> bool:
-        """Follow a command that has failed, and return whether the env is broken.
-
-        It is broken if it cannot begin an episode, after a step or a reset has already failed.
-        """
-        beginning = self._beginning
-        self._beginning = None
-        is_broken = self._has_failed and beginning is not None
-        if beginning == "reset":
-            self._has_failed = True
-        return is_broken
-
-    def carry_on(self, state: EnvState) -> None:
-        if state.progress is None:
-            return
-        self.seed(state.seed)
-        if self._streams and state.seed is not None:  # Or they would repeat the former env's.
-            self._streams.seed(state.seed)
-        phase, ending, self._kept_options, seconds = state.progress
-        self.floats[SECONDS_AT] = max(self.floats[SECONDS_AT], seconds)
-        self._freeze_reward(state.latest.own_rewards()[0])  # For the shape of a reward of 0.
-        if phase is RUNNING:  # Its episode was lost with its process.
-            phase, ending = ENDING, self._cut_short(state.latest, CRASHED, state.tells_truncation)
-            ending.extras["crash"] = state.crash
-        self._enter(phase, ending)
-
-    def _enter(self, phase: Phase, ending: Ending | None = None) -> None:
-        is_plain = phase is RUNNING and self._is_plain
-        self.phase, self._ending, self.plain_env = phase, ending, self._plain if is_plain else None
-
-    def _go_past_ending(self) -> bool:
+    def _steps_past_ending(self) -> bool:
         """A drop-in does not replay an ending, unless the env was lost with its worker."""
-        if self.phase is not ENDED or not isinstance(self._dialect, DropInGymnasium):
+        if not isinstance(self.dialect, DropInGymnasium):
             return False
-        if self._ending and self._ending.flags & CRASHED:
-            return False
-        self._enter(RUNNING)
-        return True
+        return not (self.ending and self.ending.flags & CRASHED)
 
-    def _give_ending(self, out: RowWriter) -> Any:
-        if (ending := self._ending) is None:
+    # Endings.
+
+    def report_ending(self, out: RowWriter) -> Any:
+        """Answer a step without calling the env: report the ending that waits, or replay it."""
+        ending = self.ending
+        if ending is None:
             raise RuntimeError(f"env {self.id} needs a reset() before step()")
         if self.phase is ENDING:
             if ending.flags & CRASHED:
-                self._raise_rebuild_error()
-            return self._end(out, ending)
-        reward = ending.reward if self._config.replay_rewards else self._no_reward
-        return self._add_ending(out, ending._replace(reward=reward, flags=ending.flags | REPLAYED))
+                self.raise_rebuild_errors()
+            return self._end_episode(out, ending)
+        reward = ending.reward if self._config.replay_rewards else self._zero_reward
+        replay = ending._replace(reward=reward, flags=ending.flags | REPLAYED)
+        return self.add_ending_row(out, replay)
 
-    def _truncate(self, out: RowWriter, error: BaseException) -> Any:
-        # After a reset through an inner layer, it may have no row to repeat.
+    def add_ending_row(self, out: RowWriter, ending: Ending) -> None:
+        self._add_row(out, thaw(ending.obs), ending.reward, ending.flags, {}, ending.extras)
+        if ending.info:  # It is frozen already.
+            out.infos[self.id] = ending.info
+
+    def cut_short(self, last: Rows, cause: int, tells_truncation: bool) -> Ending:
+        """The ending of an episode that has no step after `last`, because it RAISED or CRASHED."""
+        obs = last.obs.get(self.id)
+        info = last.infos.get(self.id, {})
+        extras = Extras()
+        if not tells_truncation:
+            info = freeze(thaw(info) | {"TimeLimit.truncated": True}, self._is_local)
+        if self.api.by_agent:
+            extras["truncated"] = freeze(dict.fromkeys(thaw(obs), True))
+        return Ending(obs, self._zero_reward, DONE | TRUNCATED | cause, info, extras)
+
+    def _end_episode(self, out: RowWriter, ending: Ending) -> Any:
+        if out.defers_endings:
+            return self.set_phase(ENDING, ending)
+        self.set_phase(ENDED, ending)
+        if self._config.auto_reset != "same_step":
+            return self.add_ending_row(out, ending)
+        try:
+            result = self._reset_env(self.kept_options)
+            if type(result) is CoroutineType:
+                return self._await_same_step_reset(out, ending, result)
+            return self.record_reset(out, result, ending)
+        except BaseException:
+            self.add_ending_row(out, ending)  # The episode did end, and its reward must be kept.
+            raise
+
+    async def _await_same_step_reset(self, out: RowWriter, ending: Ending, coroutine: Any) -> None:
+        try:
+            result = await coroutine
+            self.record_reset(out, result, ending)
+        except BaseException:
+            self.add_ending_row(out, ending)
+            raise
+
+    # Failures.
+
+    def _truncate_or_raise(self, out: RowWriter, error: BaseException) -> Any:
+        """Follow an `error` from the env's `step`."""
+        # After a reset through an inner layer, the env may have no result to repeat.
         if not self._config.truncates_on_error or self.latest is None:
             raise error
         if self._host.is_from_outside(error):
@@ -381,175 +393,110 @@ class EnvRunner:
         self._has_failed = True
         rows, buffer = self.latest
         last = rows.only(self.id)
-        if buffer and (slot := last.row(self.id).slot) != NO_SLOT:
+        slot = last.row(self.id).slot
+        if buffer and slot != NO_SLOT:
             obs = buffer.read_one(slot, self.id, thaw(last.obs.get(self.id)))
-            last = last._replace(obs={self.id: freeze(obs, self._local)})
-        ending = self._cut_short(last, RAISED, self.api.tells_truncation)
+            last = last._replace(obs={self.id: freeze(obs, self._is_local)})
+        ending = self.cut_short(last, RAISED, self.api.tells_truncation)
         ending.extras["error"] = freeze(Failure(error))
-        return self._end(out, ending)
+        return self._end_episode(out, ending)
 
-    def _cut_short(self, last: Rows, cause: int, tells_truncation: bool) -> Ending:
-        """The ending of an episode that has no step after `last`."""
-        obs, info, extras = last.obs.get(self.id), last.infos.get(self.id, {}), Extras()
-        if not tells_truncation:
-            info = freeze(thaw(info) | {"TimeLimit.truncated": True}, self._local)
-        if self.api.by_agent:
-            extras["truncated"] = freeze(dict.fromkeys(thaw(obs), True))
-        return Ending(obs, self._no_reward, DONE | TRUNCATED | cause, info, extras)
+    def record_failure(self) -> bool:
+        """Follow a command that has failed, and return whether the env is broken.
 
-    def _end(self, out: RowWriter, ending: Ending) -> Any:
-        if out.holds_endings:
-            return self._enter(ENDING, ending)
-        self._enter(ENDED, ending)
-        if self._config.auto_reset != "same_step":
-            return self._add_ending(out, ending)
-        try:
-            if type(result := self._reset_env(self._kept_options)) is CoroutineType:
-                return self._await_reset(out, ending, result)
-            return self._begin(out, result, ending)
-        except BaseException:
-            self._add_ending(out, ending)  # The episode did end, and its reward must not be lost.
-            raise
+        An env is broken if it cannot begin an episode, after a step or a reset has already failed.
+        """
+        attempt = self.attempt
+        self.attempt = None
+        is_broken = self._has_failed and attempt is not None
+        if attempt == "reset":
+            self._has_failed = True
+        return is_broken
 
-    async def _await_reset(self, out: RowWriter, ending: Ending, coroutine: Any) -> None:
-        try:
-            self._begin(out, await coroutine, ending)
-        except BaseException:
-            self._add_ending(out, ending)
-            raise
+    def raise_rebuild_errors(self) -> None:
+        """If settings could not be repeated after a restart, raise the first error, once."""
+        if not self.rebuild_errors:
+            return
+        first, *others = self.rebuild_errors.values()
+        for other in others[:_MOST_ERRORS_MENTIONED]:
+            add_note(first, f"Another setting could not be repeated either: {other!r:.200}")
+        self.rebuild_errors = {}
+        self.set_phase(NEEDS_RESET)
+        raise first
 
-    def _begin(self, out: RowWriter, result: Any, ending: Ending | None = None) -> None:
-        """Add the first result of an episode, which may share its row with the last's `ending`."""
-        if not self._is_native or type(result) is not tuple or len(result) != 2:
-            result = self._dialect.read_reset(self.env, result)
-        obs, info = result
-        self._beginning = None
-        self._has_failed = False
-        if self.seeder.is_new or self.seeder.is_due:
-            self.seeder.is_new, self.seeder.is_due, out.needs_report = False, False, True
-        if self.api.name is None:
-            self._learn_dialect(out)
-        step_info_form = self.info_form
-        self.info_form = self._reset_info_form
-        if ending is None:
-            self._add(out, obs, self._no_reward, WAS_RESET, info)
-        else:
-            extras = ending.extras | Extras(final_obs=ending.obs, final_info=ending.info)
-            self._add(out, obs, ending.reward, ending.flags | WAS_RESET, info, extras)
-        self._reset_info_form = self.info_form
-        self.info_form = step_info_form
-        out.episodes_begun += 1
-        self._enter(RUNNING)
-
-    def _add_ending(self, out: RowWriter, ending: Ending) -> None:
-        self._add(out, thaw(ending.obs), ending.reward, ending.flags, {}, ending.extras)
-        if ending.info:
-            out.infos[self.id] = ending.info
-
-    def _add(
-        self, out: RowWriter, obs: Any, reward: Any, flags: int, info: Any, extras: Any = None
-    ) -> None:
-        """`reward` is a number, or else frozen."""
-        info = info if type(info) is dict else as_dict(info)
-        if not add_row(out, self, obs, reward, flags, info):
-            reward = freeze(reward, self._local) if type(reward) in _NUMBERS else reward
-            add_row(out, self, obs, _as_float(reward), flags, info)
-            extras = (extras or {}) | {"reward": reward}
-        out.added[self.id] = True
-        if extras:
-            out.extras[self.id] = extras
-
-    def _reset_env(self, options: Frozen) -> Any:
-        if self._rebuild_errors:
-            self._raise_rebuild_error()
-        self._beginning = "reset"
-        if self._streams:
-            self._streams.include_torch()
-        if self.seeder.is_due:
-            return then(self.seeder.apply(self._dialect), partial(self._call_reset, options))
-        return self._call_reset(options, {})
-
-    def _call_reset(self, options: Frozen, kwargs: Kwargs) -> Any:
-        if options is not None:
-            kwargs["options"] = thaw(options)
-        if self._required is None:
-            is_default = type(self._dialect).reset is Dialect.reset
-            self._required = required_by_reset(self.env) if is_default else {}
-        if self._is_plain and not (kwargs or self._required or self._is_limited):
-            return self.env.reset()
-        reset = partial(self._dialect.reset, self.env, **self._required | kwargs)
-        return self._limited(reset, "reset()", self._config.soft_timeout)()
-
-    def _limited(self, function: Callable[..., Any], name: str, seconds: float) -> Any:
-        """`function`, with a soft timeout."""
-        if seconds == math.inf:
-            return function
-        return partial(self._limiter.run, Limit(self.id, name, seconds), function)
+    # Reading results, and writing rows.
 
     def _read_step(self, out: RowWriter, result: Any) -> Transition:
-        transition = tuple(self._dialect.read_step(self.env, result))
+        transition = tuple(self.dialect.read_step(self.env, result))
         if self.api.name is None:
             self._learn_dialect(out)
-        return expect(self._dialect, transition, 5, "step")  # type: ignore[no-any-return]
+        return expect(self.dialect, transition, 5, "step")  # type: ignore[no-any-return]
 
     def _learn_dialect(self, out: RowWriter) -> None:
-        assert isinstance(self._dialect, Undecided)
-        self._use_dialect(self._dialect.found or self._dialect)
+        """Take over what an `Undecided` dialect has learnt from a result, and tell the caller."""
+        assert isinstance(self.dialect, Undecided)
+        self.use_dialect(self.dialect.found or self.dialect)
         out.needs_report = True
 
-    def _use_dialect(self, dialect: Dialect) -> None:
-        kind, self._dialect, self.api = type(dialect), dialect, api_of(dialect, self.env)
-        row = Row(*ROW.unpack(self.row))
-        self.row[:] = row._replace(reward_is_total=bool(dialect.reward_is_total)).pack()
-        methods = "step", "read_step", "reset", "read_reset"
-        self._is_native = all(getattr(kind, name) is getattr(Dialect, name) for name in methods)
-        needs_runner = self._config.truncates_on_error or self.context is not None
-        self._is_plain = self._is_native and not needs_runner
-        step = partial(dialect.step, self.env)
-        self._step_env = self._limited(step, "step()", self._config.soft_timeout)
-        self._plain = SimpleNamespace(step=self._step_env) if self._is_limited else self.env
-        self._enter(self.phase, self._ending)
-
     def _read_flags(self, terminated: Any, truncated: Any) -> tuple[int, Extras]:
+        """The row's flags and extras, for a `terminated` and `truncated` that are not two bools."""
         if self.api.by_agent:
-            return 0 if self.env.agents else DONE, Extras(
-                terminated=freeze({a: bool(flag) for a, flag in terminated.items()}, self._local),
-                truncated=freeze({a: bool(flag) for a, flag in truncated.items()}, self._local),
+            flags = 0 if self.env.agents else DONE
+            return flags, Extras(
+                terminated=self._freeze_by_agent(terminated),
+                truncated=self._freeze_by_agent(truncated),
             )
         if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
-            check_flags(self._dialect, terminated, truncated)
+            check_flags(self.dialect, terminated, truncated)
         if isinstance(terminated, (list, tuple, np.ndarray)):  # An old multi-agent env.
             if not np.logical_or(terminated, truncated).all():
                 return 0, {}
-            terminated, truncated = np.all(terminated), np.any(truncated)
+            terminated = np.all(terminated)
+            truncated = np.any(truncated)
         return _FLAGS[bool(terminated), bool(truncated)], {}
 
-    def _freeze_reward(self, reward: Any) -> Frozen:
+    def _freeze_by_agent(self, flags: dict[Any, Any]) -> Frozen:
+        return freeze({agent: bool(flag) for agent, flag in flags.items()}, self._is_local)
+
+    def freeze_reward(self, reward: Any) -> Frozen:
+        """Check and freeze a reward that may not be a number. A reward of 0 takes its shape."""
         if not self.api.by_agent:
             try:
                 shape = np.asarray(reward, np.float64).shape
             except (TypeError, ValueError):
                 raise TypeError(f"the reward must be a number, not {reward!r:.80}") from None
-            if shape:  # One for each agent: `rewards` keeps that shape through a reset.
-                self._no_reward = np.zeros(shape).tolist()
-        return freeze(reward, self._local)
+            if shape:  # It has one for each agent, and `rewards` keeps that shape through a reset.
+                self._zero_reward = np.zeros(shape).tolist()
+        return freeze(reward, self._is_local)
 
-    def _raise_rebuild_error(self) -> None:
-        if not self._rebuild_errors:
-            return
-        first, *others = self._rebuild_errors.values()
-        for other in others[:3]:
-            add_note(first, f"Another setting could not be repeated either: {other!r:.200}")
-        self._rebuild_errors = {}
-        self._enter(NEEDS_RESET)
-        raise first
+    def _add_row(
+        self,
+        out: RowWriter,
+        obs: Any,
+        reward: Any,
+        flags: int,
+        info: Any,
+        extras: Extras | None = None,
+    ) -> None:
+        """`reward` is a number, or else frozen."""
+        if type(info) is not dict:
+            info = as_dict(info)
+        if not add_row(out, self, obs, reward, flags, info):  # A float cannot stand for the reward.
+            if type(reward) in _NUMBERS:
+                reward = freeze(reward, self._is_local)
+            add_row(out, self, obs, _as_float(reward), flags, info)
+            extras = (extras or Extras()) | Extras(reward=reward)
+        out.added.add(self.id)
+        if extras:
+            out.extras[self.id] = extras
 
 
 def _as_float(frozen: Frozen) -> float:
-    """What a reward adds to the return. That of several agents is their sum."""
+    """What a reward adds to the episode's return. For several agents, it is their sum."""
     reward = thaw(frozen)
+    if type(reward) is dict:
+        reward = list(reward.values())
     try:
-        values = [*reward.values()] if type(reward) is dict else reward
-        return float(np.sum(np.asarray(values, float)))
+        return float(np.sum(np.asarray(reward, float)))
     except (OverflowError, TypeError, ValueError):
         return math.nan

@@ -1,4 +1,8 @@
-"""Gives an env its seed: usually at its next reset, and at once for a restored copy."""
+"""Gives an env its seed: usually at its next reset, and at once for a restored copy.
+
+Envs take a seed by `reset(seed=...)`, by a `seed` method, or not at all. Many also draw from the
+global streams of `random` and `numpy.random`, so those are seeded along with the env.
+"""
 
 from __future__ import annotations
 
@@ -22,59 +26,87 @@ _GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Seeder:
-    """The env's own global streams follow the seed too; or, given a key, those of the process."""
+    """Remembers the last seed of one env, and gives it to the env when it is due.
 
-    def __init__(self, env: Any, streams: IsolatedStreams | None, streams_key: int | None) -> None:
-        self.last: Any = None
-        self.is_new = False  # No reset has used it yet.
-        self.is_ignored = False  # The env has no way to take it.
-        self.streams_key = streams_key
-        self._env, self._streams = env, streams
+    Args:
+        env: The user's env.
+        isolation: If given, the env's own global streams follow its seed too.
+        process_key: Otherwise, if this is given, the global streams of the whole process follow its
+            seed. The key is the env's id, which keeps workers apart.
+    """
+
+    def __init__(
+        self, env: Any, isolation: IsolatedStreams | None, process_key: int | None
+    ) -> None:
+        self.last: Any = None  # The last seed that the env was given, or is about to be given.
+        self.is_new = False  # No reset has used that seed yet.
         self.is_due = False  # The next reset uses it: it is new, or the env has forgotten it.
-        self._streams_are_due = False
+        self.is_ignored = False  # The env has no way to take it.
+        self._env = env
+        self._isolation = isolation
+        self._process_key = process_key
+        self._streams_are_due = False  # They get a new seed once, even if the env gets it again.
 
     def keep(self, seed: int | None, dialect: Dialect) -> None:
-        """Keep `seed` for the next reset."""
-        if seed is not None:
-            self.last, self.is_new, self.is_due, self._streams_are_due = seed, True, True, True
-            self.is_ignored = dialect.seeded_by(self._env) is None
+        """Keep `seed` for the next reset. `None` changes nothing."""
+        if seed is None:
+            return
+        # Ctrl-C: no call may come between these four stores, or the seed would be half due.
+        self.last = seed
+        self.is_new = True
+        self.is_due = True
+        self._streams_are_due = True
+        self.is_ignored = dialect.seeded_by(self._env) is None
 
-    def note_given(self, seed: Any, is_new: bool) -> None:
-        """A generic call has seeded the env, in place of any seed that was waiting."""
-        self.last, self.is_new, self.is_due = seed, is_new, False
+    def record_given(self, seed: Any, is_new: bool) -> None:
+        """The env has been given `seed` by another way, which replaces any seed that was due."""
+        self.last = seed
+        self.is_new = is_new
+        self.is_due = False
 
-    def note_forgotten(self) -> None:
+    def record_forgotten(self) -> None:
+        """The env has forgotten its seed, as TextWorld's do on a `load`."""
         self.is_due = self.last is not None
 
+    def renumber(self, env_id: int) -> None:
+        """Follow a change of the env's id."""
+        if self._process_key is not None:
+            self._process_key = env_id
+
     def seed_streams(self, seed: int) -> None:
-        if self._streams:
-            self._streams.seed(seed)
-        elif self.streams_key is not None:
-            seed_global_streams(seed, self.streams_key)
+        """Seed the global streams that follow this env's seed, if any do."""
+        if self._isolation:
+            self._isolation.seed(seed)
+        elif self._process_key is not None:
+            seed_global_streams(seed, self._process_key)
 
-    def seed_streams_if_due(self) -> None:
-        if self._streams_are_due and self.is_due:
-            self.seed_streams(self.last)
-        self._streams_are_due = False
+    def seed_for_reset(self, dialect: Dialect) -> Any:
+        """Seed the env, if that is due, just before its `reset`.
 
-    def apply(self, dialect: Dialect) -> Any:
-        """Seed the env if that is due. Return the arguments for its `reset`, or a coroutine."""
+        Return the keyword arguments to add to that `reset`, or a coroutine for them.
+        """
         if not self.is_due:
             return {}
-        self.seed_streams_if_due()
+        if self._streams_are_due:
+            self.seed_streams(self.last)
+            self._streams_are_due = False
         route = dialect.seeded_by(self._env)
         if route == "reset":
             return {"seed": self.last}
-        return self._call_seed_method() if route == "seed" else {}
+        if route == "seed":
+            return self._call_seed_method()
+        return {}
 
     def seed_now(self, seed: int, dialect: Dialect) -> Any:
         """Change the env's luck without a reset. Return a coroutine if its `seed` is async."""
         if self.is_due:  # Or the next reset would give every copy the seed that was waiting.
             self.keep(seed, dialect)
         else:
-            self.note_given(seed, is_new=False)
+            self.record_given(seed, is_new=False)
         self.seed_streams(seed)
-        np_random = get_path(self._env, "np_random") if has_path(self._env, "np_random") else None
+        np_random = None
+        if has_path(self._env, "np_random"):
+            np_random = get_path(self._env, "np_random")
         for index, generator in enumerate(_generators_of(self._env)):
             _seed_in_place(generator, derive_seed(seed, index))
         if isinstance(np_random, _GENERATOR_TYPES):
@@ -85,20 +117,21 @@ class Seeder:
         return None
 
     def _call_seed_method(self) -> Any:
-        """Return no arguments for `reset`, or a coroutine that returns none."""
-        with self._noting_refusal():
+        """Return the arguments for `reset`, which are none, or else a coroutine for those."""
+        with self._catching_refusal():
             result = get_path(self._env, "seed")(self.last)
             if type(result) is CoroutineType:
                 return self._await_seed(result)
         return {}
 
     async def _await_seed(self, coroutine: Any) -> Kwargs:
-        with self._noting_refusal():
+        with self._catching_refusal():
             await coroutine
         return {}
 
     @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
+    def _catching_refusal(self) -> Iterator[None]:
+        """Some base classes have a `seed` method that only raises."""
         try:
             yield
         except NotImplementedError:

@@ -1,4 +1,8 @@
-"""What an env's `reset` and `seed` can take, read from their signatures."""
+"""Finds out from their signatures what an env's `reset` and `seed` can take.
+
+Trying a call and catching its `TypeError` would hide the env's own errors, and might reset it
+twice. A wrapper often passes `**kwargs` on, so most of these functions look through its layers.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,10 @@ def reset_parameters(env: Any, keyword: str) -> list[str]:
 
 
 def takes_options_by_name(env: Any, options: Mapping[str, Any]) -> bool:
-    """Whether `reset` names all of `options`, or has no way to take them as one argument."""
+    """Whether to pass the items of `options` to the env's `reset` as keyword arguments.
+
+    That is so if `reset` names them all, or has no way to take them as one `options` argument.
+    """
     named = set()
     for layer in layers(env):
         names = own_reset_parameters(layer)
@@ -49,14 +56,16 @@ def required_by_reset(env: Any) -> dict[str, None]:
             parameters = inspect.signature(layer.reset).parameters.values()
         except (AttributeError, TypeError, ValueError):
             break
-        names = (each.name for each in parameters if each.default is each.empty)
-        required |= dict.fromkeys({"seed", "options"}.intersection(names))
+        for parameter in parameters:
+            if parameter.name in ("seed", "options") and parameter.default is parameter.empty:
+                required[parameter.name] = None
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
             break
     return required
 
 
 def has_seed_method(env: Any) -> bool:
+    """Whether the env has a `seed` that takes an argument. In some envs, it only returns one."""
     if not has_path(env, "seed"):
         return False
     seed = get_path(env, "seed")
@@ -64,8 +73,9 @@ def has_seed_method(env: Any) -> bool:
 
 
 def _parameters(function: Any) -> list[str]:
+    """The names of a function's parameters, with `ANY_KEYWORD` for its `**kwargs`."""
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Compiled code may not say.
+    except (TypeError, ValueError):  # Compiled code may have no signature, so assume the usual.
         return ["seed", "options"]
     return [ANY_KEYWORD if each.kind is each.VAR_KEYWORD else each.name for each in parameters]

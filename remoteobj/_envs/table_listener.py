@@ -12,7 +12,7 @@ from typing import Any
 from remoteobj._envs.writer import RowWriter
 from remoteobj._host.host import Host
 from remoteobj._step.loop import publish, spin
-from remoteobj._step.rows import ROW
+from remoteobj._step.rows import ROW_BYTES
 from remoteobj._step.table import NEEDS_MESSAGE, SEQUENCE_MODULUS, TableAccess
 from remoteobj._system.poll import Spinner
 
@@ -44,10 +44,10 @@ class TableListener:
         self._step = step
         self._envs = slice(ids[0], ids[-1] + 1)
         self._shard_rows = rows
-        self._table_rows = table.rows[self._envs.start * ROW.size : self._envs.stop * ROW.size]
+        self._table_rows = table.rows[self._envs.start * ROW_BYTES : self._envs.stop * ROW_BYTES]
         self._poller: Any = None
         # Commands that were read from the pipe during a step, as happens under a debugger.
-        self._requests = host.caller.commands if host.caller else ()
+        self._queued_commands = host.caller.commands if host.caller else ()
         self._outcome: RowWriter | BaseException | None = None  # Of the last step, for `collect`.
         self._next_sequence = (table.sequence[0] + 1) % SEQUENCE_MODULUS
         table.acks[self._index] = table.sequence[0]
@@ -76,7 +76,7 @@ class TableListener:
                         return has_command
                     events = poll(None, _WATCHED_DESCRIPTORS)
             self._host.enter(self._run_step)
-            if seconds or self._host.loop or self._requests:
+            if seconds or self._host.loop or self._queued_commands:
                 return False
 
     def collect(self, sequence: int) -> RowWriter | None:

@@ -1,7 +1,7 @@
-"""Telling a game that TextWorld's `Limit` has cut short from one that has come to its own end.
+"""Tells a game that TextWorld's `Limit` has cut short from one that has come to its own end.
 
-`Limit` merges the two into one `done`. So on the last step that it allows, we note the `done` of
-the env that it wraps, because a game can be won on that very step.
+`Limit` merges the two into one `done`. So on the last step that it allows, this records the
+`done` of the env that it wraps, because a game can be won on that very step.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ class StepLimits:
         self._game_is_done: bool | None = None  # Known only after a step that was watched.
 
     def step(self, env: Any, command: Any) -> Any:
+        """Step `env`, and watch the game itself if a limit is about to end the episode."""
         self._game_is_done = None
         for limit in self._limits:
             if limit.nb_steps + 1 >= limit.max_episode_steps:
@@ -32,11 +33,13 @@ class StepLimits:
         for limit in self._limits:
             if limit.nb_steps >= limit.max_episode_steps:
                 if game_is_done is None:  # The step came by `call`, so ask the game's state.
-                    game_is_done = getattr(getattr(limit, "state", None), "done", False)
+                    state = getattr(limit, "state", None)
+                    game_is_done = getattr(state, "done", False)
                 return not game_is_done
         return False
 
     def _watch_step(self, env: Any, command: Any, game: Any) -> Any:
+        """Step `env`, with a spy in place of the `step` of the `game` that it wraps."""
         attributes = vars(game)
         has_own_step = "step" in attributes
         step = game.step
@@ -56,6 +59,7 @@ class StepLimits:
 
 
 def _find_limits(env: Any) -> list[Any]:
+    """The `Limit` wrappers in `env`, outermost first. TextWorld is not imported for this."""
     limits = []
     for layer in layers(env):
         classes = {(cls.__module__, cls.__name__) for cls in type(layer).__mro__}

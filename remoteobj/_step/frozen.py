@@ -34,7 +34,7 @@ import numpy as np
 
 from remoteobj._errors import ClosedError
 from remoteobj._step.layout import NUMPY_CODES
-from remoteobj._step.records import RecordForm, form_of_schema, known_forms, learn_form
+from remoteobj._step.records import Form, form_of_schema, known_forms, learn_form
 from remoteobj._wire.serialize import (
     ATOMS,
     PICKLING_ERRORS,
@@ -182,7 +182,7 @@ def are_records(infos: Iterable[Frozen]) -> bool:
     return True
 
 
-def join_records(infos: list[Frozen]) -> tuple[RecordForm, bytes] | None:
+def join_records(infos: list[Frozen]) -> tuple[Form, bytes] | None:
     """If all these infos are records of one form, return it and their bytes, end to end."""
     first = infos[0]
     if type(first) is not tuple or first[0] != RECORD:

@@ -55,7 +55,7 @@ enum { NO_SLOT = 255 };
 // The positions of the fields in some of Python's tuples.
 enum { BRANCH_KIND, BRANCH_KEYS, BRANCH_CHILDREN, BRANCH_FIELDS };  // `Branch`
 enum { LEAF_KIND, LEAF_DTYPE, LEAF_SHAPE, LEAF_START, LEAF_SIZE };  // `Leaf`
-enum { PACKING_LAYOUT, PACKING_SCHEMA, PACKING_SIZE };              // `RecordForm.packing`
+enum { PACKING_LAYOUT, PACKING_SCHEMA, PACKING_SIZE };              // `Form.packing`
 enum { SLOT_NUMBER, SLOT_LAYOUT, SLOT_WIDTH, SLOT_MEMORY };         // `Slot`
 enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_FIELDS };
 
@@ -65,7 +65,7 @@ enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_F
     X(copy) X(dtype) X(metadata) \
     /* Of a RowWriter. */ \
     X(carry_obs) X(freeze_info) X(infos) X(runner) X(slot) X(switchboard) X(waiting) \
-    /* Of an EnvRunner, and of its RecordForm. */ \
+    /* Of an EnvRunner, and of its Form. */ \
     X(id) X(info_form) X(plain_env) X(record) X(row) X(step) X(streams) X(packing) \
     /* Of the Switchboard, and of its lock. */ \
     X(load_for_step) X(loaded) X(lock) X(own) X(python_stream) X(views) X(with_torch) \

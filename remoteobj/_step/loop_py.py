@@ -21,7 +21,7 @@ import numpy as np
 from remoteobj._step.frozen import Frozen, freeze_info
 from remoteobj._step.layout import Branch, Leaf
 from remoteobj._step.obs_buffer import NO_SLOT, Slot
-from remoteobj._step.records import RecordForm
+from remoteobj._step.records import Form
 from remoteobj._step.rows import (
     COUNTED,
     DONE,
@@ -64,7 +64,7 @@ class Runner(Protocol):
     row: memoryview  # The env's latest packed `Row`, which each result overwrites.
     floats: memoryview[float]  # The same memory as floats,
     integers: memoryview  # and as 64-bit integers.
-    info_form: RecordForm | None  # What the next info is likely to fit. C tries it first.
+    info_form: Form | None  # What the next info is likely to fit. C tries it first.
 
     def step(self, out: Any, action: Any) -> Any:
         """Step the env and add its row. Return `None`, or else a coroutine that will do so."""

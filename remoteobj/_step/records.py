@@ -2,7 +2,7 @@
 
 Packing a record takes a single call into C. Dicts with the same keys, types and shapes have one
 *form*, and many records of one form are read back by column, all at once. A record travels with
-its *schema*, from which any process can make its `RecordForm`.
+its *schema*, from which any process can make its `Form`.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Field(NamedTuple):
         return scalar_type
 
 
-class RecordForm:
+class Form:
     """How to pack and unpack the dicts of one schema, which is a marshalled list of fields."""
 
     def __init__(self, schema: bytes) -> None:
@@ -110,14 +110,14 @@ class RecordForm:
         return columns
 
 
-form_of_schema = lru_cache(_MOST_FORMS)(RecordForm)
+form_of_schema = lru_cache(_MOST_FORMS)(Form)
 
 # By a dict's *signature*, which is its keys and the types of its keys and values. `None` is for
 # dicts that cannot be records. A form has the shapes and dtypes of the first such dict's arrays.
-known_forms: dict[tuple[Any, ...], RecordForm | None] = {}
+known_forms: dict[tuple[Any, ...], Form | None] = {}
 
 
-def learn_form(signature: tuple[Any, ...], example: dict[Any, Any]) -> RecordForm | None:
+def learn_form(signature: tuple[Any, ...], example: dict[Any, Any]) -> Form | None:
     """Add the form of `example` to `known_forms`, and return it."""
     if len(known_forms) > _MOST_FORMS:
         known_forms.clear()

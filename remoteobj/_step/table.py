@@ -26,7 +26,7 @@ import numpy as np
 
 from remoteobj._step.frozen import Frozen, thaw
 from remoteobj._step.layout import round_up
-from remoteobj._step.rows import ROW
+from remoteobj._step.rows import ROW_BYTES
 from remoteobj._system.doorbell import Doorbell
 from remoteobj._wire.shm import OFFSET_UNIT, Memory
 
@@ -65,7 +65,7 @@ class Table:
             "acks": workers,
             "payload_sizes": 4 * workers,
             "generations": 4 * workers,
-            "rows": ROW.size * envs,
+            "rows": ROW_BYTES * envs,
             "actions": _ARRAY_OFFSET + _room_for(envs),
             "payloads": self._payload_bytes * workers,
         }

@@ -1,0 +1,88 @@
+"""How the envs of a new worker carry on from those of a former worker.
+
+After a crash or a recycling, the factories have built each env again, and it knows nothing of its
+past. The caller sends an `EnvState` for it, and `EnvShard.take_over` then goes through three
+stages, each in all its envs:
+
+1. `adopt_result` gives the env its latest row, and with that its counts.
+2. `repeat_setting` loads its game again, and applies each remembered setting.
+3. `restore_progress` gives it a seed and its phase. An episode that was running has been lost.
+
+A snapshot's copy is not built again, and has its own past. Only the first stage changes it.
+
+Each stage is an `Action`: see `dispatch.py`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from remoteobj._envs.awaiting import then
+from remoteobj._envs.commands import effect_of, run_command
+from remoteobj._envs.runner import ENDING, RUNNING, EnvRunner
+from remoteobj._envs.writer import RowWriter
+from remoteobj._errors import WorkerDied
+from remoteobj._host.paths import set_path
+from remoteobj._step.messages import EnvCommand, EnvState, thaw_arguments
+from remoteobj._step.rows import CRASHED, SECONDS_AT
+from remoteobj._wire.exceptions import add_note
+
+
+def adopt_result(runner: EnvRunner, out: RowWriter, state: EnvState) -> None:
+    runner.latest = state.latest, None
+    runner.row[:] = state.latest.data
+    runner.use_dialect(runner.dialect)  # The row is new, and the env's id may be.
+
+
+def repeat_setting(runner: EnvRunner, out: RowWriter, command: EnvCommand | None) -> Any:
+    """Apply one remembered setting to a rebuilt env. `None` pads the shorter lists in a shard."""
+    if command is None:
+        return None
+    result = None
+    if command.verb == "set":
+        (value, _), _ = thaw_arguments(command.arguments)
+        # An earlier `set`, which is now forgotten, may have created the attribute.
+        set_path(runner.env, command.path, value, create=True)
+    else:
+        effect = effect_of(runner.env, command)
+        unreported = RowWriter(out.is_local)
+        result = run_command(runner, unreported, command, effect)
+
+    def forget_error(_result: Any) -> None:
+        # An earlier setting that this one overwrites may have needed a game that is gone.
+        runner.rebuild_errors.pop(command.topic, None)
+
+    return then(result, forget_error)
+
+
+def record_error(runner: EnvRunner, command: EnvCommand, error: Exception) -> None:
+    """Keep the error of a setting that could not be repeated, for the env's next reset to raise."""
+    add_note(error, f"Raised while repeating {command.path} after a restart.")
+    runner.rebuild_errors[command.topic] = error
+
+
+def restore_progress(runner: EnvRunner, out: RowWriter, state: EnvState) -> None:
+    progress = state.progress
+    if progress is None:  # The env is a snapshot's copy.
+        return
+    runner.seeder.keep(state.seed, runner.dialect)
+    if runner.isolation and state.seed is not None:  # Or they would repeat the former env's draws.
+        runner.isolation.seed(state.seed)
+    runner.kept_options = progress.kept_options
+    runner.floats[SECONDS_AT] = max(runner.floats[SECONDS_AT], progress.seconds)
+    (last_reward,) = state.latest.own_rewards()
+    runner.freeze_reward(last_reward)  # Only so that a reward of 0 has the right shape.
+    if progress.phase is RUNNING:  # The episode was lost with its process.
+        ending = runner.cut_short(state.latest, CRASHED, state.tells_truncation)
+        ending.extras["crash"] = state.crash
+        runner.set_phase(ENDING, ending)
+    else:
+        runner.set_phase(progress.phase, progress.ending)
+
+
+def resume_step(runner: EnvRunner, out: RowWriter, _argument: Any) -> Any:
+    """After the three stages, answer for a step that was lost with the former worker."""
+    runner.raise_rebuild_errors()
+    if runner.phase is not ENDING:
+        raise WorkerDied(f"env {runner.id} lost this step with its worker", ids=[runner.id])
+    return runner.report_ending(out)
