@@ -27,7 +27,7 @@ from remoteobj._batch.drop_in import (
     is_integer,
     unusual_rows,
 )
-from remoteobj.compat._beside_env import (
+from remoteobj.compat._in_worker import (
     attribute,
     call,
     full_name,
@@ -35,7 +35,7 @@ from remoteobj.compat._beside_env import (
     is_wrapped,
     set_attribute,
 )
-from remoteobj.compat._by_space import as_rows, column, refuse_none
+from remoteobj.compat._observations import as_rows, column, refuse_none
 
 __all__ = ["SubprocVecEnv"]
 

@@ -23,8 +23,8 @@ from remoteobj._batch.drop_in import (
     one_per_env,
     unusual_rows,
 )
-from remoteobj.compat._beside_env import set_unwrapped
-from remoteobj.compat._by_space import fit, fit_all, part_of, refuse_none
+from remoteobj.compat._in_worker import set_unwrapped
+from remoteobj.compat._observations import fit, fit_all, part_of, refuse_none
 
 __all__ = ["ShmemVectorEnv", "SubprocVectorEnv"]
 

@@ -18,8 +18,8 @@ from remoteobj._batch.drop_in import (
     env_rewards,
     unusual_rows,
 )
-from remoteobj.compat._beside_env import Borrowed, attribute, call_inner, has_attribute
-from remoteobj.compat._by_space import as_rows
+from remoteobj.compat._in_worker import Borrowed, attribute, call_inner, has_attribute
+from remoteobj.compat._observations import as_rows
 
 __all__ = ["ParallelEnv"]
 

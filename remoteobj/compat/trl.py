@@ -6,8 +6,8 @@ from typing import Any
 
 from remoteobj import CallTimeout, WorkerDied
 from remoteobj._batch.drop_in import Backend, check_limit, choose_backend
-from remoteobj.compat._look_alike import IsolatedEnv, look_alike
-from remoteobj.compat._rollouts import Recipe, Rollouts, Scores
+from remoteobj.compat._trl.driver import Recipe, Rollouts, Scores
+from remoteobj.compat._trl.stand_in import IsolatedEnv, look_alike
 
 __all__ = ["isolated"]
 

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from remoteobj import CallTimeout, Future, RemoteError, SerializationError, WorkerDied
 from remoteobj._batch.drop_in import Backend, DropInProxy
-from remoteobj.compat._beside_tools import EnvClass, ToolResult, call, describe_env, use_tool
-from remoteobj.compat._kept_attributes import (
+from remoteobj.compat._trl.attribute_copies import (
     COMPUTED,
     Attributes,
     NoCopy,
@@ -28,6 +27,7 @@ from remoteobj.compat._kept_attributes import (
     is_special,
     read,
 )
+from remoteobj.compat._trl.in_worker import EnvClass, ToolResult, call, describe_env, use_tool
 
 log = logging.getLogger("remoteobj")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from remoteobj._errors import RemoteObjError
 from remoteobj._host.describing import Routine, describe_routine
-from remoteobj.compat._kept_attributes import Copy, NoCopy, copy_value
+from remoteobj.compat._trl.attribute_copies import Copy, NoCopy, copy_value
 
 
 class Parameter(NamedTuple):

@@ -17,7 +17,7 @@ from remoteobj._batch.drop_in import (
     Workers,
     env_rewards,
 )
-from remoteobj.compat._beside_env import (
+from remoteobj.compat._in_worker import (
     call,
     get_all,
     get_unless_method,

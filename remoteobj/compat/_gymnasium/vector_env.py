@@ -39,9 +39,9 @@ from remoteobj._batch.drop_in import (
     one_per_env,
     unusual_rows,
 )
-from remoteobj.compat._beside_env import call_or_get, get_all, set_attribute
-from remoteobj.compat._by_space import ARRAY_SPACES, NOT_YET_RESET, batch_by_space
-from remoteobj.compat._masked_infos import masked_infos, with_full_masks
+from remoteobj.compat._gymnasium.infos import masked_infos, with_full_masks
+from remoteobj.compat._in_worker import call_or_get, get_all, set_attribute
+from remoteobj.compat._observations import ARRAY_SPACES, NOT_YET_RESET, batch_by_space
 
 _AUTO_RESET: dict[AutoresetMode, Any] = {
     AutoresetMode.NEXT_STEP: "next_step",

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from remoteobj.compat._beside_tools import EnvClass, Method, Parameter
-from remoteobj.compat._rollouts import NAME_IS_TAKEN, Rollouts
+from remoteobj.compat._trl.driver import NAME_IS_TAKEN, Rollouts
+from remoteobj.compat._trl.in_worker import EnvClass, Method, Parameter
 
 
 class IsolatedEnv:
