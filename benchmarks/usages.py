@@ -1,5 +1,6 @@
 """The ways of using a batch other than a plain step, each beside a plain step or a peer."""
 
+import itertools
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from benchmarks.contenders import Timer
 from benchmarks.racing import Race
-from remoteobj import AsyncBatch, SyncBatch
+from remoteobj import AsyncBatch, Episodes, SyncBatch
 from remoteobj._timing import seconds_per_call
 
 ENVS = 16
@@ -107,10 +108,27 @@ def races() -> Iterator[Race]:
     yield Race("usage: isolate_rng", contenders, [("with", "without", 0.9)], 0.06)
 
     contenders = {
+        "Episodes": _landing(lambda batch: Episodes(batch, seed=0), auto_reset=False),
+        "same_step": _landing(lambda batch: batch, auto_reset="same_step"),
+    }
+    yield Race("usage: Episodes", contenders, [("Episodes", "same_step", 0.8)])
+
+    contenders = {
         "SB3 drop-in": _masking("remoteobj.compat.sb3:SubprocVecEnv", workers=1, use_caller=True),
         "DummyVecEnv": _masking("stable_baselines3.common.vec_env:DummyVecEnv"),
     }
     yield Race("usage: action masks", contenders, [("SB3 drop-in", "DummyVecEnv", 1)], 0.06)
+
+
+@contextmanager
+def _landing(wrap: Callable[[AsyncBatch], Any], **options: Any) -> Iterator[Timer]:
+    """LunarLander with random actions, which end an episode about every sixth step of the batch."""
+    actions = itertools.cycle(np.random.default_rng(0).integers(4, size=(1000, ENVS)))
+    env_fns = [partial(gymnasium.make, "LunarLander-v3")] * ENVS
+    with AsyncBatch(env_fns, workers=1, use_caller=True, **options) as batch:
+        envs = wrap(batch)
+        envs.reset()
+        yield partial(seconds_per_call, lambda: envs.step(next(actions)))
 
 
 @contextmanager

@@ -84,6 +84,7 @@ class Scheduler:
         )
         try:
             self.reader = reader
+            self.config = config
             self._has_warned_of_seeds = False
             root = derive_seed(roots["random"], roots["numpy.random"])
             self.shards = [

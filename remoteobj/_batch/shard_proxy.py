@@ -5,7 +5,8 @@ Ctrl-C, a cancelled task, or a future that was never collected.
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,6 +87,8 @@ class ShardProxy:
         self.deciding: dict[int, Call] = {}  # Calls whose answer may change `needs_reset`.
         self.journals = {env: Journal() for env in ids}
         self.table_access: TableAccess | None = None
+        # Each is told of every setting that succeeds, in order with the env's steps.
+        self.setting_listeners = weakref.WeakSet[Callable[[int, EnvCommand], None]]()
         self._group, self._reader, self._latest = group, reader, reader.latest
         self._seed_root = seed_root
         worker.prepare = partial(weakly(self._prepare_new), Phase.RUNNING)
@@ -172,6 +175,9 @@ class ShardProxy:
     ) -> None:
         if not call.loans:  # A loan ends with its call, so that call cannot be repeated.
             self.journals[env].note_command(command, effect)
+            if command.topic and effect is None:
+                for listener in list(self.setting_listeners):
+                    listener(env, command)
         is_repeated = not call.loans and bool(effect or command.topic)
         if command.verb == "call" and command.arguments and not is_repeated:
             self.worker.unrepeated_calls.add(command.path)

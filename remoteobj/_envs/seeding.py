@@ -46,6 +46,7 @@ class Seeder:
         self._isolation = isolation
         self._process_key = process_key
         self._streams_are_due = False  # They get a new seed once, even if the env gets it again.
+        self._routes: dict[tuple[type, ...], str | None] = {}  # The cache of `_route`.
 
     def keep(self, seed: int | None, dialect: Dialect) -> None:
         """Keep `seed` for the next reset. `None` changes nothing."""
@@ -56,7 +57,7 @@ class Seeder:
         self.is_new = True
         self.is_due = True
         self._streams_are_due = True
-        self.is_ignored = dialect.seeded_by(self._env) is None
+        self.is_ignored = self._route(dialect) is None
 
     def record_given(self, seed: Any, is_new: bool) -> None:
         """The env has been given `seed` by another way, which replaces any seed that was due."""
@@ -90,7 +91,7 @@ class Seeder:
         if self._streams_are_due:
             self.seed_streams(self.last)
             self._streams_are_due = False
-        route = dialect.seeded_by(self._env)
+        route = self._route(dialect)
         if route == "reset":
             return {"seed": self.last}
         if route == "seed":
@@ -115,6 +116,13 @@ class Seeder:
         elif has_seed_method(self._env):
             return self._call_seed_method()
         return None
+
+    def _route(self, dialect: Dialect) -> str | None:
+        """How the env takes a seed. It is cached, as reading signatures is slower than a reset."""
+        classes = type(dialect), *map(type, layers(self._env))  # A `load` may change the layers.
+        if classes not in self._routes:
+            self._routes[classes] = dialect.seeded_by(self._env)
+        return self._routes[classes]
 
     def _call_seed_method(self) -> Any:
         """Return the arguments for `reset`, which are none, or else a coroutine for those."""
