@@ -24,13 +24,16 @@ else
 TWIN_TESTS := tests/step tests/batch/test_layouts_agree.py
 endif
 
-.PHONY: demo docs test test-all test-rest test-core test-newest test-bounds test-free-threaded \
+.PHONY: demo docs reference test test-all test-rest test-core test-newest test-bounds test-free-threaded \
 	test-windows test-sanitized release-check other-pythons lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
 
-docs: $(VENV)/.docs
+reference: $(VENV)/.docs
+	$(BIN)/python tools/reference.py
+
+docs: reference
 	$(BIN)/mkdocs build
 
 test: $(VENV)/.test $(OTHERS)/numpy1/.made

@@ -11,19 +11,6 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions: [tables, pymdownx.superfences]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            inherited_members: true
-            filters: ["!^_"]
-            show_bases: false
-            show_root_heading: true
-            show_source: false
 nav:
   - index.md
   - Jobs: [objects.md, text-games.md, performance.md, agents.md]

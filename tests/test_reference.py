@@ -6,13 +6,13 @@ import pkgutil
 import re
 import subprocess
 import sys
-import zlib
 from functools import cached_property
 
 import pytest
 
 import remoteobj.compat
 from tests.support.processes import ROOT
+from tools import reference
 
 pytestmark = pytest.mark.extended
 
@@ -64,19 +64,26 @@ def test_every_name_and_argument_has_a_docstring():
     assert not missing, "\n".join(missing)
 
 
-@pytest.mark.timeout(180)
-def test_the_manual_builds_with_every_name_and_no_broken_link(tmp_path):
-    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True)
-    index = zlib.decompress((tmp_path / "objects.inv").read_bytes().split(b"\n", 4)[4]).decode()
-    listed = {line.split()[0] for line in index.splitlines()}
+def test_the_reference_is_up_to_date():
+    is_current = reference.PAGE.read_text("utf-8") == reference.render()
+    assert is_current, "docs/reference.md is stale: run `make reference`"
+
+
+def test_the_reference_has_every_name():
+    listed = set(re.findall(r"^#+ `(.*)`$", reference.PAGE.read_text("utf-8"), re.MULTILINE))
     assert {path for path, _, _ in public_things() if not is_listed(path, listed)} == set()
 
 
+@pytest.mark.timeout(180)
+def test_the_manual_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert (tmp_path / "reference.html").exists()
+
+
 def is_listed(path, listed):
-    """What a class has in common with one of these is listed only there."""
-    owner, _, name = path.rpartition(".")
-    is_core = owner.count(".") == 1
-    return path in listed or (
-        is_core and any(f"remoteobj.{cls}.{name}" in listed for cls in ("Proxy", "AsyncBatch"))
-    )
+    path = path.removeprefix("remoteobj.")
+    owner, _, member = path.rpartition(".")
+    owners = [owner, reference.SHARES_MEMBERS_WITH.get(owner, owner)]
+    headings = [f"{each.rpartition('.')[2]}.{member}" for each in owners]
+    return not listed.isdisjoint([path, *headings])
