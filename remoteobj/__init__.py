@@ -27,11 +27,11 @@ if _typing.TYPE_CHECKING:
     from remoteobj._pool.pool import ProxyPool
     from remoteobj._proxy.future import Future, as_completed, wait
     from remoteobj._proxy.interface import Proxy, Ref
+    from remoteobj._proxy.loans import lend
     from remoteobj._proxy.proxies import ChildProxy, LocalProxy
     from remoteobj._proxy.stream import Stream
     from remoteobj._wire.named import by_name
     from remoteobj._workers.backend import Backend
-    from remoteobj._workers.loans import lend
 
 __version__ = "0.3.0"
 
@@ -87,7 +87,7 @@ _MODULES = {
     "_proxy.interface": ["Proxy", "Ref"],
     "_proxy.stream": ["Stream"],
     "_wire.named": ["by_name"],
-    "_workers.loans": ["lend"],
+    "_proxy.loans": ["lend"],
 }
 
 # A worker in another environment may use these on Python 3.9.

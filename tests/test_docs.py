@@ -5,9 +5,8 @@ import docutils.core
 import pytest
 
 from remoteobj._pool import pool
-from remoteobj._proxy import future, interface, proxies
+from remoteobj._proxy import future, interface, loans, proxies
 from remoteobj._wire import named
-from remoteobj._workers import loans
 from tests.support.docs import PAGES, README, is_extended, run_snippets, snippets
 from tests.support.environments import environment
 from tests.support.processes import ROOT

@@ -14,7 +14,8 @@ from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
 from remoteobj._proxy.proxies import Closing, choose_backend
 from remoteobj._workers.backend import Backend, Factory, check_limit
-from remoteobj._workers.group import Lease, OnCrash, restart_limit
+from remoteobj._workers.group import KeepAlive
+from remoteobj._workers.options import OnCrash, restart_limit
 
 
 def _config(
@@ -32,9 +33,9 @@ def _config(
 class _WholeBatch(Batch, Closing):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._group, self._lease = scheduler.group, Lease(scheduler.group)
+        self._group, self._keep_alive = scheduler.group, KeepAlive(scheduler.group)
         self._selection = scheduler.whole
-        self._handles = [EnvHandle(scheduler, self._lease, env) for env in scheduler.whole.ids]
+        self._handles = [EnvHandle(scheduler, self._keep_alive, env) for env in scheduler.whole.ids]
 
 
 class SyncBatch(_WholeBatch):

@@ -17,13 +17,14 @@ from remoteobj._envs.dialects import (
     SeededByReset,
 )
 from remoteobj._proxy.interface import Proxy, function_name
-from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend
+from remoteobj._proxy.proxies import WORKER_HOOKS, Closing, WorkerProxy, choose_backend
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, flag_bytes
 from remoteobj._workers.backend import Backend, check_limit
 from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import CloseLimits, Label
-from remoteobj._workers.group import Lease, OnCrash, WorkerGroup
+from remoteobj._workers.group import KeepAlive, WorkerGroup
+from remoteobj._workers.options import OnCrash
 from remoteobj._workers.wait import Started, deadline_after, drive
 
 __all__ = [
@@ -75,8 +76,9 @@ class DropInProxy(WorkerProxy[Any], Closing):
 
     def __init__(self, factory: Callable[[], Any], backend: Backend, timeout: float | None) -> None:
         label = Label("the worker", ids=(), advice="")
-        group = WorkerGroup([factory], [label], backend, check_limit("timeout", timeout), 0)
-        super().__init__(group, Lease(group), group.workers[0])
+        seconds = check_limit("timeout", timeout)
+        group = WorkerGroup([factory], [label], backend, WORKER_HOOKS, seconds)
+        super().__init__(group, KeepAlive(group), group.workers[0])
 
 
 class DropInBatch(AsyncBatch):

@@ -21,9 +21,10 @@ from remoteobj._batch.shard_proxy import ShardCall
 from remoteobj._batch.stepper import Stepper
 from remoteobj._errors import SerializationError
 from remoteobj._step.rows import Rows, join
-from remoteobj._workers.call import LOST, Call, quiet
+from remoteobj._workers.call import LOST, quiet
 from remoteobj._workers.group import WorkerGroup
 from remoteobj._workers.wait import Operation, Wait, read_ready
+from remoteobj._workers.worker import Call
 
 
 class FirstReady:

@@ -14,13 +14,15 @@ from remoteobj._proxy.blocks import check_blocks
 from remoteobj._proxy.interface import Proxy
 from remoteobj._step.frozen import by_reference
 from remoteobj._step.messages import EnvCommand
-from remoteobj._workers.call import Call
-from remoteobj._workers.group import Lease
+from remoteobj._workers.group import KeepAlive
+from remoteobj._workers.worker import Call
 
 
 class EnvHandle(Proxy[Any]):
-    def __init__(self, scheduler: Scheduler, lease: Lease, env: int) -> None:
-        super().__init__(scheduler.group, lease, scheduler.shard_of[env].worker, scheduler.options)
+    def __init__(self, scheduler: Scheduler, keep_alive: KeepAlive, env: int) -> None:
+        super().__init__(
+            scheduler.group, keep_alive, scheduler.shard_of[env].worker, scheduler.options
+        )
         self._scheduler, self._env, self._shard = scheduler, env, scheduler.shard_of[env]
 
     def close(self, timeout: float | None = None) -> NoReturn:

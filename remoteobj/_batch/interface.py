@@ -15,7 +15,7 @@ from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.interface import function_name
 from remoteobj._step.frozen import map_distinct
 from remoteobj._workers import aio
-from remoteobj._workers.group import Lease, Unique
+from remoteobj._workers.group import KeepAlive, Unique
 from remoteobj._workers.wait import Operation, deadline_after, drive
 
 
@@ -23,7 +23,7 @@ class Batch(Unique):
     """Some envs, stepped together. Ids are always those of the whole batch."""
 
     _scheduler: Scheduler
-    _lease: Lease
+    _keep_alive: KeepAlive
     _handles: Sequence[EnvHandle]
     _selection: Selection
 
@@ -265,7 +265,7 @@ class View(Batch):
 
     def __init__(self, batch: Batch, selection: Selection) -> None:
         self._scheduler, self._selection = batch._scheduler, selection
-        self._lease, self._handles = batch._lease, batch._handles
+        self._keep_alive, self._handles = batch._keep_alive, batch._handles
 
     def close(self, timeout: float | None = None) -> NoReturn:
         raise TypeError("a view cannot close its workers; close the whole batch instead")

@@ -5,8 +5,9 @@ import copy
 from remoteobj._step.frozen import Frozen
 from remoteobj._step.messages import Effect, EnvCommand, SeedState
 from remoteobj._step.seeds import restart_seed
-from remoteobj._workers.call import LOST, Call
+from remoteobj._workers.call import LOST
 from remoteobj._workers.settings import Settings
+from remoteobj._workers.worker import Call
 
 
 class Journal:

@@ -26,6 +26,8 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
+from remoteobj._proxy.loans import Loan, collecting_loans
+from remoteobj._proxy.proxies import WORKER_HOOKS
 from remoteobj._step.frozen import Frozen, map_distinct
 from remoteobj._step.messages import EFFECTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join
@@ -34,7 +36,6 @@ from remoteobj._workers.backend import Backend, Factory
 from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, weakly
-from remoteobj._workers.loans import Loan, collecting_loans
 from remoteobj._workers.options import SAME, USUAL, Options
 from remoteobj._workers.settings import size_of, topic_of_call
 from remoteobj._workers.wait import Operation, drive
@@ -78,6 +79,7 @@ class Scheduler:
             ],
             [Label(name_envs(ids), ids, advice) for ids in spread],
             backend,
+            WORKER_HOOKS,
             timeout,
             max_restarts,
             use_caller,

@@ -17,6 +17,7 @@ from remoteobj._envs.shard import EnvShard
 from remoteobj._errors import SerializationError, WorkerDied
 from remoteobj._host.paths import names_a_layer
 from remoteobj._host.verbs import Verb, describe
+from remoteobj._proxy.loans import Loan, grant
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.messages import (
     Api,
@@ -34,12 +35,11 @@ from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_ste
 from remoteobj._step.table import TableAccess
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import dumps_atoms
-from remoteobj._workers.call import LOST, Call, quiet
+from remoteobj._workers.call import LOST, quiet
 from remoteobj._workers.group import WorkerGroup, weakly
-from remoteobj._workers.loans import Loan, grant
 from remoteobj._workers.options import USUAL, Options
 from remoteobj._workers.remote import suggest_references
-from remoteobj._workers.worker import Reason, Replacement, Worker
+from remoteobj._workers.worker import Call, Reason, Replacement, Worker
 
 _MOST_RESTARTS_FOR_A_STEP = 5  # Or, with no limit, envs that cannot be built would hang it.
 _FINDINGS = {

@@ -13,11 +13,11 @@ from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
-from remoteobj._workers.call import Call, quiet
+from remoteobj._workers.call import quiet
 from remoteobj._workers.connection import Label
 from remoteobj._workers.group import WorkerGroup, retire
 from remoteobj._workers.wait import Operation, drive, until_done
-from remoteobj._workers.worker import Replacement, Worker
+from remoteobj._workers.worker import Call, Replacement, Worker
 
 
 class CopyOrder(NamedTuple):
@@ -103,7 +103,8 @@ def _submit_fork(group: WorkerGroup, order: CopyOrder, copies: list[Worker]) -> 
 
 def _on_forked(copy: Worker, order: CopyOrder, call: Call, pid: int) -> None:
     """Record the source's reply, which says that `copy` now has a process."""
-    copy.connection.note_built(pid, call.connection.class_name)
+    assert call.connection is not None
+    copy.connection.record_built(pid, call.connection.class_name)
     copy.origin = order.source.origin
     if order.on_copied:
         order.on_copied()

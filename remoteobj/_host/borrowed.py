@@ -1,6 +1,6 @@
 """The stand-ins that a worker has for values which its caller has lent.
 
-A lent value stays in the caller: see `_workers/loans.py`. Each use of its stand-in sends a
+A lent value stays in the caller: see `_proxy/loans.py`. Each use of its stand-in sends a
 `Question`, and waits for the `Answer` (see `protocol.py`). Their contents are these tuples:
 
     question: (the loan's number, function, args, kwargs)

@@ -1,4 +1,4 @@
-"""The worker's half of soft timeouts. The caller's half is `_workers/run.py`.
+"""The worker's half of soft timeouts. The caller's half is `_workers/time_limits.py`.
 
 A soft timeout limits either a whole command, or a *timed section* of one. A section is a stretch of
 one env's code: a plain call, or what a coroutine does between two of its waits.

@@ -11,7 +11,7 @@ import marshal
 import sys
 import warnings
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from remoteobj._logs.capture import (
     CONSOLE,
@@ -22,11 +22,10 @@ from remoteobj._logs.capture import (
     destination,
 )
 from remoteobj._logs.warning_filters import IS_CONTEXT_AWARE, active_filters, describe_filters
+from remoteobj._system.modules import Line, users_line
 from remoteobj._wire.serialize import PICKLING_ERRORS, Sealed, unseal
 
 _USUAL_LEVELS = "NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
-# The modules whose frames can come between the user's line and this module.
-_NOT_THE_USERS = "remoteobj.", "asyncio.", "contextlib"
 
 # `logging` empties each logger's cache whenever any level is set. We keep the settings in such a
 # cache. So for as long as they are still there, they are current, and one look-up finds that out.
@@ -37,22 +36,6 @@ _filters: Any = None  # A copy of the warning filters from which the cached sett
 _filters_in_use: Any = None
 # By file name, the warnings already shown from modules that only workers have imported.
 _registries: dict[str, dict[Any, Any]] = {}
-
-
-class Line(NamedTuple):
-    """A line of the user's program."""
-
-    filename: str
-    lineno: int
-    module: str | None
-
-
-def users_line() -> Line:
-    """The line from which the user's code has called this library."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
 
 
 def log_settings() -> LogSettings:

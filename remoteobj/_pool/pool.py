@@ -1,4 +1,8 @@
-"""`ProxyPool`: several replicas of one object, each in a worker of its own."""
+"""`ProxyPool`: several replicas of one object, each in a worker of its own.
+
+This file has the public classes. It makes the calls, and leaves it to the `Balancer` to say which
+worker gets each of them.
+"""
 
 from collections.abc import (
     AsyncIterable,
@@ -14,28 +18,32 @@ from typing import Any, Generic, NoReturn, Self, overload
 from remoteobj._errors import CallCancelled
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._pool.balancer import Balancer, LeaseRequest, PoolCall
+from remoteobj._pool.balancer import Balancer, PoolCall
 from remoteobj._pool.broadcasts import Broadcast, Broadcasts
+from remoteobj._pool.leases import LeaseRequest
 from remoteobj._pool.mapping import Window
 from remoteobj._proxy.future import Future, T
 from remoteobj._proxy.interface import function_name
 from remoteobj._proxy.kept import note_success, send
+from remoteobj._proxy.loans import pickle_now
 from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
 from remoteobj._wire.serialize import are_atoms
 from remoteobj._workers import aio
 from remoteobj._workers.backend import Backend, Factory
-from remoteobj._workers.call import CANCELLED, NEW, Call, quiet
-from remoteobj._workers.group import Lease, OnCrash, Unique, is_count, restart_limit, started
-from remoteobj._workers.loans import check_not_in_callback
-from remoteobj._workers.options import SAME, USUAL
+from remoteobj._workers.call import CANCELLED, NEW, quiet
+from remoteobj._workers.group import KeepAlive, Unique, started
+from remoteobj._workers.options import SAME, USUAL, OnCrash, is_count, restart_limit
 from remoteobj._workers.wait import Operation, Wait, drive, until_done
-from remoteobj._workers.worker import Reason, Replacement, Worker, pickle_now
+from remoteobj._workers.worker import Call, Reason, Replacement, Worker, check_not_in_callback
 
 
 class Replica(WorkerProxy[T]):
-    _leased_by: object = None
+    """The proxy for one replica, as `pool[i]` and `pool.lease()` give it."""
+
+    _leased_by: object = None  # Keeps the `ReplicaLease` alive, and so the lease itself.
 
     def close(self, timeout: float | None = None) -> NoReturn:
+        """Raises `TypeError`, because only the whole pool can be closed."""
         name = self._worker.connection.label.name
         raise TypeError(f"{name} belongs to a pool; close the pool instead")
 
@@ -61,14 +69,23 @@ class Replica(WorkerProxy[T]):
 
 
 class ProxyPool(Unique, Closing, Generic[T]):
-    """`size` replicas of the object that `factory` builds, each in a worker.
+    """Several replicas of one object, each in a worker. `pool[i]` is a proxy for one replica.
 
-    `timeout`, `backend`, `on_crash`, `max_restarts`, `soft_timeout` and `cancel_with_task` are as
-    for `ChildProxy`. `pool[i]` is a proxy for one replica.
-
-    With `recycle_after`, a replica is closed and built again in a new process after exactly that
-    many of the pool's calls: those of `call` and `apply`, and the items of a map. The new replica
-    gets every `broadcast` again.
+    Args:
+        factory: A function of no arguments that builds a replica. It may be `async def`.
+        size: The number of replicas.
+        timeout: Seconds that a command may run before its worker is killed, and `CallTimeout`
+            raised.
+        backend: Where the workers run. By default, `ProcessBackend()`.
+        on_crash: With `"restart"`, a replica whose worker was lost is built again. With `"raise"`,
+            the pool goes on without that replica until `restart()`.
+        max_restarts: How often in a row a replica may be built again without a command that
+            succeeds; or `None`.
+        soft_timeout: Seconds after which a command is only interrupted, as by Ctrl-C.
+        cancel_with_task: Whether a command is cancelled when the task that awaits it is.
+        recycle_after: A replica is closed and built again in a new process after exactly this many
+            of the pool's calls: those of `call` and `apply`, and the items of a map. The new
+            replica gets every `broadcast` again.
 
     Examples:
         >>> with ProxyPool(lambda: "mississippi", 2) as pool:
@@ -123,45 +140,67 @@ class ProxyPool(Unique, Closing, Generic[T]):
             raise ValueError(
                 f"recycle_after must be 1 or more calls, or None, not {recycle_after!r}"
             )
-        limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
+        limit = restart_limit(on_crash, max_restarts)
+        backend = choose_backend(backend)
         self._options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
         backend._check_room(size)
         names = [f"replica {index}" for index in range(size)]
-        self._group = group = start_group(factory, names, backend, timeout, limit)
-        self._lease = Lease(group)
+        group = start_group(factory, names, backend, timeout, limit)
+        self._group = group
+        self._keep_alive = KeepAlive(group)
         self._balancer = Balancer(group, recycle_after)
         # A backend that cannot interrupt a call also cannot say which calls a lost worker began.
         self._can_move_calls = backend._can_interrupt
-        self._replicas = [Replica[T](group, self._lease, w, self._options) for w in group.workers]
+        self._replicas = [
+            Replica[T](group, self._keep_alive, worker, self._options) for worker in group.workers
+        ]
         self._broadcasts = Broadcasts(timeout)
-        self._unrepeated_calls: set[str] = set()  # One for all, since any replica may get a call.
+        # The workers share this set, because any of them may get a call.
+        self._unrepeated_calls: set[str] = set()
         for worker in group.workers:
             worker.unrepeated_calls = self._unrepeated_calls
-            worker.prepare, worker.balancer = self._broadcasts.prepare, self._balancer
+            worker.prepare = self._broadcasts.prepare
+            worker.dispatcher = self._balancer
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Call the method at `path` in the first free replica, with `args` and `kwargs`."""
+        """Call a method in the first free replica, and return a future of its result.
+
+        Args:
+            path: The dotted name of the method.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+        """
         check_path(path)
-        future: Future[Any] = Future(self._submit("call", path, args, kwargs), self._lease)
+        future: Future[Any] = Future(self._submit("call", path, args, kwargs), self._keep_alive)
         if args or kwargs:
             self._unrepeated_calls.add(path)
         return future
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Run `fn` beside the first free replica, with that and then `args` and `kwargs`."""
+        """Run a function in the worker of the first free replica, and return a future.
+
+        Args:
+            fn: The function. Its first argument is the replica.
+            *args: Its further positional arguments.
+            **kwargs: Its keyword arguments.
+        """
         call = self._submit("apply", function_name(fn), (fn, *args), kwargs)
-        return Future(call, self._lease)
+        return Future(call, self._keep_alive)
 
     def map(
         self, path: str, items: Iterable[Any], *, return_exceptions: bool = False
     ) -> Iterator[Any]:
-        """Call the method at `path` with each of `items`, and give the results in order.
+        """Call a method with each of `items`, and give the results in order.
 
         Only a few items for each replica are taken ahead of the result that is due.
 
-        With `return_exceptions`, an item's error is given in its place, and the map goes on. A
-        replica that an item crashes or hangs is then replaced, whatever `on_crash` and
-        `max_restarts` say. An error that is no item's fault, such as the factory's, is raised.
+        Args:
+            path: The dotted name of the method.
+            items: The method's one argument, for each call.
+            return_exceptions: If true, an item's error is given in its place, and the map goes on.
+                A replica that an item crashes or hangs is then replaced, whatever `on_crash` and
+                `max_restarts` say. An error that is no item's fault, such as the factory's, is
+                still raised.
         """
         return self._window(path, return_exceptions).results(iter(items))
 
@@ -172,27 +211,49 @@ class ProxyPool(Unique, Closing, Generic[T]):
         *,
         return_exceptions: bool = False,
     ) -> AsyncIterator[Any]:
-        """`map`, for `async for`. The items may come from an async iterable too."""
+        """Like `map`, for `async for`.
+
+        Args:
+            path: The dotted name of the method.
+            items: The method's one argument, for each call. This may be an async iterable.
+            return_exceptions: As for `map`.
+        """
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         return self._window(path, return_exceptions).async_results(source)
 
     def broadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Like `call`, in every replica. A restarted replica gets each one again, in order.
+        """Call a method in every replica, wait for them all, and return their results.
 
-        A replica that somebody else has leased gets it when that lease ends.
+        A restarted replica gets each broadcast again, in order. A replica that somebody else has
+        leased gets the broadcast when that lease ends.
+
+        Args:
+            path: The dotted name of the method.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
         """
         return drive(self._broadcast(path, args, kwargs, is_blocking=True))
 
     async def abroadcast(self, path: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """`broadcast`, without blocking the event loop."""
+        """Like `broadcast`, without blocking the event loop.
+
+        Args:
+            path: The dotted name of the method.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+        """
         return await aio.drive(self._broadcast(path, args, kwargs, is_blocking=False))
 
     def lease(self) -> "ReplicaLease[T]":
-        """For `with` or `async with`: wait for an idle replica, and keep other calls off it."""
+        """Get a replica to yourself, for the length of a `with` or `async with` block.
+
+        Entering the block waits for an idle replica, and gives its proxy. The pool sends no other
+        calls to that replica until the block ends.
+        """
         return ReplicaLease(self)
 
     def restart(self) -> None:
-        """Build the replicas again that are dead. The living are left alone."""
+        """Build each dead replica again. The living replicas are left alone."""
         with self._group.mutex.lock:
             self._group.check_open()
             dead = [each._worker for each in self._replicas if each._connection().exit]
@@ -207,17 +268,21 @@ class ProxyPool(Unique, Closing, Generic[T]):
         soft_timeout: float | None = SAME,
         cancel_with_task: bool = SAME,
     ) -> Self:
-        """A view of the same pool, whose commands have other limits.
+        """Return a pool with the same replicas, whose commands have other limits.
 
-        `timeout`, `soft_timeout` and `cancel_with_task` are as for `ChildProxy`. One that is left
-        out stays as it is, and `None` is no limit.
+        An argument that is left out stays as it is, and `None` is no limit.
+
+        Args:
+            timeout: Seconds that a command may run before its worker is killed.
+            soft_timeout: Seconds after which a command is only interrupted, as by Ctrl-C.
+            cancel_with_task: Whether a command is cancelled when the task that awaits it is.
         """
         options = self._options.changed(timeout, soft_timeout, cancel_with_task)
         options.check_possible(self._group.backend)
         replicas = [replica._view(options) for replica in self._replicas]
-        view = object.__new__(type(self))
-        vars(view).update(vars(self), _options=options, _replicas=replicas)
-        return view
+        pool = object.__new__(type(self))
+        vars(pool).update(vars(self), _options=options, _replicas=replicas)
+        return pool
 
     def __getitem__(self, index: int) -> Replica[T]:
         return self._replicas[index]
@@ -237,26 +302,31 @@ class ProxyPool(Unique, Closing, Generic[T]):
     def _submit(
         self, verb: Verb, path: str, args: Args, kwargs: Kwargs, may_crash: bool = False
     ) -> Call:
-        group, balancer = self._group, self._balancer
+        """Make a call, and send it to the best worker or else put it in the backlog."""
+        group = self._group
+        balancer = self._balancer
+        # The first worker stands in until one is chosen.
         call = PoolCall(group.workers[0], verb, path, (args, kwargs))
-        call.on_reply = _note_done
+        call.on_reply = _on_reply
         if may_crash:
             call.may_crash = True
             call.needs_idle_worker = not self._can_move_calls
         with group.mutex.lock:
             self._check_usable()
-            # Only the balancer keeps other calls from reaching a worker between choice and sending.
+            # Only the balancer's own sending keeps the order of the backlog, and keeps other calls
+            # from reaching a worker between the choice and the sending.
             needs_balancer = balancer.backlog or balancer.recycle_after or call.needs_idle_worker
             worker = None if needs_balancer else balancer.choose()
             if worker is None or worker.connection.pending or worker.queue:
+                # The call may be sent later or again, and the user may change its arguments.
                 if not (are_atoms(call.arguments) or pickle_now(call)):
-                    return call
-                balancer.note_queued(call)
+                    return call  # It has failed.
+                balancer.make_movable(call)
             if worker:
                 call.worker = worker
                 return send(call, self._options)
             call.use(self._options)
-            balancer.put_off(call)
+            balancer.add_to_backlog(call)
         return call
 
     def _check_usable(self) -> None:
@@ -281,7 +351,8 @@ class ProxyPool(Unique, Closing, Generic[T]):
         broadcast = Broadcast.of(path, args, kwargs)
         group = self._group
         self._check_usable()
-        # An earlier call must not move to a replica that has had this, or crash one ahead of it.
+        # The earlier calls finish first. Otherwise one of them could move to a replica that has had
+        # this broadcast, or crash a replica just ahead of it.
         yield from until_done(self._balancer.unfinished())
         calls = [Call(worker, "call", path, (args, kwargs)) for worker in group.workers]
         with group.mutex.lock:  # So that all replicas get broadcasts in one order.
@@ -292,13 +363,14 @@ class ProxyPool(Unique, Closing, Generic[T]):
         yield from until_done(calls)
         with group.mutex.lock:
             self._broadcasts.settle()
-        for call in calls:
+        for call in calls:  # Only the first error is raised, and the others are not to be logged.
             call.mark_read()
         return [call.collect() for call in calls]
 
     def _send_to_all(
         self, broadcast: Broadcast | None, calls: list[Call], leased: Container[Worker]
     ) -> None:
+        """Send each replica its call of a broadcast. The calls for `leased` workers must wait."""
         sent = 0
         try:
             if broadcast:
@@ -307,27 +379,31 @@ class ProxyPool(Unique, Closing, Generic[T]):
                 replica._look_ahead()
                 call.on_reply = note_success
                 if call.worker not in leased:
-                    self._balancer.send_held_back(call.worker)
+                    self._balancer.send_deferred(call.worker)
                     send(call, self._options)
                 elif pickle_now(call):
                     call.use(self._options)
-                    self._balancer.hold_back(call)
+                    self._balancer.defer(call)
                 sent += 1
         except BaseException:
-            for call in calls[sent:]:  # Or the broadcast would stay under way for ever.
+            # Ctrl-C: if the remaining calls were left NEW, the broadcast would stay under way.
+            for call in calls[sent:]:
                 if call.state is NEW:
                     quiet(call).fail(CallCancelled(f"{call} was interrupted"), CANCELLED)
             raise
 
 
-def _note_done(call: Call, value: Any) -> Any:
-    call.arguments = None
+def _on_reply(call: Call, value: Any) -> Any:
+    call.arguments = None  # A movable call has kept them until now.
     return note_success(call, value)
 
 
 class ReplicaLease(Generic[T]):
+    """The context manager that `ProxyPool.lease` returns."""
+
     def __init__(self, pool: ProxyPool[T]) -> None:
-        self._pool, self._requests = pool, list[LeaseRequest]()
+        self._pool = pool
+        self._requests: list[LeaseRequest] = []  # One for each block that is open, innermost last.
 
     def __enter__(self) -> Replica[T]:
         return drive(self._waiting())
@@ -342,16 +418,19 @@ class ReplicaLease(Generic[T]):
         self.__exit__()
 
     def _waiting(self) -> Operation[Replica[T]]:
-        pool, workers = self._pool, self._pool._group.workers
+        """Wait for a lease, and return the proxy of its replica."""
+        pool = self._pool
+        workers = pool._group.workers
         request = LeaseRequest(workers[0], self)
         try:
             with pool._group.mutex.lock:
                 pool._check_usable()
-                pool._balancer.put_off(request)
+                pool._balancer.add_to_backlog(request)
             yield Wait([request])
             request.collect()
-            self._requests += [request]
-            replica = pool[workers.index(request.worker)]._view(pool._options)
+            self._requests += [request]  # Ctrl-C: unlike `append`, this is no call.
+            index = workers.index(request.worker)
+            replica = pool[index]._view(pool._options)  # A new proxy, which is the holder's own.
             replica._leased_by = self
             return replica
         except BaseException:

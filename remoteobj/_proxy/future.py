@@ -8,13 +8,13 @@ from collections.abc import Generator, Iterable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
-from remoteobj._logs.replay import users_line
-from remoteobj._proxy.uncollected import Convert, Uncollected
+from remoteobj._proxy.uncollected import Entry, Uncollected, log_when_unwanted
+from remoteobj._system.modules import users_line
 from remoteobj._workers import aio
-from remoteobj._workers.call import Call
-from remoteobj._workers.group import Lease, Unique
-from remoteobj._workers.loans import answer_blocking
+from remoteobj._workers.group import KeepAlive, Unique
+from remoteobj._workers.questions import answer_blocking
 from remoteobj._workers.wait import block, deadline_after, read_ready
+from remoteobj._workers.worker import Call
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -32,19 +32,21 @@ class Future(Unique, Generic[T]):
     def __init__(
         self,
         call: Call,
-        lease: Lease,
+        keep_alive: KeepAlive,
         uncollected: Uncollected | None = None,
-        convert: Convert = None,
+        entry: Entry | None = None,
     ) -> None:
         self._call = call
-        self._lease = lease
+        self._keep_alive = keep_alive
         self._uncollected = uncollected
-        self._convert = convert
+        self._entry = entry  # The call's place in `uncollected`.
+        self._convert = entry.convert if entry else None
         call.line = users_line()
-        if call.future is None:
-            call.future = weakref.ref(self)
-        if uncollected is None:  # There is no other way to collect it.
-            call.log_when_unwanted()
+        call.has_future = True
+        if entry is None:  # There is no other way to collect it.
+            log_when_unwanted(call, weakref.ref(self))
+        elif entry.future is None:
+            entry.future = weakref.ref(self)
 
     def result(self, timeout: float | None = None) -> T:
         """Return the command's value or raise its error.
@@ -62,9 +64,9 @@ class Future(Unique, Generic[T]):
         if not call.done:
             raise TimeoutError(f"{call} has not finished after {timeout} s; it is still running")
         call.mark_read()
-        if self._uncollected:
-            self._uncollected.remove(call)
-            self._uncollected.pass_over(call.sent_at)
+        if self._uncollected and self._entry:
+            self._uncollected.remove(self._entry)
+            self._uncollected.pass_over(self._entry.sent_at)
         return call.error
 
     def done(self) -> bool:
@@ -90,7 +92,9 @@ class Future(Unique, Generic[T]):
             yield from aio.block([call], 1, math.inf).__await__()
         except asyncio.CancelledError:
             if not (call.options.cancel_with_task and self.cancel()):
-                weakref.finalize(self, _abandon, call, self._uncollected).atexit = False
+                weakref.finalize(
+                    self, _abandon, call, self._uncollected, self._entry
+                ).atexit = False
             raise
         return self.result()
 
@@ -98,9 +102,9 @@ class Future(Unique, Generic[T]):
         return f"<Future of {self._call}: {'done' if self._call.done else 'pending'}>"
 
 
-def _abandon(call: Call, uncollected: Uncollected | None) -> None:
-    if uncollected:
-        uncollected.remove(call)
+def _abandon(call: Call, uncollected: Uncollected | None, entry: Entry | None) -> None:
+    if uncollected and entry:
+        uncollected.remove(entry)
     call.abandon()
 
 

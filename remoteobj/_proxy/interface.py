@@ -16,13 +16,12 @@ from remoteobj._proxy.live import make_class, make_stand_in
 from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.live_commands import Command, opening, registry_of
 from remoteobj._proxy.stream import Stream
-from remoteobj._proxy.uncollected import Convert, UncollectedByThread
-from remoteobj._workers.call import Call
+from remoteobj._proxy.uncollected import Convert, Entry, UncollectedByThread
 from remoteobj._workers.connection import Connection, State
-from remoteobj._workers.group import Lease, WorkerGroup
+from remoteobj._workers.group import KeepAlive, WorkerGroup
 from remoteobj._workers.options import SAME, USUAL, Options
 from remoteobj._workers.wait import Operation, Wait, block, drive
-from remoteobj._workers.worker import Worker
+from remoteobj._workers.worker import Call, Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,9 +46,14 @@ class Proxy(Reference, ABC, Generic[T]):
     _suspended_arguments: LiveArguments | None = None  # For a generator, those of its call.
 
     def __init__(
-        self, group: WorkerGroup, lease: Lease, worker: Worker, options: Options = USUAL
+        self, group: WorkerGroup, keep_alive: KeepAlive, worker: Worker, options: Options = USUAL
     ) -> None:
-        self._group, self._lease, self._worker, self._options = group, lease, worker, options
+        self._group, self._keep_alive, self._worker, self._options = (
+            group,
+            keep_alive,
+            worker,
+            options,
+        )
         self._uncollected = UncollectedByThread()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -169,8 +173,7 @@ class Proxy(Reference, ABC, Generic[T]):
             raise RuntimeError(
                 "result() has nothing to collect: this thread has no command pending"
             )
-        call, convert = oldest
-        return Future(call, self._lease, uncollected, convert).result(timeout)
+        return Future(oldest.call, self._keep_alive, uncollected, oldest).result(timeout)
 
     def with_options(
         self,
@@ -240,7 +243,7 @@ class Proxy(Reference, ABC, Generic[T]):
         self._look_ahead()
         if (connection := self._connection()).state is State.STARTING:
             for build in list(connection.pending)[:1]:
-                block((build,), 1, math.inf)
+                block((cast(Call, build),), 1, math.inf)
         return connection.pid
 
     @property
@@ -269,8 +272,9 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def _future(self, call: Call, convert: Convert = None) -> Future:
         uncollected = self._uncollected.of_this_thread()
-        future: Future = Future(call, self._lease, uncollected, convert)
-        uncollected.add(call, convert)
+        entry = Entry(call, convert)
+        future: Future = Future(call, self._keep_alive, uncollected, entry)
+        uncollected.add(entry)
         return future
 
     def _now(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
@@ -282,7 +286,7 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def _keeping(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> tuple[Call, Hold]:
         call = self._submit(verb, path, args, kwargs, number := new_number())
-        return call, Hold(self._group, self._lease, call, number)
+        return call, Hold(self._group, self._keep_alive, call, number)
 
 
 class Ref(Proxy[Any]):
@@ -299,7 +303,7 @@ class Ref(Proxy[Any]):
     """
 
     def __init__(self, hold: Hold) -> None:
-        super().__init__(hold.group, hold.lease, hold.worker, hold.options)
+        super().__init__(hold.group, hold.keep_alive, hold.worker, hold.options)
         self._hold = hold
         self._class_name = ""
         self._class_key: object = None

@@ -18,13 +18,13 @@ from remoteobj._host.refs import BLOCK_SIZE
 from remoteobj._host.running import resolve
 from remoteobj._host.verbs import LIVE_VERBS, Args, Kwargs, Verb
 from remoteobj._proxy.blocks import check_blocks, open_blocks
+from remoteobj._proxy.loans import Loan, pickle_now
 from remoteobj._wire.serialize import are_atoms, dumps_atoms
-from remoteobj._workers.call import NEW, Call
+from remoteobj._workers.call import NEW
 from remoteobj._workers.connection import Connection, LocalConnection
-from remoteobj._workers.group import Lease, Unique, WorkerGroup
-from remoteobj._workers.loans import Loan
+from remoteobj._workers.group import KeepAlive, Unique, WorkerGroup
 from remoteobj._workers.options import USUAL, Options
-from remoteobj._workers.worker import DroppedRef, Worker, pickle_now
+from remoteobj._workers.worker import Call, DroppedRef, Worker
 
 new_number = itertools.count(BLOCK_SIZE, BLOCK_SIZE).__next__
 _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
@@ -33,8 +33,15 @@ _holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
 class Hold:
     """Once this is released or garbage, the worker lets go of the object."""
 
-    def __init__(self, group: WorkerGroup, lease: Lease, keeping: Call, number: int) -> None:
-        self.group, self.lease, self.worker, self.number = group, lease, keeping.worker, number
+    def __init__(
+        self, group: WorkerGroup, keep_alive: KeepAlive, keeping: Call, number: int
+    ) -> None:
+        self.group, self.keep_alive, self.worker, self.number = (
+            group,
+            keep_alive,
+            keeping.worker,
+            number,
+        )
         self.is_released, self._keeping, self.options = False, keeping, keeping.options
         self._dropped = DroppedRef(self, self.worker.dropped.append)
         self._dropped.number = self.number
@@ -143,9 +150,9 @@ def send(call: Call, options: Options) -> Call:
             call.fail(error)
             return call
     with worker.mutex.lock:  # Or a recycling could queue it again in between.
-        if open_blocks.get() and call.backlog is None:
+        if open_blocks.get() and call.return_to is None:
             check_blocks(worker)
-        if worker.submit(call).state is not NEW and call.backlog is None:
+        if worker.submit(call).state is not NEW and call.return_to is None:
             call.arguments = None
     return call
 

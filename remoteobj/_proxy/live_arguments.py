@@ -13,8 +13,8 @@ from remoteobj._host.live import INVENTORY, Inventory
 from remoteobj._host.refs import BLOCK_SIZE
 from remoteobj._host.verbs import Args, Kwargs
 from remoteobj._proxy.kept import Reference, is_live, resolve_locally
+from remoteobj._proxy.loans import Loan, is_file
 from remoteobj._wire import script
-from remoteobj._workers.loans import Loan, is_file
 from remoteobj._workers.worker import Worker
 
 

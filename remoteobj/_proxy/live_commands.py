@@ -24,10 +24,11 @@ from remoteobj._proxy.local_awaits import submit_in_thread
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.serialize import ATOMS
 from remoteobj._workers import aio
-from remoteobj._workers.call import FAILED, Call
+from remoteobj._workers.call import FAILED
 from remoteobj._workers.connection import Connection
 from remoteobj._workers.options import Options
 from remoteobj._workers.wait import Operation, Wait, block, drive
+from remoteobj._workers.worker import Call
 
 if TYPE_CHECKING:
     from remoteobj._proxy.interface import Proxy
@@ -44,7 +45,7 @@ class Command(NamedTuple):
     arguments: LiveArguments | None = None
 
     def hold(self, call: Call, offset: int = 0) -> Hold:
-        return Hold(self.proxy._group, self.proxy._lease, call, self.number + offset)
+        return Hold(self.proxy._group, self.proxy._keep_alive, call, self.number + offset)
 
     def hold_on_failure(self, call: Call) -> Hold:
         """The hold on what the worker keeps of the arguments if the command raises."""
@@ -114,7 +115,7 @@ async def _await_command(command: Command, submit: Callable[[], Call], may_cance
         call = submit()
     else:
         call = await submit_in_thread(proxy._worker, submit, may_cancel)
-    future: Future[Any] = Future(call, proxy._lease)
+    future: Future[Any] = Future(call, proxy._keep_alive)
     try:
         await aio.block([call], 1, math.inf)
     except BaseException as error:
@@ -152,6 +153,7 @@ def opening(command: Command, call: Call) -> Operation[tuple[Any, Status]]:
     except BaseException:
         command.hold(call).release()
         raise
+    assert call.connection is not None
     registry = registry_of(call.connection)
     if command.stand_in is not None and command.proxy._remoteobj_hold() is None:
         registry.add(reply.target_identity, command.proxy)

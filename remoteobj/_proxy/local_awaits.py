@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import cast
 
-from remoteobj._workers.call import Call
 from remoteobj._workers.connection import LocalConnection
-from remoteobj._workers.worker import Worker
+from remoteobj._workers.worker import Call, Worker
 
 _RETRY_SECONDS = 0.005
 

@@ -10,17 +10,27 @@ from remoteobj._host.host import Host
 from remoteobj._host.paths import check_path
 from remoteobj._host.running import resolve
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._logs.replay import log_settings, replay
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
 from remoteobj._proxy.kept import note_success, send
+from remoteobj._proxy.loans import answer_question, pickle_now
 from remoteobj._workers.backend import Backend, Factory, cannot_copy, check_limit
-from remoteobj._workers.call import Call
 from remoteobj._workers.closing import OrderlyClose
 from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Label
-from remoteobj._workers.group import Lease, OnCrash, WorkerGroup, restart_limit, started
-from remoteobj._workers.options import SAME, USUAL
+from remoteobj._workers.group import KeepAlive, WorkerGroup, started
+from remoteobj._workers.hooks import Hooks
+from remoteobj._workers.options import SAME, USUAL, OnCrash, restart_limit
 from remoteobj._workers.wait import drive
-from remoteobj._workers.worker import Reason
+from remoteobj._workers.worker import Call, Reason
+
+# Every `WorkerGroup` gets these.
+WORKER_HOOKS = Hooks(
+    log_settings=log_settings,
+    replay_log=replay,
+    pickle_arguments=pickle_now,
+    answer_question=answer_question,
+)
 
 
 def choose_backend(backend: object) -> Backend:
@@ -47,7 +57,7 @@ def start_group(
         advice = "The next command gets a new worker."
     labels = [Label(name, (), advice) for name in names]
     seconds = check_limit("timeout", timeout)
-    return WorkerGroup([factory] * len(names), labels, backend, seconds, limit)
+    return WorkerGroup([factory] * len(names), labels, backend, WORKER_HOOKS, seconds, limit)
 
 
 class Closing:
@@ -172,7 +182,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         limit, backend = restart_limit(on_crash, max_restarts), choose_backend(backend)
         options = USUAL.changed(SAME, soft_timeout, cancel_with_task).check_possible(backend)
         group = start_group(factory, ["the worker"], backend, timeout, limit)
-        super().__init__(group, Lease(group), group.workers[0], options)
+        super().__init__(group, KeepAlive(group), group.workers[0], options)
 
     def clone(self) -> "ChildProxy[T]":
         """An exact and independent copy of the object as it is now, by a fork of its worker."""
@@ -180,7 +190,7 @@ class ChildProxy(WorkerProxy[T], Closing):
         self._look_ahead()
         group = self._group.empty_twin()
         clone: ChildProxy[T] = object.__new__(ChildProxy)
-        WorkerProxy.__init__(clone, group, Lease(group), group.workers[0], self._options)
+        WorkerProxy.__init__(clone, group, KeepAlive(group), group.workers[0], self._options)
         try:
             with new_copies(group) as copies:
                 drive(copy_workers(group, [CopyOrder(source, source.connection.label)], copies))
@@ -203,7 +213,7 @@ class LocalProxy(WorkerProxy[T], Closing):
     def __init__(self, factory: Callable[[], T]) -> None: ...
     def __init__(self, factory: Factory) -> None:
         group = start_group(factory, ["the worker"], None, None, 0)
-        super().__init__(group, Lease(group), group.workers[0])
+        super().__init__(group, KeepAlive(group), group.workers[0])
 
     def clone(self) -> NoReturn:
         """Raises `RuntimeError`, for only a worker can be copied."""

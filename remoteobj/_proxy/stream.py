@@ -11,9 +11,10 @@ from remoteobj._host.live import Reply
 from remoteobj._host.refs import EndOfStream
 from remoteobj._proxy.kept import Hold, new_number
 from remoteobj._workers import aio
-from remoteobj._workers.call import LOST, Call
+from remoteobj._workers.call import LOST
 from remoteobj._workers.group import Unique
 from remoteobj._workers.wait import Operation, Wait, drive
+from remoteobj._workers.worker import Call
 
 
 def collect_in_loop(call: Call) -> Any:
@@ -133,7 +134,7 @@ class Stream(Unique):
             hold.release()
             while self._unread:
                 if (call := self._unread.pop()).keep:
-                    Hold(hold.group, hold.lease, call, call.keep).release()
+                    Hold(hold.group, hold.keep_alive, call, call.keep).release()
 
     def _leave(self) -> None:
         with suppress(RuntimeError):  # In the middle of a message. The release then closes it.

@@ -10,10 +10,11 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from remoteobj._workers.call import Call
+from remoteobj._workers.worker import Call
 
 Convert = Callable[[Any], Any] | None  # Turns a reply into the future's value, if anything does.
 
@@ -21,6 +22,36 @@ _MOST_PASSED_OVER = 1000
 _MOST_PASSED_OVER_BYTES = 32 * 2**20
 _WAITING_SECONDS = 60.0
 _CHECK_SECONDS = 1.0
+
+
+class Entry:
+    """One call among the `Uncollected`."""
+
+    __slots__ = "call", "convert", "future", "is_let_go", "sent_at"
+
+    def __init__(self, call: Call, convert: Convert) -> None:
+        self.call = call
+        self.convert = convert
+        self.future: weakref.ref[Any] | None = None  # The future that the command has returned.
+        self.sent_at = monotonic()
+        self.is_let_go = False
+
+
+def log_when_unwanted(call: Call, future: weakref.ref[Any] | None) -> None:
+    """From now on only `future` can collect the call. Once that is garbage, a failure is logged."""
+    if call.on_failure is None:
+        call.on_failure = partial(_abandon_with_future, future)
+        if call.error is not None:
+            _abandon_with_future(future, call)
+
+
+def _abandon_with_future(reference: weakref.ref[Any] | None, call: Call) -> None:
+    future = reference() if reference else None
+    if future is None:
+        call.abandon()
+    else:
+        # The finalizer must not hold the call: its error's traceback may come to lead to `future`.
+        weakref.finalize(future, call.error_logger()).atexit = False
 
 
 class Uncollected:
@@ -31,63 +62,62 @@ class Uncollected:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # Any thread may collect a future.
         self._let_go = 0  # How many are older than all that are kept.
-        self._passed_over: OrderedDict[Call, Convert] = OrderedDict()
+        self._passed_over: OrderedDict[Entry, None] = OrderedDict()
         self._passed_over_bytes = 0
-        self._waiting: OrderedDict[Call, Convert] = OrderedDict()
+        self._waiting: OrderedDict[Entry, None] = OrderedDict()
         self._checked_at = monotonic()
 
     def __del__(self) -> None:
         # Not `weakref.finalize`, which would keep the calls alive, and through them the proxy.
         if not self._is_finalizing():
-            for call in list(self._waiting):  # Their thread or their proxy is gone.
-                call.abandon()
+            for entry in list(self._waiting):  # Their thread or their proxy is gone.
+                entry.call.abandon()
 
-    def add(self, call: Call, convert: Convert) -> None:
-        call.sent_at = now = monotonic()
+    def add(self, entry: Entry) -> None:
         with self._lock:
-            self._waiting[call] = convert
-        if now > self._checked_at + _CHECK_SECONDS:
-            self._check_without_waiter(call)
+            self._waiting[entry] = None
+        if entry.sent_at > self._checked_at + _CHECK_SECONDS:
+            self._check_without_waiter(entry)
 
-    def _check_without_waiter(self, newest: Call) -> None:
+    def _check_without_waiter(self, newest: Entry) -> None:
         """For a thread that only ever sends. Otherwise nothing would read or log its failures."""
-        newest.worker.catch_up()
+        newest.call.worker.catch_up()
         with self._lock:
             previous_check = self._checked_at
             self._checked_at = newest.sent_at
             self.pass_over(newest.sent_at - _WAITING_SECONDS)
-            for call in list(self._waiting):
-                if call.sent_at > previous_check or not call.done:
+            for entry in list(self._waiting):
+                if entry.sent_at > previous_check or not entry.call.done:
                     break
-                if call.error:
-                    call.log_when_unwanted()
+                if entry.call.error:
+                    log_when_unwanted(entry.call, entry.future)
 
-    def remove(self, call: Call) -> None:
+    def remove(self, entry: Entry) -> None:
         with self._lock:
-            if call in self._passed_over:
-                del self._passed_over[call]
-                self._passed_over_bytes -= call.reply_bytes
-            elif call.is_let_go:
-                call.is_let_go = False
+            if entry in self._passed_over:
+                del self._passed_over[entry]
+                self._passed_over_bytes -= entry.call.reply_bytes
+            elif entry.is_let_go:
+                entry.is_let_go = False
                 self._let_go -= 1
             else:
-                self._waiting.pop(call, None)
+                self._waiting.pop(entry, None)
 
     def pass_over(self, sent_before: float) -> None:
         """Those that were passed over earlier make room. The new ones all stay for now."""
         with self._lock:
             has_made_room = False
             while self._waiting:
-                call = next(iter(self._waiting))
-                if not (call.done and call.sent_at <= sent_before):
+                entry = next(iter(self._waiting))
+                if not (entry.call.done and entry.sent_at <= sent_before):
                     return
                 if not has_made_room:
                     self._make_room()
                     has_made_room = True
-                self._passed_over[call] = self._waiting[call]
-                self._passed_over_bytes += call.reply_bytes
-                del self._waiting[call]
-                call.log_when_unwanted()
+                self._passed_over[entry] = None
+                self._passed_over_bytes += entry.call.reply_bytes
+                del self._waiting[entry]
+                log_when_unwanted(entry.call, entry.future)
 
     def _make_room(self) -> None:
         while self._passed_over and (
@@ -95,11 +125,11 @@ class Uncollected:
             or self._passed_over_bytes > _MOST_PASSED_OVER_BYTES
         ):
             self._let_go += 1  # First, so that Ctrl-C cannot have `result()` skip a reply.
-            call, _ = self._passed_over.popitem(last=False)
-            call.is_let_go = True
-            self._passed_over_bytes -= call.reply_bytes
+            entry, _ = self._passed_over.popitem(last=False)
+            entry.is_let_go = True
+            self._passed_over_bytes -= entry.call.reply_bytes
 
-    def oldest(self) -> tuple[Call, Convert] | None:
+    def oldest(self) -> Entry | None:
         with self._lock:
             if self._let_go > 0:
                 raise RuntimeError(
@@ -107,7 +137,7 @@ class Uncollected:
                     "that nobody collected were let go, to keep memory bounded. Keep the future "
                     "that a command returns, and call its result()"
                 )
-            return next(iter((self._passed_over or self._waiting).items()), None)
+            return next(iter(self._passed_over or self._waiting), None)
 
 
 class UncollectedByThread:

@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+# The modules whose frames can come between the user's line and `users_line`.
+_NOT_THE_USERS = "remoteobj.", "asyncio.", "contextlib"
 
 
 def imported(name: str) -> Any:
@@ -81,3 +84,19 @@ def frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+class Line(NamedTuple):
+    """A line of the user's program."""
+
+    filename: str
+    lineno: int
+    module: str | None
+
+
+def users_line() -> Line:
+    """The line from which the user's code has called this library."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))

@@ -1,118 +1,182 @@
-"""`Call`: one command to a worker, and its outcome.
+"""A call: one command to a worker, and its outcome.
 
-NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
- ^────────┘ if it has not begun when its worker is recycled, or its pool finds a better one
+    NEW ──> SENT ──> DONE | FAILED | CANCELLED | LOST
+     ^────────┘ if it has not begun when its worker is recycled, or its pool finds a better one
+
+Sending a call never raises the call's own error. The error is stored until somebody *collects* it.
+So that no error goes unnoticed, its text is also kept among the worker's `unread_errors` until
+then, and is logged once nobody can collect it any more, or at the latest when the worker closes.
+
+Connections know a call as a `BaseCall`. All other code uses the subclass `Call` in `worker.py`,
+which adds only the full types of `worker` and `connection`.
 """
 
 import logging
 import math
 import traceback
-import weakref
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from remoteobj._errors import ClosedError
 from remoteobj._host.verbs import Arguments, Verb, describe
-from remoteobj._logs.replay import Line
+from remoteobj._system.modules import Line
 from remoteobj._wire.serialize import Packet, dumps
 from remoteobj._workers.options import USUAL, Options
-
-if TYPE_CHECKING:
-    from remoteobj._workers.worker import Worker
 
 log = logging.getLogger("remoteobj")
 
 
 class CallState(Enum):
-    NEW = auto()  # Not yet sent: it may be waiting in the worker's queue.
+    NEW = auto()  # Not yet sent. It may be waiting in its worker's queue, or in a pool's backlog.
     SENT = auto()
     DONE = auto()
     FAILED = auto()  # The command raised, or could not be pickled.
     CANCELLED = auto()
-    LOST = auto()  # Its worker ended first, or could not start.
+    LOST = auto()  # Its process ended first, or could not start.
 
 
-NEW, SENT, DONE, FAILED, CANCELLED, LOST = CallState  # Looking a member up is slow.
+NEW, SENT, DONE, FAILED, CANCELLED, LOST = CallState  # Hot path: looking a member up is slow.
 NO_ARGUMENTS: Arguments = (), {}
+START_VERBS = ("build", "setup")  # The commands that make a new process ready for use.
+
+# The report of each error that nobody has collected yet, under a key that its call has.
+UnreadErrors = dict[object, str]
 
 
-class Call:
-    state = NEW
-    done = False  # It is past SENT.
-    value: Any = None
-    error: Exception | None = None
-    warning_error: Exception | None = None  # A filter raised it, so it takes the value's place.
+class _Worker(Protocol):
+    """What a call itself needs of its worker."""
 
-    connection: Any = None  # The last that it was sent on,
-    id = 0  # and its number there.
-    target = 0  # The number of a kept object to run it on, in place of the worker's own.
-    keep = 0  # The number by which its result is kept in the worker, if it is.
+    unread_errors: UnreadErrors
+
+
+class _Connection(Protocol):
+    """What a call itself needs of its connection."""
+
+    is_loss_known: bool
+
+
+class Loans(Protocol):
+    """The values that are lent to one call. The core only needs to know who lent them."""
+
+    thread: int  # The id of the thread that should run their callbacks.
+
+
+class BaseCall:
+    """One command and its outcome. Whoever makes a call sets its options before submitting it.
+
+    Hot path: the defaults are class attributes, so that making a call stores only four values.
+    """
+
+    # What is sent, besides the verb, path and arguments: see `Command` in `_host/protocol.py`.
+    target = 0  # The number of a kept object to run the command on, instead of the worker's own.
+    keep = 0  # The number under which the worker may keep the result, or 0.
+    encode: Callable[[Any], Packet] = staticmethod(dumps)  # Plain arguments allow a faster one.
+    loans: Loans | None = None  # They end when the call is done.
+    line: Line | None = None  # The user's line that made the call, unless that line is blocking.
+
+    # How the core treats the call.
+    options = USUAL
     time_limit: float | None = None  # Overrides the worker's timeout.
     soft_timeout = math.inf
-    encode: Callable[[Any], Packet] = staticmethod(dumps)
-    # Turns the reply into the value, or into a `Failure`. Runs in command order as replies arrive,
-    # whether or not anybody still waits, and again if it is interrupted.
-    on_reply: Callable[[Any, Any], Any] | None = None
     can_cancel = True
-    future: Callable[[], Any] | None = None  # A weak reference to its future, if it has had one.
-    is_given_up = False  # A wait for it was interrupted, so `close` does not wait for it either.
-    sent_at = 0.0  # For these three, see `_proxy/uncollected.py`.
-    reply_bytes = 0
-    is_let_go = False
     logs_if_unread = True
-    _logs_when_unwanted = False
-    _is_abandoned = False  # Nobody will collect it any more.
-    options = USUAL
-    loans: dict[int, Any] | None = None  # By number, until it is done: see `loans.py`.
-    thread = 0  # That which is to run its callbacks.
-    backlog: dict["Call", None] | None = None  # Its pool's, to go back to if it has not begun.
-    is_pool_call = False  # Any replica may take it, and it counts towards `recycle_after`.
-    may_crash = False  # Its caller expects crashes, so a worker that it ends is always replaced.
-    has_crashed = False  # It may crash, and was running when its worker died or was killed.
-    line: Line | None = None  # The user's, unless they block for the reply on that very line.
-    wakers: tuple[Callable[[], None], ...] = ()
+    # Whether the sender expects crashes. If the call ends its process, the process is replaced
+    # whatever `max_restarts` says.
+    may_crash = False
+    is_counted = False  # Whether the call is included in its connection's `counted_calls`.
+    # The ordered set that gets the call back if its process never begins it. A call that has one is
+    # *movable*. Ctrl-C: this is no callback, so that the call can leave its connection and join
+    # the set with no function call in between.
+    return_to: dict[Any, None] | None = None
+
+    # Callbacks. Each runs in whichever thread finishes the call.
+    # `on_reply(call, reply)` turns the reply into the value, or into a `Failure`. It runs in the
+    # order of the commands, whether or not anybody still waits, and again if it is interrupted.
+    on_reply: Callable[[Any, Any], Any] | None = None
+    on_failure: Callable[[Any], None] | None = None  # Gets the call, once its error is stored.
+    wakers: tuple[Callable[[], None], ...] = ()  # Each wakes a thread or task that waits for it.
+
+    # Who wants the outcome.
+    has_future = False  # Whether the user was given a future for it.
+    is_given_up = False  # A wait for it was interrupted, so `close` does not wait for it either.
+
+    # Where it was sent.
+    connection: _Connection | None = None  # The last connection that it was sent on or lost with.
+    id = 0  # Its number on that connection.
+
+    # The outcome.
+    state = NEW
+    done = False  # Whether the state is past SENT.
+    value: Any = None
+    error: Exception | None = None
+    reply_bytes = 0
+    # A warning of the command's that the caller's filters have raised. It replaces the value.
+    warning_error: Exception | None = None
     _unread_key: object = None
 
     def __init__(
-        self, worker: "Worker", verb: Verb, path: str = "", arguments: Any = NO_ARGUMENTS
+        self, worker: _Worker, verb: Verb, path: str = "", arguments: Any = NO_ARGUMENTS
     ) -> None:
-        """Whoever clears `arguments` once it is sent gives up sending it to another process."""
-        self.worker, self.verb, self.path, self.arguments = worker, verb, path, arguments
+        self.worker = worker
+        self.verb = verb
+        self.path = path
+        # The sender may set this to `None` once the call is sent, to free the arguments. The call
+        # can then not be sent again to another process.
+        self.arguments = arguments
 
     def __str__(self) -> str:
         return describe(self.verb, self.path)
 
+    def use(self, options: Options) -> None:
+        """Give the call the limits of the proxy that sends it."""
+        self.options = options
+        self.time_limit = options.timeout
+        self.soft_timeout = options.soft_timeout
+
     def succeed(self, value: Any) -> None:
-        self.value, self.state, self.done, self.loans = value, DONE, True, None
+        # Ctrl-C: no call may come between these lines. Another thread reads `done` first.
+        self.value = value
+        self.state = DONE
+        self.done = True
+        self.loans = None
         if self.wakers:
             self.wake()
 
     def fail(self, error: Exception, state: CallState = FAILED) -> None:
         if self.logs_if_unread:
-            # As text: a traceback leads to the user's frames, and would keep their proxy alive.
-            report = "".join(traceback.format_exception(error)).rstrip()
-            key = self._unread_key = self._unread_key or object()
-            self.worker.unread_errors[key] = f"{self} failed and nobody collected it:\n{report}"
-        self.error, self.state, self.done, self.loans = error, state, True, None
-        if self._is_abandoned:
-            self.abandon()
-        elif self._logs_when_unwanted:
-            self._abandon_with_future()
+            self._record_unread(error)
+        # Ctrl-C: no call may come between these lines. Another thread reads `done` first.
+        self.error = error
+        self.state = state
+        self.done = True
+        self.loans = None
+        if self.on_failure:
+            self.on_failure(self)
         self.wake()
 
+    def _record_unread(self, error: Exception) -> None:
+        # Only text is kept: a traceback leads to the user's frames, and would keep a proxy alive.
+        report = "".join(traceback.format_exception(error)).rstrip()
+        if self._unread_key is None:
+            self._unread_key = object()
+        message = f"{self} failed and nobody collected it:\n{report}"
+        self.worker.unread_errors[self._unread_key] = message
+
     def wake(self) -> None:
+        """Have all threads and tasks that wait for this call look at it again."""
         for wake in self.wakers:
             wake()
 
     def collect(self) -> Any:
+        """Return the value of a call that is done, or raise its error."""
         if self.error is None:
             return self.value
         self.mark_read()
         raise self.error
 
     def raise_once(self) -> NoReturn:
-        """Raise its error, and forget it. The traceback leads here, which would make a cycle."""
+        """Raise the error, and forget it. Its traceback leads here, which would make a cycle."""
         assert self.error is not None
         self.mark_read()
         try:
@@ -120,51 +184,48 @@ class Call:
         finally:
             self.error = None
 
-    def abandon(self) -> None:
-        """Log its failure as soon as that is known, or a service would hoard them."""
-        self._is_abandoned = True
-        _log_unread(self.worker.unread_errors, self._unread_key)
-
-    def log_when_unwanted(self) -> None:
-        """From now on only its future counts: once that is dropped, its failure is logged."""
-        if not self._logs_when_unwanted:
-            self._logs_when_unwanted = True
-            if self.error is not None:
-                self._abandon_with_future()
-
-    def _abandon_with_future(self) -> None:
-        future = self.future and self.future()
-        if future is None:
-            self.abandon()
-        else:
-            # Only text is held: the error's traceback may come to lead to the future.
-            unread = self.worker.unread_errors, self._unread_key
-            weakref.finalize(future, _log_unread, *unread).atexit = False
-
-    def is_owed(self) -> bool:
-        """Whether `close` must let it finish."""
-        return self.future is not None and not (self.done or self.is_given_up)
-
-    def is_dropped(self) -> bool:
-        """Whether closing has kept it from finishing."""
-        return self.state is LOST and isinstance(self.error, ClosedError)
-
-    def use(self, options: Options) -> None:
-        self.options = options
-        self.time_limit, self.soft_timeout = options.timeout, options.soft_timeout
-
     def mark_read(self) -> None:
+        """Record that the user has got the outcome, so that it is not reported a second time."""
         self.worker.unread_errors.pop(self._unread_key, None)
         if self.state is LOST and self.connection and not self.is_dropped():
             self.connection.is_loss_known = True
 
+    def abandon(self) -> None:
+        """Say that nobody will collect the call, so that a failure is logged once it is known.
 
-def _log_unread(unread_errors: dict[object, str], key: object) -> None:
-    if report := unread_errors.pop(key, None):
+        Otherwise a service would pile up unread errors until it closes.
+        """
+        self.on_failure = BaseCall.abandon
+        _log_unread(self.worker.unread_errors, self._unread_key)
+
+    def error_logger(self) -> Callable[[], None]:
+        """Return a function that logs the error of this failed call, if it is still unread then.
+
+        The function keeps neither the call nor its error alive, so a finalizer can use it.
+        """
+        unread_errors = self.worker.unread_errors
+        key = self._unread_key
+        return lambda: _log_unread(unread_errors, key)
+
+    def is_owed(self) -> bool:
+        """Return whether the user still expects the outcome, so that `close` must wait for it."""
+        return self.has_future and not (self.done or self.is_given_up)
+
+    def is_dropped(self) -> bool:
+        """Return whether closing has kept the call from finishing."""
+        return self.state is LOST and isinstance(self.error, ClosedError)
+
+
+def _log_unread(unread_errors: UnreadErrors, key: object) -> None:
+    report = unread_errors.pop(key, None)
+    if report:
         log.error("%s", report)
 
 
-def quiet(call: Call) -> Call:
-    """`call`, whose failure is not logged: it is raised by other means, or matters to nobody."""
+AnyCall = TypeVar("AnyCall", bound=BaseCall)
+
+
+def quiet(call: AnyCall) -> AnyCall:
+    """Return `call`, set not to log its failure: that is raised otherwise, or matters to nobody."""
     call.logs_if_unread = False
     return call

@@ -1,8 +1,9 @@
 """`Settings`: the commands that a new object must get, in order to be like the one it replaces.
 
-Every setting is kept, in order, because nothing says whether a method replaces a value or adds to
-it. A long run may send one at every step, though. So past a bound, a setting is forgotten if a
-later one has the same *topic*: the same method, text arguments and keys.
+A *setting* is a command that is repeated after a restart, such as a `set` or a `broadcast`. Every
+setting is kept, in order, because nothing says whether a method replaces a value or adds to it. But
+a long run may send a setting at every step. So past a bound, a setting is forgotten if a later one
+has the same *topic*: the same method, text arguments and keys.
 """
 
 import dataclasses
@@ -23,44 +24,51 @@ _WITHOUT_TEXT = frozenset([type(None), bool, int, float, bytes])
 
 
 class Setting(Protocol):
+    """What `Settings` needs to know of a command."""
+
     @property
     def topic(self) -> str:
-        """What it is about. It counts as overwriting the earlier settings with this topic."""
+        """What the setting is about. It overwrites the earlier settings with the same topic."""
 
     @property
     def size(self) -> int:
-        """About how many bytes it takes to remember it."""
+        """About how many bytes it takes to remember the setting."""
 
 
 T = TypeVar("T", bound=Setting)
 
 
 class Settings(Generic[T]):
-    """Those of one env, or of a pool. Each change can be repeated, in case it is interrupted."""
+    """The settings of one env, or of a pool.
+
+    Ctrl-C: each method can be called again with the same command, if it was interrupted.
+    """
 
     def __init__(self) -> None:
-        self._commands: dict[int | str, T] = {}  # In order. The key is an id, or else a topic.
+        # In the order sent. The key is the command's `id` for `add`, and its topic for `replace`.
+        self._commands: dict[int | str, T] = {}
         self._bytes = 0
         self._most_settings = MOST_SETTINGS
         self._most_bytes = MOST_BYTES
 
     def commands(self) -> list[T]:
-        """What a new object must get, in order."""
+        """Return the commands that a new object must get, in order."""
         return list(self._commands.values())
 
     def add(self, command: T) -> None:
+        """Add a command, and keep the earlier ones with its topic unless there are too many."""
         self._commands[id(command)] = command
         self._bytes += command.size
         if len(self._commands) > self._most_settings or self._bytes > self._most_bytes:
             self._forget_overwritten()
 
     def replace(self, command: T) -> None:
-        """Add a command of whose topic only the last is kept, such as an env's `load`."""
+        """Add a command, such as an env's `load`, in place of the last one that had its topic."""
         self._commands.pop(command.topic, None)
         self._commands[command.topic] = command
 
     def copy(self) -> "Settings[T]":
-        """Settings that are the same now, and change independently."""
+        """Return settings that are the same now, and change independently."""
         other = Settings[T]()
         vars(other).update(vars(self), _commands=self._commands.copy())
         return other
@@ -76,9 +84,13 @@ class Settings(Generic[T]):
 
 
 def topic_of_call(path: str, arguments: Arguments) -> str:
-    """A name that two calls share if they have the same text and keys in the same places."""
+    """Return a name that two calls share if they have the same text and keys in the same places.
+
+    So `set_rate("lr", 0.1)` has the topic of `set_rate("lr", 0.2)`, but not that of
+    `set_rate("decay", 0.1)`.
+    """
     args, kwargs = arguments
-    found: list[tuple[str, str]] = []  # Each text or key, after the place where it stands.
+    found: list[tuple[str, str]] = []  # The place of each text or key, and then the text.
     seen: set[int] = set()
     waiting: list[tuple[str, Any]] = [("args", args), ("kwargs", kwargs)]
     while waiting:
@@ -89,12 +101,12 @@ def topic_of_call(path: str, arguments: Arguments) -> str:
         elif kind in _WITHOUT_TEXT or id(value) in seen:
             continue
         elif issubclass(kind, (list, tuple, set, frozenset)):
-            if not _WITHOUT_TEXT.issuperset(map(type, value)):
+            if not _WITHOUT_TEXT.issuperset(map(type, value)):  # Quick, for long lists of numbers.
                 seen.add(id(value))
                 waiting.extend((f"{place}[{index}]", item) for index, item in enumerate(value))
-        elif items := _named_items(value):
-            seen.add(id(value))
-            for key, item in items.items():
+        else:
+            for key, item in _named_items(value).items():
+                seen.add(id(value))
                 found.append((place, repr(key)))
                 waiting.append((f"{place}[{key!r}]", item))
     digest = hashlib.blake2b(ascii(sorted(found)).encode(), digest_size=16)
@@ -102,7 +114,7 @@ def topic_of_call(path: str, arguments: Arguments) -> str:
 
 
 def _named_items(value: Any) -> dict[Any, Any]:
-    """The items of a dict, or the fields of a record."""
+    """Return the items of a dict, or the fields of a record. Other values have none."""
     kind = type(value)
     if issubclass(kind, dict):
         return dict(value)
@@ -114,7 +126,7 @@ def _named_items(value: Any) -> dict[Any, Any]:
 
 
 def size_of(copied: Any) -> int:
-    """About how many bytes a copy of some arguments keeps alive."""
+    """Return about how many bytes a copy of some arguments keeps alive."""
     total = 0
     seen: set[int] = set()
     waiting = [copied]

@@ -75,7 +75,7 @@ class SlowToClose(Echo):
 @pytest.fixture
 def little_grace(monkeypatch):
     for name in "FINISH_SECONDS", "_INTERRUPT_SECONDS":
-        monkeypatch.setattr(f"remoteobj._workers.remote.{name}", 0.5)
+        monkeypatch.setattr(f"remoteobj._workers.shutdown.{name}", 0.5)
 
 
 @pytest.mark.matrix

@@ -91,7 +91,7 @@ class Video(Echo):
 
 @pytest.mark.parametrize("pending", [None, hang])
 def test_the_timeout_of_close_is_for_a_pending_call(tmp_path, monkeypatch, pending):
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 1000)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 1000)
     envs = AsyncVectorEnv([partial(Video, log=tmp_path / "log")])
     envs.reset()
     if pending:
@@ -102,7 +102,7 @@ def test_the_timeout_of_close_is_for_a_pending_call(tmp_path, monkeypatch, pendi
 
 
 def test_a_pending_call_gets_the_timeout_of_close(tmp_path, monkeypatch):
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 0)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 0)
     envs = AsyncVectorEnv([Echo])
     envs.reset()
     envs.step_async([lambda: time.sleep(0.3) or (tmp_path / "stepped").touch()])
@@ -116,7 +116,7 @@ def test_terminate_waits_for_nothing(monkeypatch, caplog, action):
     class NeverCloses(Echo):
         close = hang
 
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 1000)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 1000)
     envs = AsyncVectorEnv([NeverCloses] * 2)
     envs.reset()
     envs.step_async([action] * 2)

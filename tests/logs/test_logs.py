@@ -328,7 +328,9 @@ def test_a_warning_that_would_not_show_is_not_sent(make_async, monkeypatch, acti
         for _ in range(30):
             batch.step([0, 0])
         assert len(caught) == (0 if action == "ignore" else 2)
-        monkeypatch.setattr("remoteobj._workers.remote.replay", lambda *notice: sent.append(notice))
+        monkeypatch.setattr(
+            "remoteobj._proxy.proxies.WORKER_HOOKS.replay_log", lambda *notice: sent.append(notice)
+        )
         batch.step([0, 0])
         assert not sent
         warnings.simplefilter("always")

@@ -37,7 +37,7 @@ class FullDisk(Echo):
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
     """So that a few tenths of a second are longer than a prompt closing would wait."""
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 0.05)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 0.05)
 
 
 @pytest.mark.smoke

@@ -115,7 +115,7 @@ def test_a_command_past_its_timeout_is_killed(backend, stuck):
 @pytest.mark.parametrize("stuck", HANGS)
 def test_close_ends_a_stuck_worker(backend, stuck, monkeypatch):
     for grace in "FINISH_SECONDS", "_INTERRUPT_SECONDS":
-        monkeypatch.setattr(f"remoteobj._workers.remote.{grace}", 0.3)
+        monkeypatch.setattr(f"remoteobj._workers.shutdown.{grace}", 0.3)
     proxy = ChildProxy(Thing, backend=backend())
     future = proxy.apply(stuck)
     with pytest.raises(ClosedError, match="dropped 1 command"):

@@ -83,7 +83,7 @@ def test_threads_that_share_a_lost_worker_restart_it_once(make_async, caplog):
 
 
 def test_close_from_another_thread_releases_a_waiter(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 0.1)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 0.1)
     proxy = ChildProxy(Thing, backend=backend())
     with ThreadPoolExecutor(1) as pool:
         waiter = pool.submit(proxy.call_sync, "wait_for", tmp_path / "never")

@@ -74,7 +74,7 @@ def test_a_reference_behind_an_ending_has_ended(make_async):
 
 
 def test_a_long_command_is_not_cut_short_by_a_recycling(make_async, monkeypatch):
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 0.01)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 0.01)
     batch = make_async([Game])
     slow = batch.envs[0].apply(lambda _: time.sleep(0.3) or "done")
     batch.recycle()
@@ -92,7 +92,7 @@ class SlowToBuildAgain(Game):
 @pytest.mark.posix
 @pytest.mark.parametrize("how", ["close", "restore"])
 def test_a_future_behind_a_recycling_gets_its_turn(closing, monkeypatch, tmp_path, how):
-    monkeypatch.setattr("remoteobj._workers.remote.FINISH_SECONDS", 0.2)
+    monkeypatch.setattr("remoteobj._workers.shutdown.FINISH_SECONDS", 0.2)
     factory = partial(SlowToBuildAgain, built := tmp_path / "built")
     batch = closing(AsyncBatch([factory], "same_step", recycle_after=1))
     batch.reset()
