@@ -1,1 +1,1 @@
-"""The data of a step, which the caller and the envs' processes must read in the same way."""
+"""Runs in the caller and in workers: a step's results, and the shared table that carries them."""

@@ -9,8 +9,9 @@ To add a column:
 1. Add a field to the end of `Row`, and its type to `_COLUMN_TYPES`. The packing follows from these
    two. Eight bytes are free; beyond those, raise `ROW_BYTES` by 64, here and in `loop_c.c`.
 2. Add the same field to `Row` in `loop_c.c`, and take its bytes from `unused`.
-3. Write it in `loop_py.py` (in `add_row`, and in the short cut in `step_rows`), and in `count` in
-   `loop_c.c`. Rebuild the extension. `tests/step/test_loop.py` compares every column of the two.
+3. Give it an index like `STEPS_AT` below, and write it in `loop_py.py`: in `add_row`, and in the
+   short cut in `step_rows`. Write it in `count` in `loop_c.c` too, and rebuild the extension.
+   `tests/step/test_loop.py` checks that the two agree on every column.
 4. Read it in the caller as `rows.row(env).name`, or as `np.frombuffer(rows.data, ROW_DTYPE)[name]`.
 
 A restart keeps an env's whole row. A restore takes the snapshot's row, except for the lifetime
