@@ -153,7 +153,7 @@ class ClassName(NamedTuple):
 
 
 class Description(NamedTuple):
-    """Describes an object's class, for `_proxy/live.py` to make a stand-in class from."""
+    """Describes an object's class, so that `_proxy/live_classes.py` can make a look-alike."""
 
     name: str
     module: str

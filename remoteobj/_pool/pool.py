@@ -50,14 +50,14 @@ class Replica(WorkerProxy[T]):
     @property
     def pid(self) -> int | None:
         """The id of the process that the next command would reach."""
-        self._look_ahead()
+        self._restart_if_lost()
         with self._worker.mutex.lock:
             builds = [each.build for each in self._worker.queue if isinstance(each, Replacement)]
         drive(until_done(builds))
         return super().pid
 
-    def _look_ahead(self) -> None:
-        super()._look_ahead()
+    def _restart_if_lost(self) -> None:
+        super()._restart_if_lost()
         if self._worker.connection.is_loss_expected:  # It is replaced whatever `on_crash` says.
             self._worker.restart_if_lost()
 
@@ -376,7 +376,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
             if broadcast:
                 self._broadcasts.begin(broadcast, calls)
             for replica, call in zip(self._replicas, calls, strict=True):
-                replica._look_ahead()
+                replica._restart_if_lost()
                 call.on_reply = note_success
                 if call.worker not in leased:
                     self._balancer.send_deferred(call.worker)

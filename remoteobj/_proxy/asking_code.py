@@ -1,11 +1,12 @@
-"""Tells which Python operation is using a live value, in two cases where Python does not say.
+"""Tells which Python operation is using a stand-in, in two cases where Python does not say.
 
 - `__radd__` is called for both `mine + live` and `mine += live`, and only one may change `mine`.
 - `__class__` is read both by Python's `isinstance` and by compiled code. Compiled code that was
-  told that a stand-in is a tensor would read its memory as one, and crash the caller.
+  told that a stand-in is a tensor would read its memory as a tensor's, and crash the caller.
 
-Both answers come from the instruction that a frame is running. An unknown instruction gives no
-answer, and the live value then takes the safe way: it raises, or shows its true class.
+Both answers come from the bytecode instruction that the asking frame is running. An unknown
+instruction gives no answer, and the stand-in then takes the safe way: it declines the operator, or
+shows the stand-in class.
 """
 
 import dis
@@ -19,7 +20,9 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
 def current_use(frame: FrameType) -> Use | None:
-    while frame.f_code.co_name == "__instancecheck__" and frame.f_back:  # Such as that of an ABC.
+    """Return what the code in `frame` is doing, or `None` if it is anything else."""
+    # An `isinstance` with an abstract class goes through that class's `__instancecheck__`.
+    while frame.f_code.co_name == "__instancecheck__" and frame.f_back:
         frame = frame.f_back
     return _use_at(frame.f_code, frame.f_lasti)
 
@@ -27,8 +30,9 @@ def current_use(frame: FrameType) -> Use | None:
 @lru_cache(maxsize=1024)
 def _use_at(code: CodeType, offset: int) -> Use | None:
     instructions = list(dis.get_instructions(code))
+    # The offset may point into the cache entries that follow an instruction.
     index = max(index for index, each in enumerate(instructions) if each.offset <= offset)
-    if instructions[index].opname == "PRECALL":  # Python 3.11 may make the call from there.
+    if instructions[index].opname == "PRECALL":  # Python 3.11 may make the next CALL from here.
         index += 1
     current = instructions[index]
     if current.opname == "BINARY_OP":
@@ -43,14 +47,21 @@ def _use_at(code: CodeType, offset: int) -> Use | None:
 
 
 def _called_name(instructions: list[dis.Instruction]) -> str | None:
-    """The global with which the call at the end of `instructions` begins."""
-    pushed = 0
+    """Return the name of the global function that the last of `instructions` calls, if it is one.
+
+    A whole call expression leaves one value on the stack. So this walks backwards, and adds up the
+    effects on the stack until they come to one. The instruction there loads the function.
+    """
+    values_pushed = 0
     for index in reversed(range(len(instructions))):
         instruction = instructions[index]
-        if instruction.opcode in _JUMPS:
+        if instruction.opcode in _JUMPS:  # With branches, the sum would mean nothing.
             return None
-        pushed += dis.stack_effect(instruction.opcode, instruction.arg)
-        if pushed == 1:  # From here on, the code leaves one value: the result of the call.
-            first = instructions[index + 1] if instruction.opname == "PUSH_NULL" else instruction
-            return first.argval if first.opname in ("LOAD_GLOBAL", "LOAD_NAME") else None
+        values_pushed += dis.stack_effect(instruction.opcode, instruction.arg)
+        if values_pushed == 1:
+            if instruction.opname == "PUSH_NULL":  # Some versions push this before the function.
+                instruction = instructions[index + 1]
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                return str(instruction.argval)
+            return None
     return None

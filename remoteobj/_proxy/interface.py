@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
@@ -10,18 +9,19 @@ from remoteobj._host.describing import describe
 from remoteobj._host.paths import check_path
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
+from remoteobj._proxy.base import BaseProxy
 from remoteobj._proxy.future import Future, T
-from remoteobj._proxy.kept import Hold, Reference, new_number
-from remoteobj._proxy.live import make_class, make_stand_in
-from remoteobj._proxy.live_arguments import LiveArguments
-from remoteobj._proxy.live_commands import Command, opening, registry_of
+from remoteobj._proxy.kept import Hold, new_number
+from remoteobj._proxy.live import make_stand_in
+from remoteobj._proxy.live_classes import make_class
+from remoteobj._proxy.live_commands import LiveCommand, forget_methods, opening_reply
+from remoteobj._proxy.live_registry import registry_of
 from remoteobj._proxy.stream import Stream
-from remoteobj._proxy.uncollected import Convert, Entry, UncollectedByThread
+from remoteobj._proxy.uncollected import Convert, Entry
 from remoteobj._workers.connection import Connection, State
-from remoteobj._workers.group import KeepAlive, WorkerGroup
-from remoteobj._workers.options import SAME, USUAL, Options
+from remoteobj._workers.options import SAME, Options
 from remoteobj._workers.wait import Operation, Wait, block, drive
-from remoteobj._workers.worker import Call, Worker
+from remoteobj._workers.worker import Call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +34,7 @@ def function_name(fn: object) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
-class Proxy(Reference, ABC, Generic[T]):
+class Proxy(BaseProxy, Generic[T]):
     """Commands on one object. They run in the order sent, and a path may have dots.
 
     Use this class to annotate any proxy: a `ChildProxy`, a `LocalProxy`, a `Ref`, `pool[i]` or
@@ -43,35 +43,11 @@ class Proxy(Reference, ABC, Generic[T]):
 
     _live_class: type | None = None
     _stand_in: "weakref.ref[Any] | None" = None  # Its `live`, while somebody has that.
-    _suspended_arguments: LiveArguments | None = None  # For a generator, those of its call.
-
-    def __init__(
-        self, group: WorkerGroup, keep_alive: KeepAlive, worker: Worker, options: Options = USUAL
-    ) -> None:
-        self._group, self._keep_alive, self._worker, self._options = (
-            group,
-            keep_alive,
-            worker,
-            options,
-        )
-        self._uncollected = UncollectedByThread()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in dir(type(self)):
             raise AttributeError(f"that would not reach the object: use set({name!r}, value)")
         super().__setattr__(name, value)
-
-    @abstractmethod
-    def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
-        """Check the path, and that the proxy is open; then send."""
-
-    def _connection(self) -> Connection:
-        """That of the process which has the object, with all its replies read."""
-        self._worker.catch_up()
-        return self._worker.connection
-
-    def _look_ahead(self) -> None:
-        """Do what the next command would do before it is sent."""
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Future:
         """Call the method at `path`, with `args` and `kwargs`."""
@@ -121,20 +97,20 @@ class Proxy(Reference, ABC, Generic[T]):
 
     def call_sync(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """`call`, and wait for the value."""
-        return self._now("call", path, args, kwargs)
+        return self._run("call", path, args, kwargs)
 
     def get_sync(self, path: str) -> Any:
         """`get`, and wait for the value."""
-        return self._now("get", path, (), {})
+        return self._run("get", path, (), {})
 
     def set_sync(self, path: str, value: Any, *, create: bool = False) -> None:
         """`set`, and wait until it is done."""
         self._note_set(path)
-        self._now("set", path, (value, create), {})
+        self._run("set", path, (value, create), {})
 
     def hasattr_sync(self, path: str) -> bool:
         """`hasattr`, and wait for the answer."""
-        return bool(self._now("hasattr", path, (), {}))
+        return bool(self._run("hasattr", path, (), {}))
 
     @overload
     def apply_sync(
@@ -150,7 +126,7 @@ class Proxy(Reference, ABC, Generic[T]):
     ) -> R: ...
     def apply_sync(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`apply`, and wait for the value."""
-        return self._now("apply", function_name(fn), (fn, *args), kwargs)
+        return self._run("apply", function_name(fn), (fn, *args), kwargs)
 
     def ref_sync(self, path: str, /, *args: Any, **kwargs: Any) -> "Ref":
         """`ref`, and wait for the reference."""
@@ -215,6 +191,11 @@ class Proxy(Reference, ABC, Generic[T]):
                     vars(self)["_stand_in"] = weakref.ref(stand_in)
         return cast(T, stand_in)
 
+    def _getting_stand_in(self) -> Operation[Any]:
+        if self._live_class is None:
+            yield from self._learning_class()
+        return self.live
+
     def _learning_class(self) -> Operation[None]:
         yield Wait([call := self._submit("apply", "live", (describe,), {})])
         self._live_class = make_class(call.collect())
@@ -223,24 +204,20 @@ class Proxy(Reference, ABC, Generic[T]):
         """The new value may hide a method."""
         live_class: Any = self._live_class
         if live_class and type(path) is str:
-            live_class._remoteobj_forget_method(path)
+            forget_methods(live_class, (path,))
 
     def _new_ref(self, hold: Hold, kept: Kept) -> "Ref":
         return Ref(hold)._describe(kept)
 
     def _opening_item(self, call: Call) -> Operation[Any]:
         """For a stream's item that has stayed in the worker."""
-        value, _ = yield from opening(Command(self, None, call.keep), call)
+        value, _ = yield from opening_reply(LiveCommand(self, None, call.keep), call)
         return value
-
-    @abstractmethod
-    def _reduce_to_object(self) -> Any:
-        """A recipe for pickle, by which `live` arrives in its worker as the object itself."""
 
     @property
     def pid(self) -> int | None:
         """The id of the process that holds the object."""
-        self._look_ahead()
+        self._restart_if_lost()
         if (connection := self._connection()).state is State.STARTING:
             for build in list(connection.pending)[:1]:
                 block((cast(Call, build),), 1, math.inf)
@@ -249,7 +226,7 @@ class Proxy(Reference, ABC, Generic[T]):
     @property
     def alive(self) -> bool:
         """Whether the object can take commands."""
-        self._look_ahead()
+        self._restart_if_lost()
         connection = self._connection()
         if connection.exit:
             connection.is_loss_known = True
@@ -276,13 +253,6 @@ class Proxy(Reference, ABC, Generic[T]):
         future: Future = Future(call, self._keep_alive, uncollected, entry)
         uncollected.add(entry)
         return future
-
-    def _now(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> Any:
-        call = self._submit(verb, path, args, kwargs)
-        block((call,), 1, math.inf)
-        if self._uncollected.is_used:
-            self._uncollected.pass_over_all()
-        return call.value if call.error is None else call.raise_once()
 
     def _keeping(self, verb: Verb, path: str, args: Args, kwargs: Kwargs) -> tuple[Call, Hold]:
         call = self._submit(verb, path, args, kwargs, number := new_number())

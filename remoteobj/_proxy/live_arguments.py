@@ -1,7 +1,9 @@
-"""The arguments of a `live` call, made to behave as if the object had got the caller's own.
+"""Makes the arguments of a `live` call behave as if the object had got the caller's own.
 
 Files and iterators are lent, because using a copy would not move the original on. Everything else
-is copied, and what the call changes in a copy is written back: see `_host/changes.py`.
+is copied, and what the call changes in a copy is written back: see `_host/changes.py`. For that,
+the changeable objects in the arguments are listed in an `Inventory`, which is sent along. The reply
+names an object by its index in that list.
 """
 
 from types import MethodType
@@ -19,44 +21,64 @@ from remoteobj._workers.worker import Worker
 
 
 class LiveArguments:
-    """`args` and `kwargs` are to be sent. `number` is the command's."""
+    """The arguments of the command that has this `number`, from sending until writing back.
+
+    Attributes:
+        args: The positional arguments to send.
+        kwargs: The keyword arguments to send, which include the inventory if there is one.
+        has_inventory: Whether the arguments have anything for the worker to watch.
+        failure_number: If the call raises, the worker keeps its changes under this number.
+    """
 
     def __init__(self, worker: Worker, args: Args, kwargs: Kwargs, number: int) -> None:
         values = [*args, *kwargs.values()]
-        replaced: dict[int, Any] = {}
+        replacements: dict[int, Any] = {}  # By the id of an original: what is sent in its place.
         if worker.is_remote:
-            replaced = {id(value): Loan(value) for value in values if _is_iterator(value)}
-            args, kwargs = replace_parts((args, kwargs), _for_sending, replaced)
+            replacements = {id(value): Loan(value) for value in values if _is_iterator(value)}
+            args, kwargs = replace_parts((args, kwargs), _for_sending, replacements)
 
         def is_not_copied(value: Any) -> bool:
-            return _is_reference(value) or type(replaced.get(id(value))) is Loan
+            return _is_reference(value) or type(replacements.get(id(value))) is Loan
 
         found = changeable_objects(values, is_not_copied)
+        # These three lists have an entry for each changeable object.
         self._originals = [value for value, _ in found]
-        self._kinds = [kind for _, kind in found]
-        sent = [replaced.get(id(value), value) for value in self._originals]
+        self._kinds = [kind for _, kind in found]  # The kind "fixed" means that it is not watched.
+        sent = [replacements.get(id(value), value) for value in self._originals]
+
         if not worker.is_remote:
-            if any(map(_is_reference, sent)):
+            if any(_is_reference(value) for value in sent):
                 args, kwargs, sent = resolve_locally(worker, (args, kwargs, sent))
             self._watch_only_copies(sent)
-        self._targets = Originals(self._originals, self._kinds)
-        self.failure_number = number + BLOCK_SIZE - 1
+        self._write_back_to = Originals(self._originals, self._kinds)
+
+        self.failure_number = number + BLOCK_SIZE - 1  # The last of the command's numbers.
         self.args = args
         self.kwargs = dict(kwargs)
         self.has_inventory = not all(issubclass(type(each), Reference) for each in self._originals)
         if self.has_inventory:
-            script_globals = self._script_globals()
             self.kwargs[INVENTORY] = Inventory(
-                sent, self._kinds, script_globals, not worker.is_remote, self.failure_number
+                objects=sent,
+                kinds=self._kinds,
+                script_globals=self._script_globals(),
+                are_originals=not worker.is_remote,
+                number=self.failure_number,
             )
 
     def _watch_only_copies(self, sent: list[Any]) -> None:
-        """An object in this process gets the originals, but for containers that held references."""
+        """For an object in this process: do not watch the originals that it gets.
+
+        Only a container that had references in it is copied for such an object.
+        """
         for index, original in enumerate(self._originals):
             if sent[index] is original:
                 self._kinds[index] = "fixed"
 
     def _script_globals(self) -> dict[str, int]:
+        """Return the index of each watched object that is a global of the script, by its name.
+
+        This matters only if a function is sent, because a function takes its globals along.
+        """
         if "function" not in self._kinds:
             return {}
         index_of = {
@@ -64,16 +86,22 @@ class LiveArguments:
             for index, value in enumerate(self._originals)
             if self._kinds[index] != "fixed"
         }
-        names = list(script.namespace().items())
-        return {name: index_of[id(value)] for name, value in names if id(value) in index_of}
+        variables = list(script.namespace().items())  # A copy: another thread may add a global.
+        return {name: index_of[id(value)] for name, value in variables if id(value) in index_of}
 
     def original(self, index: int) -> Any:
+        """Return the caller's own object that has this index in the inventory."""
         value = self._originals[index]
-        return value.value if type(value) is Loan else value
+        if type(value) is Loan:
+            return value.value
+        return value
 
     def write_back(self, changes: list[tuple[int, Any]], command: str) -> None:
-        """Raise `TypeError` for a change that cannot be repeated, after repeating the others."""
-        refusals = self._targets.write_back(changes)
+        """Repeat the call's changes on the originals.
+
+        If a change cannot be repeated, repeat the others and then raise `TypeError`.
+        """
+        refusals = self._write_back_to.write_back(changes)
         if refusals:
             raise TypeError(
                 f"{command} ran, and changed {refusals[0]}. Pass lend(value), so that the worker "
@@ -81,42 +109,52 @@ class LiveArguments:
             )
 
 
-def lending_files(value: Any) -> Any:
-    """`value`, with a loan in place of each open file in it."""
+def lend_files_in(value: Any) -> Any:
+    """Return `value`, with a loan in place of each open file in it."""
     return replace_parts(value, _for_sending, {})
 
 
 def _for_sending(value: Any) -> Any:
-    kind = type(value)
-    if kind is memoryview and not value.readonly:
+    """For `replace_parts`: return what to send in place of `value`."""
+    cls = type(value)
+    if cls is memoryview and not value.readonly:
         return _WritableMemory(value)
-    if issubclass(kind, (tuple, list, dict)):
+    if issubclass(cls, (tuple, list, dict)):
         return ENTER
-    return Loan(value) if is_file(value) else value
+    if is_file(value):
+        return Loan(value)
+    return value
 
 
 def _is_iterator(value: Any) -> bool:
+    """Return whether `value` is an iterator whose position is in this process."""
     return hasattr(type(value), "__next__") and not issubclass(type(value), Reference)
 
 
 def _is_reference(value: Any) -> bool:
+    """Return whether `value` travels as a reference to some object, and not as a copy."""
     if type(value) is MethodType:
         return is_live(value.__self__)
     return issubclass(type(value), (Reference, Loan))
 
 
 class _WritableMemory:
-    """Unpickles as a memoryview of a copy. cloudpickle would send bytes, which cannot be filled."""
+    """Unpickles as a writable memoryview of a copy, with the format and shape of the original.
 
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
+    cloudpickle would send a memoryview as bytes, which a call such as `readinto` cannot fill.
+    """
+
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
 
     def __reduce__(self) -> tuple[Any, ...]:
-        view = self._view
-        return memoryview.cast, (_MemoryOf(bytearray(view)), view.format, view.shape)
+        flat = _FlatMemory(bytearray(self._memory))
+        return memoryview.cast, (flat, self._memory.format, self._memory.shape)
 
 
-class _MemoryOf:
+class _FlatMemory:
+    """Unpickles as a memoryview of the bytes in `content`."""
+
     def __init__(self, content: bytearray) -> None:
         self._content = content
 

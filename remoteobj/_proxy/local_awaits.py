@@ -1,7 +1,8 @@
 """Awaiting a live coroutine of an object in this process, without blocking the caller's loop.
 
-The object's coroutines run on a loop of its own, and a command returns only when its coroutine has
-ended. So the command is sent from another thread, which leaves the awaiting task free to cancel it.
+The object's coroutines run on the object's own event loop, and a command to an object in this
+process returns only when its coroutine has ended. So the command is sent from another thread, which
+leaves the awaiting task free to cancel it.
 """
 
 import asyncio
@@ -18,12 +19,17 @@ _RETRY_SECONDS = 0.005
 
 
 async def submit_in_thread(worker: Worker, submit: Callable[[], Call], may_cancel: bool) -> Call:
-    """Return the call that `submit` makes, when it is done."""
+    """Run `submit` in the object's awaiting thread, and return its call, which is then done.
+
+    With `may_cancel`, cancelling the task cancels the object's coroutine, and waits for its end.
+    """
     connection = cast(LocalConnection, worker.connection)
     if connection.awaiting_thread is None:
-        connection.awaiting_thread = ThreadPoolExecutor(1)  # Just one keeps commands in order.
-    is_running = threading.Event()
-    guard = threading.Lock()  # While it is held, the object cannot go on to another command.
+        # A single thread keeps the commands in order.
+        connection.awaiting_thread = ThreadPoolExecutor(max_workers=1)
+    is_running = threading.Event()  # Set while the object runs this command and no other.
+    # While this lock is held, the object cannot go on to another command, which a cancel would hit.
+    guard = threading.Lock()
 
     def submit_alone() -> Call:
         with worker.mutex.lock:
@@ -34,17 +40,20 @@ async def submit_in_thread(worker: Worker, submit: Callable[[], Call], may_cance
                 with guard:
                     is_running.clear()
 
-    job = connection.awaiting_thread.submit(copy_context().run, submit_alone)
+    submission = connection.awaiting_thread.submit(copy_context().run, submit_alone)
     try:
-        return await asyncio.shield(asyncio.wrap_future(job))
+        return await asyncio.shield(asyncio.wrap_future(submission))
     except asyncio.CancelledError:
-        if not may_cancel or job.cancel():
+        if not may_cancel:
             raise
-        while not job.done():  # A cancel that comes before the coroutine has begun does nothing.
+        if submission.cancel():  # The thread had not begun it.
+            raise
+        # A cancel that comes before the coroutine has begun does nothing, so keep trying.
+        while not submission.done():
             with guard:
                 if is_running.is_set() and connection.host.loop:
                     connection.host.loop.cancel_soon(None, lambda: None)
             await asyncio.sleep(_RETRY_SECONDS)
-        if job.exception() is None:
-            job.result().mark_read()
+        if submission.exception() is None:
+            submission.result().mark_read()  # Its error is the cancel, which needs no logging.
         raise

@@ -100,7 +100,7 @@ class WorkerProxy(Proxy[T]):
         self._group.check_open()
         drive(started([self._worker.replace(Reason.RESTART)]))
 
-    def _look_ahead(self) -> None:
+    def _restart_if_lost(self) -> None:
         if self._worker.max_restarts:  # So that a command is not lost to a death before it.
             self._worker.catch_up()
             self._worker.restart_if_lost()
@@ -112,7 +112,7 @@ class WorkerProxy(Proxy[T]):
         call = Call(worker := self._worker, verb, path, (args, kwargs))
         call.keep = keep
         if worker.max_restarts:
-            self._look_ahead()
+            self._restart_if_lost()
             call.on_reply = note_success
         return send(call, self._options)
 
@@ -187,7 +187,7 @@ class ChildProxy(WorkerProxy[T], Closing):
     def clone(self) -> "ChildProxy[T]":
         """An exact and independent copy of the object as it is now, by a fork of its worker."""
         self._group.check_can_copy(source := self._worker)
-        self._look_ahead()
+        self._restart_if_lost()
         group = self._group.empty_twin()
         clone: ChildProxy[T] = object.__new__(ChildProxy)
         WorkerProxy.__init__(clone, group, KeepAlive(group), group.workers[0], self._options)

@@ -95,7 +95,7 @@ class Connection(ABC):
         self.pending: deque[BaseCall] = deque()
         self.question: OpenQuestion | None = None  # The process waits for the answer to this.
         self.counted_calls = 0  # Calls with `is_counted` that were sent, and not taken back.
-        self.live_registry: Any = None  # For the use of `_proxy/live_commands.py`.
+        self.live_registry: Any = None  # For the use of `_proxy/live_registry.py`.
 
         # Set when the process is told to close. This call is done when the process is GONE.
         self.ending: BaseCall | None = None
