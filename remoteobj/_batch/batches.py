@@ -12,7 +12,7 @@ from remoteobj._batch.scheduler import Scheduler
 from remoteobj._envs.config import EnvConfig
 from remoteobj._envs.detection import check_api
 from remoteobj._envs.dialects import Dialect
-from remoteobj._proxy.proxies import Closing, choose_backend
+from remoteobj._proxy.owning import Closing, choose_backend
 from remoteobj._workers.backend import Backend, Factory, check_limit
 from remoteobj._workers.group import KeepAlive
 from remoteobj._workers.options import OnCrash, restart_limit

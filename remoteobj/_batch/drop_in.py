@@ -17,7 +17,8 @@ from remoteobj._envs.dialects import (
     SeededByReset,
 )
 from remoteobj._proxy.interface import Proxy, function_name
-from remoteobj._proxy.proxies import WORKER_HOOKS, Closing, WorkerProxy, choose_backend
+from remoteobj._proxy.owning import WORKER_HOOKS, Closing, choose_backend
+from remoteobj._proxy.proxies import WorkerProxy
 from remoteobj._step.frozen import map_distinct
 from remoteobj._step.rows import CRASHED, DONE, flag_bytes
 from remoteobj._workers.backend import Backend, check_limit

@@ -27,7 +27,7 @@ from remoteobj._errors import SerializationError
 from remoteobj._host.paths import check_path
 from remoteobj._host.verbs import Args, Arguments, Kwargs, Verb, describe
 from remoteobj._proxy.loans import Loan, collecting_loans
-from remoteobj._proxy.proxies import WORKER_HOOKS
+from remoteobj._proxy.owning import WORKER_HOOKS
 from remoteobj._step.frozen import Frozen, map_distinct
 from remoteobj._step.messages import EFFECTS, EnvCommand, ResetArguments
 from remoteobj._step.rows import join

@@ -201,7 +201,7 @@ class Outcome:
     def reply(self, refs: RefTable, number: int) -> Any:
         """Apply the rule, keep what is not copied, and return the reply.
 
-        `number` is the first in the command's block of numbers: see `refs.py`.
+        `number` is the first in the command's range of numbers: see `refs.py`.
         """
         hidden = hidden_methods(self._target)
         if self.status == "pending":

@@ -4,9 +4,9 @@ Such an object is *kept* in the `RefTable` under a number. The caller picks the 
 sends the command, and never picks a number twice. So the caller can release a result whether or not
 the command succeeded, and a number that is meant for another worker finds nothing here.
 
-Each command gets a block of `BLOCK_SIZE` numbers, because one reply may hold several live values.
-A result that is kept as a whole has the block's first number, and the live values in a reply have
-the numbers after that.
+Each command gets a range of numbers, because one reply may contain several live values. A result
+that is kept as a whole has the range's first number, and the live values in a reply have the
+numbers after that.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-BLOCK_SIZE = 2**32
+NUMBERS_PER_COMMAND = 2**32
 
 _CO_COROUTINE = 0x80  # As in `inspect`, which is slow to import.
 
@@ -66,17 +66,17 @@ class RefTable:
     def release(self, numbers: Iterable[int]) -> None:
         """Drop the objects that have these numbers.
 
-        If a block's first number has no object, it stands for all the objects in the block. That is
+        If a range's first number has no object, it stands for all the objects in the range. That is
         how the caller releases a reply which it has never read.
         """
         for number in numbers:
             if number in self._objects:
                 self._generators.pop(number, None)
                 del self._objects[number]
-            elif number % BLOCK_SIZE == 0:
-                self._release_block(number)
+            elif number % NUMBERS_PER_COMMAND == 0:
+                self._release_range(number)
 
-    def _release_block(self, first_number: int) -> None:
+    def _release_range(self, first_number: int) -> None:
         number = first_number + 1
         while number in self._objects:
             del self._objects[number]

@@ -24,9 +24,10 @@ from remoteobj._pool.leases import LeaseRequest
 from remoteobj._pool.mapping import Window
 from remoteobj._proxy.future import Future, T
 from remoteobj._proxy.interface import function_name
-from remoteobj._proxy.kept import note_success, send
 from remoteobj._proxy.loans import pickle_now
-from remoteobj._proxy.proxies import Closing, WorkerProxy, choose_backend, start_group
+from remoteobj._proxy.owning import Closing, choose_backend, start_group
+from remoteobj._proxy.proxies import WorkerProxy
+from remoteobj._proxy.sending import record_success, send
 from remoteobj._wire.serialize import are_atoms
 from remoteobj._workers import aio
 from remoteobj._workers.backend import Backend, Factory
@@ -279,7 +280,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
         """
         options = self._options.changed(timeout, soft_timeout, cancel_with_task)
         options.check_possible(self._group.backend)
-        replicas = [replica._view(options) for replica in self._replicas]
+        replicas = [replica._copy_with(options) for replica in self._replicas]
         pool = object.__new__(type(self))
         vars(pool).update(vars(self), _options=options, _replicas=replicas)
         return pool
@@ -377,7 +378,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
                 self._broadcasts.begin(broadcast, calls)
             for replica, call in zip(self._replicas, calls, strict=True):
                 replica._restart_if_lost()
-                call.on_reply = note_success
+                call.on_reply = record_success
                 if call.worker not in leased:
                     self._balancer.send_deferred(call.worker)
                     send(call, self._options)
@@ -395,7 +396,7 @@ class ProxyPool(Unique, Closing, Generic[T]):
 
 def _on_reply(call: Call, value: Any) -> Any:
     call.arguments = None  # A movable call has kept them until now.
-    return note_success(call, value)
+    return record_success(call, value)
 
 
 class ReplicaLease(Generic[T]):
@@ -430,7 +431,9 @@ class ReplicaLease(Generic[T]):
             request.collect()
             self._requests += [request]  # Ctrl-C: unlike `append`, this is no call.
             index = workers.index(request.worker)
-            replica = pool[index]._view(pool._options)  # A new proxy, which is the holder's own.
+            replica = pool[index]._copy_with(
+                pool._options
+            )  # A new proxy, which is the holder's own.
             replica._leased_by = self
             return replica
         except BaseException:

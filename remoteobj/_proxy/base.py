@@ -11,7 +11,7 @@ from typing import Any
 
 from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._proxy.kept import Hold, Reference
+from remoteobj._proxy.holds import Hold, Reference
 from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.uncollected import UncollectedByThread
 from remoteobj._workers.connection import Connection

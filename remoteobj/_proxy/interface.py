@@ -11,11 +11,12 @@ from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.base import BaseProxy
 from remoteobj._proxy.future import Future, T
-from remoteobj._proxy.kept import Hold, new_number
+from remoteobj._proxy.holds import Hold, new_number
 from remoteobj._proxy.live import make_stand_in
 from remoteobj._proxy.live_classes import make_class
 from remoteobj._proxy.live_commands import LiveCommand, forget_methods, opening_reply
 from remoteobj._proxy.live_registry import registry_of
+from remoteobj._proxy.sending import send_to_kept
 from remoteobj._proxy.stream import Stream
 from remoteobj._proxy.uncollected import Convert, Entry
 from remoteobj._workers.connection import Connection, State
@@ -164,11 +165,11 @@ class Proxy(BaseProxy, Generic[T]):
         out stays as it is, and `None` is no limit.
         """
         options = self._options.changed(timeout, soft_timeout, cancel_with_task)
-        return self._view(
+        return self._copy_with(
             options.check_possible(self._group.backend if self._worker.is_remote else None)
         )
 
-    def _view(self, options: Options) -> Self:
+    def _copy_with(self, options: Options) -> Self:
         view = object.__new__(type(self))
         vars(view).update(vars(self), _options=options, _stand_in=None)
         return view
@@ -328,4 +329,4 @@ class Ref(Proxy[Any]):
 
     def _submit(self, verb: Verb, path: str, args: Args, kwargs: Kwargs, keep: int = 0) -> Call:
         check_path(path)
-        return self._hold.submit(verb, path, args, kwargs, keep, self._options)
+        return send_to_kept(self._hold, verb, path, args, kwargs, keep, self._options)

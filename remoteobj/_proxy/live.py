@@ -16,7 +16,7 @@ from remoteobj._host.operations import itself
 from remoteobj._proxy import live_protocols
 from remoteobj._proxy.base import BaseProxy
 from remoteobj._proxy.blocks import Block
-from remoteobj._proxy.kept import Hold, Reference
+from remoteobj._proxy.holds import Hold, Reference
 from remoteobj._proxy.live_arguments import lend_files_in
 from remoteobj._proxy.live_commands import forget_methods, operate, run
 from remoteobj._wire.cloudpickle_internals import is_pickling_for_worker

@@ -12,10 +12,11 @@ from typing import Any
 from remoteobj._host.changes import Originals, changeable_objects
 from remoteobj._host.copy_rule import ENTER, replace_parts
 from remoteobj._host.live import INVENTORY, Inventory
-from remoteobj._host.refs import BLOCK_SIZE
+from remoteobj._host.refs import NUMBERS_PER_COMMAND
 from remoteobj._host.verbs import Args, Kwargs
-from remoteobj._proxy.kept import Reference, is_live, resolve_locally
+from remoteobj._proxy.holds import Reference, is_live
 from remoteobj._proxy.loans import Loan, is_file
+from remoteobj._proxy.local_arguments import resolve_locally
 from remoteobj._wire import script
 from remoteobj._workers.worker import Worker
 
@@ -52,7 +53,7 @@ class LiveArguments:
             self._watch_only_copies(sent)
         self._write_back_to = Originals(self._originals, self._kinds)
 
-        self.failure_number = number + BLOCK_SIZE - 1  # The last of the command's numbers.
+        self.failure_number = number + NUMBERS_PER_COMMAND - 1  # The last of the command's numbers.
         self.args = args
         self.kwargs = dict(kwargs)
         self.has_inventory = not all(issubclass(type(each), Reference) for each in self._originals)

@@ -25,10 +25,11 @@ from remoteobj._host.refs import Kept
 from remoteobj._host.verbs import Args, Kwargs, Verb
 from remoteobj._proxy.base import BaseProxy
 from remoteobj._proxy.future import Future
-from remoteobj._proxy.kept import Hold, new_number
+from remoteobj._proxy.holds import Hold, new_number
 from remoteobj._proxy.live_arguments import LiveArguments
 from remoteobj._proxy.live_registry import Registry, registry_of
 from remoteobj._proxy.local_awaits import submit_in_thread
+from remoteobj._proxy.sending import send_to_kept
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.serialize import ATOMS
 from remoteobj._workers import aio
@@ -163,7 +164,7 @@ async def _await_command(command: LiveCommand, submit: Callable[[], Call], may_c
 async def _await_pending(command: LiveCommand, outcome: Hold, path: str) -> Any:
     """Await the coroutine that a plain function has returned in the worker."""
     command = command._replace(number=new_number())
-    submit = partial(outcome.submit, "finish", path, (), {}, command.number)
+    submit = partial(send_to_kept, outcome, "finish", path, (), {}, command.number)
     return await _await_command(command, submit, may_cancel=True)
 
 
@@ -285,7 +286,7 @@ def _raising(command: LiveCommand, call: Call) -> Operation[None]:
 def _fetching_changes(command: LiveCommand, outcome: Hold, path: str) -> Operation[None]:
     """Ask for the changes that a failed call has made to its arguments, and write them back."""
     command = command._replace(number=new_number())
-    call = outcome.submit("finish", path, (), {}, command.number)
+    call = send_to_kept(outcome, "finish", path, (), {}, command.number)
     yield Wait([call])
     call.mark_read()
     if call.error is None:  # Otherwise the call had failed before it could change anything.

@@ -24,7 +24,7 @@ from remoteobj._host.describing import Description
 from remoteobj._host.operations import as_array
 from remoteobj._host.verbs import Args, Kwargs
 from remoteobj._proxy.asking_code import current_use
-from remoteobj._proxy.kept import is_live
+from remoteobj._proxy.holds import is_live
 from remoteobj._proxy.live_commands import operate, run
 
 _ABOVE_ANY_PANDAS_PRIORITY = 10**6

@@ -1,95 +1,22 @@
 """The proxies that own their object."""
 
-import math
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, Self, overload
+from typing import Any, NoReturn, overload
 
-from remoteobj._backends.process import ProcessBackend
 from remoteobj._copying.orders import CopyOrder, copy_workers, new_copies
 from remoteobj._host.host import Host
 from remoteobj._host.paths import check_path
 from remoteobj._host.running import resolve
 from remoteobj._host.verbs import Args, Kwargs, Verb
-from remoteobj._logs.replay import log_settings, replay
 from remoteobj._proxy.future import T
 from remoteobj._proxy.interface import Proxy
-from remoteobj._proxy.kept import note_success, send
-from remoteobj._proxy.loans import answer_question, pickle_now
-from remoteobj._workers.backend import Backend, Factory, cannot_copy, check_limit
-from remoteobj._workers.closing import OrderlyClose
-from remoteobj._workers.connection import USUAL_LIMITS, CloseLimits, Label
-from remoteobj._workers.group import KeepAlive, WorkerGroup, started
-from remoteobj._workers.hooks import Hooks
+from remoteobj._proxy.owning import Closing, choose_backend, start_group
+from remoteobj._proxy.sending import record_success, send
+from remoteobj._workers.backend import Backend, Factory, cannot_copy
+from remoteobj._workers.group import KeepAlive, started
 from remoteobj._workers.options import SAME, USUAL, OnCrash, restart_limit
 from remoteobj._workers.wait import drive
 from remoteobj._workers.worker import Call, Reason
-
-# Every `WorkerGroup` gets these.
-WORKER_HOOKS = Hooks(
-    log_settings=log_settings,
-    replay_log=replay,
-    pickle_arguments=pickle_now,
-    answer_question=answer_question,
-)
-
-
-def choose_backend(backend: object) -> Backend:
-    if backend is None:
-        return ProcessBackend()
-    if not isinstance(backend, Backend):
-        raise TypeError(f"backend must be ProcessBackend(...) or RayBackend(...), not {backend!r}")
-    return backend
-
-
-def start_group(
-    factory: Factory, names: list[str], backend: Backend | None, timeout: float | None, limit: float
-) -> WorkerGroup:
-    """A worker for each name. Each may be restarted `limit` times in a row."""
-    if not callable(factory):
-        raise TypeError(
-            f"expected a function that builds the object, not a {type(factory).__name__}; "
-            "pass the class, or wrap its construction in a lambda"
-        )
-    advice = "Call restart() to carry on with a new worker."
-    if limit:
-        advice = f"It is replaced up to max_restarts={limit} times in a row; then call restart()."
-    if limit == math.inf:
-        advice = "The next command gets a new worker."
-    labels = [Label(name, (), advice) for name in names]
-    seconds = check_limit("timeout", timeout)
-    return WorkerGroup([factory] * len(names), labels, backend, WORKER_HOOKS, seconds, limit)
-
-
-class Closing:
-    """`close`, `with` and `async with` for the owner of a group."""
-
-    _group: WorkerGroup
-
-    def close(self, timeout: float | None = None) -> None:
-        """Finish the commands that have futures, close each object, and end the workers.
-
-        Everything is ended even if something goes wrong, and the error is raised afterwards: that
-        of an object's `close`, a `WorkerDied` that nobody has heard of, or a `ClosedError` if
-        commands were dropped. While another exception is being handled, it is only logged.
-
-        Args:
-            timeout: Seconds for all the commands together, and as many for each object's `close`
-                and its worker's exit. By default each command gets 60, and so does the `close`.
-        """
-        OrderlyClose(self._group, CloseLimits(close=timeout)).run()
-
-    def __enter__(self) -> Self:
-        self._group.check_open()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        OrderlyClose(self._group, USUAL_LIMITS, error).run()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await OrderlyClose(self._group, USUAL_LIMITS, error).run_async()
 
 
 class WorkerProxy(Proxy[T]):
@@ -113,7 +40,7 @@ class WorkerProxy(Proxy[T]):
         call.keep = keep
         if worker.max_restarts:
             self._restart_if_lost()
-            call.on_reply = note_success
+            call.on_reply = record_success
         return send(call, self._options)
 
     def _reduce_to_object(self) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, Self
 from remoteobj._errors import ClosedError
 from remoteobj._host.live import Reply
 from remoteobj._host.refs import EndOfStream
-from remoteobj._proxy.kept import Hold, new_number
+from remoteobj._proxy.holds import Hold, new_number
+from remoteobj._proxy.sending import send_to_kept
 from remoteobj._workers import aio
 from remoteobj._workers.call import LOST
 from remoteobj._workers.group import Unique
@@ -100,7 +101,7 @@ class Stream(Unique):
         if self._unread:
             call = self._unread.popleft()
         else:
-            call = hold.submit("next", self._path, (), {}, keeps and new_number())
+            call = send_to_kept(hold, "next", self._path, (), {}, keeps and new_number())
         try:
             yield Wait([call])
         except BaseException:
@@ -129,7 +130,7 @@ class Stream(Unique):
         try:
             for call in self._unread:  # It may be waiting for an item that never comes.
                 hold.worker.cancel(call)
-            return hold.submit("end", self._path, (), {})
+            return send_to_kept(hold, "end", self._path, (), {})
         finally:
             hold.release()
             while self._unread:

@@ -1,6 +1,6 @@
 """How logs and loans plug into the core, which imports neither.
 
-Whoever makes a `WorkerGroup` passes it `WORKER_HOOKS` from `_proxy/proxies.py`. A pool plugs in
+Whoever makes a `WorkerGroup` passes it `WORKER_HOOKS` from `_proxy/owning.py`. A pool plugs in
 separately, as the `Dispatcher` of its workers: see `worker.py`.
 """
 
