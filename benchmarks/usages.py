@@ -107,11 +107,15 @@ def races() -> Iterator[Race]:
     contenders = {"with": using(serial, _step), "without": using(serial, _step, isolate_rng=False)}
     yield Race("usage: isolate_rng", contenders, [("with", "without", 0.9)], 0.06)
 
-    contenders = {
-        "Episodes": _landing(lambda batch: Episodes(batch, seed=0), auto_reset=False),
-        "same_step": _landing(lambda batch: batch, auto_reset="same_step"),
-    }
-    yield Race("usage: Episodes", contenders, [("Episodes", "same_step", 0.8)])
+    for layout, options in [
+        ("a worker each", {}),
+        ("use_caller", {"workers": 1, "use_caller": True}),
+    ]:
+        contenders = {
+            "Episodes": _landing(partial(Episodes, seed=0), **options),
+            "same_step": _landing(lambda batch: batch, auto_reset="same_step", **options),
+        }
+        yield Race(f"usage: Episodes, {layout}", contenders, [("Episodes", "same_step", 0.8)])
 
     contenders = {
         "SB3 drop-in": _masking("remoteobj.compat.sb3:SubprocVecEnv", workers=1, use_caller=True),
@@ -125,7 +129,7 @@ def _landing(wrap: Callable[[AsyncBatch], Any], **options: Any) -> Iterator[Time
     """LunarLander with random actions, which end an episode about every sixth step of the batch."""
     actions = itertools.cycle(np.random.default_rng(0).integers(4, size=(1000, ENVS)))
     env_fns = [partial(gymnasium.make, "LunarLander-v3")] * ENVS
-    with AsyncBatch(env_fns, workers=1, use_caller=True, **options) as batch:
+    with AsyncBatch(env_fns, **options) as batch:
         envs = wrap(batch)
         envs.reset()
         yield partial(seconds_per_call, lambda: envs.step(next(actions)))

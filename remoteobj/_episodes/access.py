@@ -5,7 +5,7 @@ The commands are `Operation`s, so that the blocking and the async methods share 
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat, takewhile
+from itertools import islice, repeat, takewhile
 from operator import is_
 from typing import Any
 
@@ -19,9 +19,10 @@ from remoteobj._episodes.plan import Start
 from remoteobj._errors import CallTimeout, WorkerDied
 from remoteobj._host.verbs import Arguments
 from remoteobj._step.frozen import ARRAY_CODES, Frozen, freeze, freeze_each, thaw
+from remoteobj._step.layout import Leaf
 from remoteobj._step.messages import EnvCommand, thaw_arguments
-from remoteobj._step.obs_buffer import NO_SLOT, SLOTS
-from remoteobj._step.rows import SLOT_COLUMN, Rows, join
+from remoteobj._step.obs_buffer import NO_SLOT, SLOTS, ObsBuffer
+from remoteobj._step.rows import SLOT_COLUMN, Rows, join, rows_from
 from remoteobj._workers.wait import Operation
 
 Setting = EnvCommand  # A `broadcast`, `call_each`, `set` or `load`, as the batch remembers it.
@@ -121,8 +122,9 @@ class BatchAccess:
 
     def needs_reset(self, ids: list[int]) -> bool:
         """Whether any of the envs has lost its episode, as after `recycle`."""
-        for shard, own, _ in self._scheduler.select(ids).shares:
-            if shard.needs_reset and not shard.needs_reset.isdisjoint(own):
+        shard_of = self._scheduler.shard_of
+        for env in ids:  # noqa: SIM110  # A generator is slower.
+            if env in shard_of[env].needs_reset:
                 return True
         return False
 
@@ -171,16 +173,20 @@ class BatchAccess:
         if buffer is None:
             return rows
 
-        # The usual case, in which one read copies all the observations out of their slot.
-        index = slots[0] % SLOTS, slice(None) if ids == self._reader.latest.ids else ids
-        other_parts = thaw([rows.obs[env] for env in ids]) if rows.obs else []
-        observations = buffer.read_each(index, zip(*other_parts, strict=True))
-        if type(observations[0]) is not np.ndarray:  # A copy of an array is frozen as it is.
-            observations = [freeze(each, local=True) for each in observations]
         data = bytearray(rows.data)
         data[SLOT_COLUMN] = bytes([NO_SLOT]) * len(ids)
-        obs = dict(zip(ids, observations, strict=True))
-        return Rows(ids, bytes(data), obs, rows.infos, rows.extras)
+        obs = dict(zip(ids, self._freeze_observations(rows, buffer, slots[0]), strict=True))
+        return rows_from((ids, bytes(data), obs, rows.infos, rows.extras))
+
+    def _freeze_observations(self, rows: Rows, buffer: ObsBuffer, slot: int) -> Iterable[Frozen]:
+        """For rows that are all in one slot."""
+        envs = slice(None) if rows.ids == self._reader.latest.ids else rows.ids
+        if type(buffer.layout) is Leaf and buffer.layout.shape:
+            # The usual case takes one copy, for an array that nobody else has is frozen as it is.
+            return islice(buffer.whole(slot)[envs].copy(), len(rows.ids))
+        other_parts = thaw([rows.obs[env] for env in rows.ids]) if rows.obs else []
+        observations = buffer.read_each((slot % SLOTS, envs), zip(*other_parts, strict=True))
+        return [freeze(each, local=True) for each in observations]
 
     def make_step(self, rows: Rows) -> Step:
         return self._reader.make_step(rows, is_new=False)

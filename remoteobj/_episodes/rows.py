@@ -101,7 +101,7 @@ def ending_in(rows: Rows, env: int) -> Ending | None:
 def of_ending(ending: Ending, env: int) -> Rows:
     """The inverse of `ending_in`."""
     flags = DONE | CRASHED * ending.crashed | REPLAYED * ending.replayed
-    extras: Any = Extras()
+    extras: Any = {}
     for name, flag in ("terminated", TERMINATED), ("truncated", TRUNCATED):
         value = getattr(ending, name)
         if isinstance(value, Mapping):
@@ -154,6 +154,8 @@ def replayed(last: Rows, with_reward: bool) -> Rows:
     """One env's ending again."""
     (env,) = last.ids
     row = last.row(env)
+    if not row.flags & REPLAYED:  # Its observation may be a view, which keeps the others' alive.
+        last = last._replace(obs={env: freeze(observation(last, env), local=True)})
     row = row._replace(flags=row.flags & ~COUNTED | REPLAYED)
     if with_reward:
         return last._replace(data=row.pack())

@@ -220,34 +220,43 @@ class Transition:
 
     def _begin_episodes(self, free: list[int]) -> Operation[None]:
         """Give each of the `free` envs an episode while there are any, and begin all of those."""
-        crashes = Counter[int]()  # By env.
-        one_by_one: set[int] = set()  # Envs of a worker in which one of several games crashed.
+        batch = self._batch
+        suspects: set[int] = set()  # Envs of a worker in which one of several games crashed.
+        earlier_crashes = len(self._crashed)
         while True:
             self._assign(free)
             waiting = [env for env in self._starts if not self._has_begun(env)]
             if not waiting:
                 return
-            ids = [env for env in waiting if env in one_by_one][:1] or waiting
-            restarts = {env: self._batch.restarts(env) for env in ids}
+            # Suspects begin one at a time, to show whose game it is.
+            ids = [env for env in waiting if env in suspects][:1] or waiting
+            restarts = {env: batch.restarts(env) for env in ids}
             try:
                 yield from self._begin(ids)
             except (WorkerDied, CallTimeout) as error:
-                if self._batch.max_restarts:
-                    yield from self._batch.catch_up(ids)
-                lost = [env for env in ids if self._batch.restarts(env) != restarts[env]]
-                suspects = Counter(map(self._batch.worker_of, lost))
-                for env in lost:
-                    if suspects[self._batch.worker_of(env)] > 1:
-                        one_by_one.add(env)
-                    else:
-                        start = self._starts[env]
-                        self._crashed[start.number] = crashed_at_start(start, env)
-                        crashes[env] += 1
+                if batch.max_restarts:
+                    yield from batch.catch_up(ids)
+                lost = [env for env in ids if batch.restarts(env) != restarts[env]]
                 if not lost:
                     raise
-                if max(crashes.values(), default=0) > self._batch.max_restarts:
-                    add_note(error, f"Gave up after max_restarts={self._batch.max_restarts}.")
+                suspects.update(self._note_crashes(lost))
+                crashed = list(self._crashed.values())[earlier_crashes:]
+                crashes_by_env = Counter(episode.env for episode in crashed)
+                if max(crashes_by_env.values(), default=0) > batch.max_restarts:
+                    add_note(error, f"Gave up after max_restarts={batch.max_restarts}.")
                     raise
+
+    def _note_crashes(self, lost: list[int]) -> list[int]:
+        """Blame each game that began alone in its lost worker, and return the other envs."""
+        games_by_worker = Counter(map(self._batch.worker_of, lost))
+        others = []
+        for env in lost:
+            if games_by_worker[self._batch.worker_of(env)] > 1:
+                others.append(env)
+            else:
+                start = self._starts[env]
+                self._crashed[start.number] = crashed_at_start(start, env)
+        return others
 
     def _assign(self, free: list[int]) -> None:
         number = self._next_number()

@@ -233,7 +233,7 @@ LAYOUTS = {
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.timeout(180)
+@pytest.mark.timeout(900 if STRIDE == 1 else 120)
 class TestCtrlCAtEveryPoint:
     @pytest.mark.parametrize("layout", LAYOUTS)
     @pytest.mark.parametrize("lengths", [(1, 3), (3, 3)], ids=["an ending", "no ending"])

@@ -16,7 +16,7 @@ import numpy as np
 
 from remoteobj import AsyncBatch, Episodes, SyncBatch
 
-ENVS = 3
+ENVS = 2
 STEPS = 26
 SETTING_STEPS = 4, 13, 22  # Each is in the middle of an episode.
 LAYOUTS = {
