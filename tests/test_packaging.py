@@ -64,17 +64,19 @@ def test_the_readmes_examples_run_once_installed(source, tmp_path, origin, has_c
     pip, env = (python, "-m", "pip"), os.environ | ({} if has_compiler else {"CC": "no-such-cc"})
     run(*pip, "wheel", "--no-deps", "--no-cache-dir", url, cwd=tmp_path, env=env)
     (wheel,) = tmp_path.glob("*.whl")
-    proxy_example, batch_example = snippets(README)
+    *without_gymnasium, with_gymnasium = snippets(README)
+    examples = "".join(without_gymnasium)
 
     run(*pip, "install", wheel, cwd=tmp_path)
     listed = run(*pip, "freeze", cwd=tmp_path).splitlines()
     assert [line[:5] for line in listed] == ["cloud", "numpy", "remot"]
     show = "import remoteobj; print(remoteobj.__file__)"
-    where = run(python, "-c", proxy_example + show, cwd=tmp_path)
+    where = run(python, "-c", examples + show, cwd=tmp_path)
     assert where.startswith(str(tmp_path / "venv")) and Path(where).with_name("py.typed").exists()
 
     run(*pip, "install", f"{wheel}[gymnasium]", cwd=tmp_path)
-    shown = run(python, "-c", batch_example + "print(obs.shape, batch.stats())", cwd=tmp_path)
+    show = "print(obs.shape, batch.stats())"
+    shown = run(python, "-c", examples + with_gymnasium + show, cwd=tmp_path)
     assert shown.startswith("(8, 4)") and ("(compiled)" in shown) == has_compiler
 
 

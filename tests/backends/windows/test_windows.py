@@ -32,6 +32,7 @@ from remoteobj import (
 )
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.support.compare import assert_same
+from tests.support.docs import README, run_snippets, snippets
 from tests.support.envs import cartpole, echoes
 from tests.support.families import start_grandchild
 from tests.support.objects import Thing, hang
@@ -249,3 +250,9 @@ def test_a_working_folder(tmp_path):
         path = Path(notes.live.as_posix())
         assert path.read_text() == "first and more"
     assert not path.parent.exists() and (tmp_path / "notes").read_text() == "first"
+
+
+def test_the_readmes_examples_run_except_for_the_snapshot(tmp_path):
+    portable = [block for block in snippets(README) if "snapshot" not in block]
+    assert len(portable) == 3
+    run_snippets(tmp_path, portable)
