@@ -49,7 +49,7 @@ class PoolCall(Call):
 
 
 class Balancer:
-    """Hands a pool's calls and leases out. Unless a method takes it, hold the group's lock."""
+    """Hands out a pool's calls and leases. Use it under the group's lock, except where noted."""
 
     def __init__(self, group: WorkerGroup, recycle_after: int | None) -> None:
         self._group = group
@@ -148,7 +148,7 @@ class Balancer:
         call.return_to = self.backlog
 
     def add_to_backlog(self, call: Call) -> None:
-        """Send a call, or grant a lease, when its turn comes. That may be at once."""
+        """Send a call, or grant a lease, after those that are waiting. That may be at once."""
         self.make_movable(call)
         self.backlog[call] = None
         self.run()

@@ -329,7 +329,7 @@ def test_a_warning_that_would_not_show_is_not_sent(make_async, monkeypatch, acti
             batch.step([0, 0])
         assert len(caught) == (0 if action == "ignore" else 2)
         monkeypatch.setattr(
-            "remoteobj._proxy.proxies.WORKER_HOOKS.replay_log", lambda *notice: sent.append(notice)
+            "remoteobj._proxy.owning.WORKER_HOOKS.replay_log", lambda *notice: sent.append(notice)
         )
         batch.step([0, 0])
         assert not sent
