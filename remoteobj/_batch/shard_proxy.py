@@ -1,7 +1,13 @@
-"""The caller's half of one worker's envs.
+"""The caller's half of a *shard*, which is the envs of one worker. `EnvShard` is the other half.
 
-Its state changes as replies arrive, so it stays true whether or not anybody is still waiting: after
-Ctrl-C, a cancelled task, or a future that was never collected.
+A `ShardProxy` has three duties, which are the three sections of the class:
+
+1. It sends calls to the `EnvShard`. `_step/messages.py` lists them and their answers.
+2. It takes in each answer, and so knows each env's latest result, settings and seed.
+3. When the worker's process is replaced, it gives that knowledge to the new process.
+
+Its state changes as answers arrive, and not when somebody collects them. So the state stays true
+after Ctrl-C, a cancelled task, or a future that was never collected.
 """
 
 import math
@@ -10,7 +16,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.journal import Journal
 from remoteobj._batch.reader import Reader, readable
 from remoteobj._envs.shard import EnvShard
@@ -20,6 +25,8 @@ from remoteobj._host.verbs import Verb, describe
 from remoteobj._proxy.loans import Loan, grant
 from remoteobj._step.frozen import Frozen, freeze, thaw
 from remoteobj._step.messages import (
+    KIND_AT,
+    AnswerKind,
     Api,
     Effect,
     EnvCommand,
@@ -28,7 +35,6 @@ from remoteobj._step.messages import (
     Progress,
     Report,
     SeedState,
-    Values,
 )
 from remoteobj._step.obs_buffer import NO_SLOT
 from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
@@ -41,63 +47,82 @@ from remoteobj._workers.options import USUAL, Options
 from remoteobj._workers.remote import suggest_references
 from remoteobj._workers.worker import Call, Reason, Replacement, Worker
 
-_MOST_RESTARTS_FOR_A_STEP = 5  # Or, with no limit, envs that cannot be built would hang it.
-_FINDINGS = {
-    "overdue": "the worker of {envs} is long overdue for recycle_after, which needs all its envs "
-    "to begin an episode at once. Leave out workers= to give each env its own, or call reset() or "
-    "recycle() now and then.",
-    "takes_no_seed": "{envs} was built again in a new worker, and takes no seed. If its factory "
-    "seeds it, it now repeats its first episodes: let its reset() take seed=.",
-}
+# With `max_restarts=None`, envs that cannot be built would otherwise hang a step for ever.
+_MOST_RESTARTS_FOR_A_STEP = 5
 
 
 class ShardCall(Call):
-    """A call of a method of the `EnvShard`. Its `error` is the first of `errors`, if any."""
+    """A call of the `EnvShard`'s `method` with `args`, which concerns the envs `ids`.
 
-    rows: Rows
-    errors: dict[int, Exception] = {}  # noqa: RUF012  # By env. Replaced, never changed.
-    commands: Sequence[EnvCommand] = ()  # For a generic call, one for each env.
-    is_single = False  # The value is one env's, not a dict by env.
-    restarts = 0  # Those that it has taken to answer the step which this call finishes.
+    Messages call it by its `name`, such as "step()", which is the command that the user gave.
+    """
+
+    rows: Rows  # The new results that its answer has brought.
+    # The error of each env that failed. The call's own `error` is the first of them. This default
+    # is shared, so the dict is replaced and never changed.
+    errors: dict[int, Exception] = {}  # noqa: RUF012
+    commands: Sequence[EnvCommand] = ()  # For a generic command, that of each env.
+    is_single = False  # Whether the value is one env's, and not a dict by env.
+    restarts = 0  # For a "resume", how many new workers it has taken so far to answer the step.
 
     def __init__(
         self, shard: "ShardProxy", ids: list[int], name: str, method: str, *args: Any
     ) -> None:
-        self.worker, self.verb, self.path, self.arguments = shard.worker, "call", method, (args, {})
-        self.shard, self.ids, self.name, self.on_reply = shard, ids, name, shard.apply
+        # Hot path: this sets the fields of `Call` itself, to save a function call.
+        self.worker = shard.worker
+        self.verb = "call"
+        self.path = method
+        self.arguments = args, {}
+        self.on_reply = shard.take_answer
+        self.shard = shard
+        self.ids = ids
+        self.name = name
 
     def __str__(self) -> str:
         return self.name
 
 
 class SavedEnv(NamedTuple):
-    """The caller's half of a snapshot."""
+    """The caller's half of a snapshot of one env."""
 
-    latest: Rows
+    latest: Rows  # With nothing in a slot.
     journal: Journal
 
 
 class ShardProxy:
+    """What the caller knows of the envs `ids`, which are those of `worker`.
+
+    `seed_root` is for deriving the seed of a rebuilt env that nobody has seeded.
+    """
+
     def __init__(
         self, group: WorkerGroup, worker: Worker, ids: range, reader: Reader, seed_root: int
     ) -> None:
-        self.worker, self.ids = worker, list(ids)
-        self.needs_reset = set(ids)
-        self.unseedable: set[int] = set()
-        self.deciding: dict[int, Call] = {}  # Calls whose answer may change `needs_reset`.
+        self.worker = worker
+        self.ids = list(ids)
+        self.needs_reset = set(ids)  # The envs that cannot be stepped, as of the last answer.
+        # By env, the last call whose answer may change `needs_reset`. A step waits for that call.
+        self.deciding_calls: dict[int, Call] = {}
+        self.unseedable: set[int] = set()  # The envs that have ignored a seed of the user's.
         self.journals = {env: Journal() for env in ids}
         self.table_access: TableAccess | None = None
         # Each is told of every setting that succeeds, in order with the env's steps.
         self.setting_listeners = weakref.WeakSet[Callable[[int, EnvCommand], None]]()
-        self._group, self._reader, self._latest = group, reader, reader.latest
+        self._group = group
+        self._reader = reader
+        self._latest = reader.latest
         self._seed_root = seed_root
-        worker.prepare = partial(weakly(self._prepare_new), Phase.RUNNING)
+        # The worker replaces a lost process by itself, and then calls this.
+        worker.prepare = weakly(self._prepare_after_crash)
+
+    # 1. Sending calls.
 
     def submit(self, method: str, ids: list[int], *args: Any, name: str = "") -> ShardCall:
+        """Call `EnvShard.method(ids, *args)`. Messages call it `name`, by default `method`."""
         call = ShardCall(self, ids, f"{name or method}()", method, ids, *args)
         self.worker.submit(call)
         if method == "reset":
-            self._note_deciding(ids, call)
+            self._record_deciding(ids, call)
         return call
 
     def run(
@@ -107,29 +132,35 @@ class ShardProxy:
         loans: dict[int, Loan],
         options: Options | None = None,
     ) -> ShardCall:
-        """With `options`, it is the command of one env's proxy."""
-        verb, path = commands[0].verb, commands[0].path
-        bare_commands = [tuple(command) for command in commands]
+        """Send a generic command for each of `ids`. They differ only in their arguments.
+
+        Only one env's handle passes `options`, and the call's value is then that env's alone.
+        """
+        verb = commands[0].verb
+        path = commands[0].path
+        bare_commands = [tuple(command) for command in commands]  # So they can be marshalled.
         call = ShardCall(self, ids, describe(verb, path), "run", ids, bare_commands)
         _marshal_if_possible(call, path)
         call.commands = commands
         call.is_single = bool(options)
         call.use(options or USUAL)
-        call.soft_timeout = math.inf  # The commands have it, each for itself.
+        call.soft_timeout = math.inf  # Each env's command has that limit for itself.
         grant(call, loans)
-        # Only a guess, at what to wait for and not to cancel: the worker tells what the call did.
-        parent, _, effect = path.rpartition(".")
-        effect = effect if names_a_layer(parent) else ""
-        call.can_cancel = effect not in ("reset", "step")
+
+        # The answer will say what the command has really done. Until then, its name is a good
+        # enough guess at what must not be cancelled, and at what a step must wait for.
+        parent, _, name = path.rpartition(".")
+        likely_effect = name if names_a_layer(parent) else ""
+        call.can_cancel = likely_effect not in ("reset", "step")
         self.worker.submit(call)
-        if effect in ("load", "reset") or not self.needs_reset.isdisjoint(ids):
-            self._note_deciding(ids, call)
+        if likely_effect in ("load", "reset") or not self.needs_reset.isdisjoint(ids):
+            self._record_deciding(ids, call)
         return call
 
     def query(
         self, ids: list[int], verb: Verb, path: str, arguments: Frozen, loans: dict[int, Loan]
     ) -> ShardCall:
-        """See `EnvShard.query`."""
+        """Send one generic command for all of `ids`, which cannot begin or end an episode."""
         call = ShardCall(self, ids, describe(verb, path), "query", ids, verb, path, arguments)
         _marshal_if_possible(call, path)
         grant(call, loans)
@@ -138,138 +169,179 @@ class ShardProxy:
             self.worker.unrepeated_calls.add(path)
         return call
 
-    def _note_deciding(self, ids: list[int], call: Call) -> None:
-        if not call.done:
-            self.deciding.update(dict.fromkeys(ids, call))
-
     def share(self, table_access: TableAccess | None = None) -> Call:
-        """A worker that never hears of the buffer keeps its observations in its messages."""
-        self.table_access = table_access or self.table_access
-        shared = self._reader.buffer, table_access
-        return self.worker.submit(quiet(Call(self.worker, "call", "share", (shared, {}))))
+        """Tell the worker of the current buffer for observations, and of the table if it is given.
 
-    def apply(self, call: ShardCall, answer: Any) -> Any:
-        """Take in a reply. Each change can be repeated, in case it is interrupted."""
-        if len(answer) == len(Rows._fields):
-            self._note_rows(call, rows_from(answer))
+        A failure does no harm: the worker then keeps its observations in its messages.
+        """
+        if table_access:
+            self.table_access = table_access
+        args = self._reader.buffers.current, table_access
+        call = quiet(Call(self.worker, "call", "share", (args, {})))
+        return self.worker.submit(call)
+
+    def _record_deciding(self, ids: list[int], call: Call) -> None:
+        if not call.done:
+            self.deciding_calls.update(dict.fromkeys(ids, call))
+
+    # 2. Taking in answers.
+
+    def take_answer(self, call: ShardCall, answer: tuple[Any, ...]) -> Any:
+        """Update the state from the answer to `call`. Return the call's value, or a `Failure`.
+
+        Ctrl-C: this runs again if it is interrupted, so each change must be repeatable.
+        """
+        # Hot path: an answer arrives as a bare tuple, and the two short kinds are only unpacked.
+        kind: AnswerKind = answer[KIND_AT]
+        if kind == "stepped":
+            rows, _ = answer
+            self._record_rows(call, rows_from(rows))
             return None
-        if len(answer) == len(Values._fields):
+        if kind == "values":
+            values, _ = answer
             self.worker.restarts_in_a_row = 0
-            return self._values(call, answer[0], {})
-        answer = Report(*answer)
-        if answer.broken_env is not None:
-            return self._restart_for(call, answer.broken_env, answer.errors[answer.broken_env])
-        self._note_states(call.ids, answer)
-        if answer.progress:
-            return self._recycle_for(call, answer.progress)
-        self._note_rows(call, rows_from(answer.rows))
-        for env, command in zip(call.ids, call.commands, strict=False):
-            if env not in answer.errors:
-                self._note_command(call, env, command, answer.effects.get(env))
-        if self.worker.restarts_in_a_row and not answer.errors and _is_real_work(call):
+            return self._outcome(call, values, {})
+        return self._take_report(call, Report(*answer))
+
+    def _take_report(self, call: ShardCall, report: Report) -> Any:
+        if report.broken_env is not None:
+            return self._restart_for(call, report.broken_env, report.errors[report.broken_env])
+        self._record_states(call.ids, report)
+        if report.progress:
+            self._recycle_for(call, report.progress)
+            return None
+
+        self._record_rows(call, rows_from(report.rows))
+        for env, command in zip(call.ids, call.commands, strict=False):  # There may be no commands.
+            if env not in report.errors:
+                self._record_command(call, env, command, report.effects.get(env))
+        if self.worker.restarts_in_a_row and not report.errors and _proves_worker_good(call):
             self.worker.restarts_in_a_row = 0
-        return self._values(call, answer.values, answer.errors)
+        return self._outcome(call, report.values, report.errors)
 
-    def _note_command(
-        self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
-    ) -> None:
-        if not call.loans:  # A loan ends with its call, so that call cannot be repeated.
-            self.journals[env].note_command(command, effect)
-            if command.topic and effect is None:
-                for listener in list(self.setting_listeners):
-                    listener(env, command)
-        is_repeated = not call.loans and bool(effect or command.topic)
-        if command.verb == "call" and command.arguments and not is_repeated:
-            self.worker.unrepeated_calls.add(command.path)
-
-    def _note_rows(self, call: ShardCall, rows: Rows) -> None:
+    def _record_rows(self, call: ShardCall, rows: Rows) -> None:
         call.rows = rows
         if rows.ids:
-            self._latest.note(rows, self.ids)
-        if self.worker.restarts_in_a_row and any(
-            was_stepped(flags & ~COUNTED) for flags in rows.data[FLAGS_COLUMN]
-        ):
+            self._latest.record(rows, self.ids)
+        # Only an env's own `step` ends a run of restarts. A row for a crash or a reset does not.
+        if self.worker.restarts_in_a_row and _has_real_step(rows):
             self.worker.restarts_in_a_row = 0
 
-    def _note_states(self, ids: list[int], report: Report) -> None:
+    def _record_states(self, ids: list[int], report: Report) -> None:
+        """Take in what `report` says of the envs `ids` themselves, whatever its command was."""
         self.needs_reset.update(report.needs_reset)
         self.needs_reset -= set(ids).difference(report.needs_reset)
-        self._reader.note_apis({Api(*api): env for api, env in report.apis.items()})
-        for env, seed in report.seeds.items():
-            self.journals[env].note_seed(SeedState(*seed))
+        self._reader.record_apis({Api(*api): env for api, env in report.apis.items()})
         for finding in report.findings:
-            self._warn(finding, self.ids)
+            self._reader.warnings.found_by_shard(finding, self.ids)
+
+        seeds = {env: SeedState(*seed) for env, seed in report.seeds.items()}
+        for env, seed in seeds.items():
+            self.journals[env].record_seed(seed)
         for env in report.unseedable:
-            if env in report.seeds and report.seeds[env][0] == self.journals[env].derived_seed:
-                self._warn("takes_no_seed", [env])
+            if env in seeds and seeds[env].value == self.journals[env].derived_seed:
+                self._reader.warnings.rebuilt_without_seed(env)  # The seed was not the user's.
             else:
                 self.unseedable.add(env)
 
-    def _warn(self, finding: str, ids: list[int]) -> None:
-        self._reader.warn_once(finding, _FINDINGS[finding].format(envs=name_envs(ids)))
+    def _record_command(
+        self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
+    ) -> None:
+        """Remember a generic command that has succeeded in `env`, in case the env is rebuilt."""
+        can_be_repeated = not call.loans  # A loan ends with its call.
+        if can_be_repeated:
+            self.journals[env].record_command(command, effect)
+            if command.topic and effect is None:
+                for listener in list(self.setting_listeners):
+                    listener(env, command)
+        # Any other call with arguments may be a setting, so the warning about a restart names it.
+        is_followed = can_be_repeated and bool(effect or command.topic)
+        if command.verb == "call" and command.arguments and not is_followed:
+            self.worker.unrepeated_calls.add(command.path)
 
-    def _values(
+    def _outcome(
         self, call: ShardCall, frozen: dict[int, Frozen], failures: dict[int, Failure]
     ) -> Any:
+        """Thaw each env's value. Return the call's value, or a `Failure` if any env has failed."""
         errors = {env: failure.error for env, failure in failures.items()} if failures else {}
-        values = frozen if self._reader.is_local else {}
-        for env in () if self._reader.is_local else frozen:
-            try:
-                values[env] = thaw(frozen[env])
-            except SerializationError as unreadable:
-                errors[env] = unreadable
-        call.errors, call.commands, call.arguments = errors, (), None
-        for env, error in errors.items():
-            if type(error) is SerializationError and str(call) not in str(error):
-                error.args = (f"{error} (for {call})",)
-                if call.is_single and env in failures:
-                    suggest_references(error, call)
-            add_note(error, f"Raised by env {env} during {call}.")
-        if errors:
-            return Failure(next(iter(errors.values())))
-        return values[call.ids[0]] if call.is_single else values
+        if self._reader.is_local:  # The values are the envs' own objects, and were never frozen.
+            values = frozen
+        else:
+            values = {}
+            for env, frozen_value in frozen.items():
+                try:
+                    values[env] = thaw(frozen_value)
+                except SerializationError as unreadable:
+                    errors[env] = unreadable
 
-    def recover(self, call: ShardCall, stepping: list[int]) -> ShardCall:
-        """For a LOST call: a call that finishes the step of `stepping`, or else that very one."""
+        call.errors = errors
+        # The call will not be sent again, and must not keep large arguments alive.
+        call.commands = ()
+        call.arguments = None
+        if errors:
+            for env, error in errors.items():
+                _explain_error(error, call, env, is_from_worker=env in failures)
+            return Failure(next(iter(errors.values())))
+        if call.is_single:
+            return values[call.ids[0]]
+        return values
+
+    # 3. Replacing the worker's process.
+    #
+    # Each way queues a `Replacement` in the worker, with one of the `_prepare_...` methods. The
+    # worker calls that method just as the new process takes over, after the last answer of the
+    # former process. It fills in the new process's first call, `setup`.
+
+    def recover(self, call: ShardCall, stepping_ids: list[int]) -> ShardCall:
+        """Restart the worker with which `call` was LOST, if the batch's options allow that.
+
+        If `call` was a step of the envs `stepping_ids`, return a call that gets rows for them from
+        the new worker. Otherwise, or if there is no new worker, return a call that is still LOST.
+        """
         worker = self.worker
+        # This repeats if the new worker cannot even be started, so that its call is LOST at once.
         while call.state is LOST and call.error and call.connection and worker.max_restarts:
             if worker.max_restarts == math.inf and call.restarts >= _MOST_RESTARTS_FOR_A_STEP:
                 add_note(call.error, f"Gave up on this step after {call.restarts} new workers.")
                 break
             worker.restart_if_lost()
-            if worker.connection is call.connection and not self._group.closed:
-                add_note(call.error, f"Gave up after max_restarts={worker.max_restarts}.")
-            if worker.connection is call.connection or not stepping:
+            if worker.connection is call.connection:  # It was not restarted.
+                if not self._group.closed:
+                    add_note(call.error, f"Gave up after max_restarts={worker.max_restarts}.")
+                break
+            if not stepping_ids:
                 break
             call.mark_read()
-            lost, call = call, self.submit("resume", stepping, name="step")
-            call.restarts = lost.restarts + 1
+            restarts = call.restarts + 1
+            call = self.submit("resume", stepping_ids, name="step")
+            call.restarts = restarts
         return call
 
     def save(self) -> SavedEnv:
-        """For a shard of one env, as its worker reports the fork."""
-        (env,) = self.ids
+        """The caller's half of a snapshot. The shard must have only one env."""
+        [env] = self.ids
         latest = readable(self._reader.latest_of(env))
         return SavedEnv(latest, self.journals[env].copy())
 
-    def restore(self, source: Worker, saved: SavedEnv) -> Replacement:
-        return self._replace(Reason.RESTORE, partial(self._prepare_copy, saved), source)
-
-    def recycle(self) -> Replacement:
-        return self._replace(Reason.RECYCLE, partial(self._prepare_new, Phase.NEEDS_RESET))
-
-    def _replace(self, reason: Reason, *arguments: Any) -> Replacement:
-        replacement = self.worker.replace(reason, *arguments)
-        self._note_deciding(self.ids, replacement.setup)
+    def restore(self, copy: Worker, saved: SavedEnv) -> Replacement:
+        """Go on with the process of `copy`, a new fork of the snapshot that has `saved`."""
+        prepare = partial(self._prepare_copy, saved)
+        replacement = self.worker.replace(Reason.RESTORE, prepare, copy)
+        self._record_deciding(self.ids, replacement.setup)
         return replacement
 
+    def recycle(self) -> None:
+        """For the user's `recycle()`: build the envs again in a new process."""
+        replacement = self.worker.replace(Reason.RECYCLE, self._prepare_after_recycle)
+        self._record_deciding(self.ids, replacement.setup)
+
     def _recycle_for(self, call: ShardCall, progress: dict[int, Progress]) -> None:
+        """For `recycle_after`: the shard has left `call` undone, for a new process to do."""
         _make_repeatable(call)
-        prepare = partial(self._prepare_new, Phase.RUNNING, handed_on=progress)
-        self.worker.replace_first(Reason.RECYCLE, prepare)
+        self.worker.replace_first(Reason.RECYCLE, partial(self._prepare_rebuilt, progress, None))
 
     def _restart_for(self, call: ShardCall, env: int, failure: Failure) -> Failure | None:
-        """Treat a worker with a broken env as crashed, and give `call` to the next worker.
+        """Treat a worker whose `env` keeps failing as crashed, and give `call` to the next worker.
 
         The worker is still alive, so its envs are closed properly.
         """
@@ -288,45 +360,82 @@ class ShardProxy:
             add_note(error, f"Gave up after max_restarts={worker.max_restarts}.")
             return Failure(error)
         _make_repeatable(call)
-        worker.replace_first(Reason.CRASH, partial(self._prepare_new, Phase.RUNNING))
+        worker.replace_first(Reason.CRASH, self._prepare_after_crash)
         worker.log_restart(connection.first_loss, worker.restarts_in_a_row + 1)
         return None
 
-    def _prepare_new(
-        self, phase: Phase, setup: Call, handed_on: dict[int, Progress] | None = None
-    ) -> None:
-        """For envs that are built again. Those that were in `phase` have handed on nothing."""
-        former, states = self.worker.connection, []
-        is_crash = phase is Phase.RUNNING and not handed_on
-        crash = freeze(former.explain_loss()) if is_crash else None
+    def _prepare_after_crash(self, setup: Call) -> None:
+        """The new envs hear that their episodes were running, and so report them as crashed."""
+        crash = freeze(self.worker.connection.explain_loss())
+        self._prepare_rebuilt(self._assumed_progress(Phase.RUNNING), crash, setup)
+
+    def _prepare_after_recycle(self, setup: Call) -> None:
+        self._prepare_rebuilt(self._assumed_progress(Phase.NEEDS_RESET), None, setup)
+
+    def _assumed_progress(self, phase: Phase) -> dict[int, Progress]:
+        """The progress of envs that have reported none. An env that needed a reset still does."""
+        progress = {}
         for env, journal in self.journals.items():
-            own = Phase.NEEDS_RESET if env in self.needs_reset else phase
-            progress = handed_on[env] if handed_on else Progress(own, None, journal.kept_options, 0)
-            latest = readable(self._reader.latest_of(env))
-            seed = journal.seed_for_rebuild(env, self._seed_root)
-            tells_truncation = self._reader.api.tells_truncation
-            commands = journal.settings.commands()
-            states.append(EnvState(latest, commands, seed, progress, tells_truncation, crash))
-        self._prepare(setup, states)
+            progress[env] = Progress(
+                phase=Phase.NEEDS_RESET if env in self.needs_reset else phase,
+                ending=None,
+                kept_options=journal.kept_options,
+                seconds=0,
+            )
+        return progress
+
+    def _prepare_rebuilt(self, progress: dict[int, Progress], crash: Frozen, setup: Call) -> None:
+        """For envs that their factories build again. `crash` is the error that lost the former."""
+        states = []
+        for env, journal in self.journals.items():
+            state = EnvState(
+                latest=readable(self._reader.latest_of(env)),
+                commands=journal.settings.commands(),
+                seed=journal.seed_for_rebuild(env, self._seed_root),
+                progress=progress[env],
+                tells_truncation=self._reader.api.tells_truncation,
+                crash=crash,
+            )
+            states.append(state)
+        self._fill_setup(setup, states)
 
     def _prepare_copy(self, saved: SavedEnv, setup: Call) -> None:
-        """The episode goes back to the snapshot's, and the other counts stay."""
-        (env,) = self.ids
-        now, then = self._latest.holding(env).row(env), saved.latest.row(*saved.latest.ids)
-        row = then._replace(env=env, steps=now.steps, episodes=now.episodes, seconds=now.seconds)
-        self._latest.note(latest := saved.latest.with_row(row._replace(flags=row.flags & ~COUNTED)))
+        """For a restore. The episode goes back to the snapshot's, but the env's totals stay."""
+        [env] = self.ids
+        [source_env] = saved.latest.ids
+        present = self._latest.holding(env).row(env)
+        saved_row = saved.latest.row(source_env)
+        row = saved_row._replace(
+            env=env,
+            flags=saved_row.flags & ~COUNTED,  # An episode that had just ended counts only once.
+            steps=present.steps,
+            episodes=present.episodes,
+            seconds=present.seconds,
+        )
+        latest = saved.latest.with_row(row)
+        self._latest.record(latest)
         self.journals = {env: saved.journal.copy()}
-        self._prepare(setup, [EnvState(latest, [], None, None, False)])
+        # The copy has its own game, settings, random state and progress.
+        state = EnvState(latest, commands=[], seed=None, progress=None, tells_truncation=False)
+        self._fill_setup(setup, [state])
 
-    def _prepare(self, setup: Call, states: list[EnvState]) -> None:
+    def _fill_setup(self, setup: Call, states: list[EnvState]) -> None:
+        """Make `setup` a call of `EnvShard.take_over`, with the envs' states and shared memory."""
         access = self.table_access
         if access:  # From now on, the former process ignores the table.
             access = access._replace(generation=access.generation + 1)
             self.table_access = access
             access.table.generations[access.worker_index] = access.generation
-        setup.arguments = ((EnvShard.take_over, states, self._reader.buffer, access),), {}
-        setup.time_limit = self._group.timeout * max(1, *(len(state.commands) for state in states))
-        setup.on_reply = lambda _, report: self._note_states(self.ids, Report(*report))
+        # The argument of "setup" is a function to run on the new object, with its own arguments.
+        take_over = EnvShard.take_over, states, self._reader.buffers.current, access
+        setup.arguments = (take_over,), {}
+        # Each setting that is repeated gets as much time as it had at first.
+        most_commands = max(len(state.commands) for state in states)
+        setup.time_limit = self._group.timeout * max(1, most_commands)
+        setup.on_reply = self._take_setup_answer
+
+    def _take_setup_answer(self, _setup: Call, answer: tuple[Any, ...]) -> None:
+        self._record_states(self.ids, Report(*answer))
 
 
 def _marshal_if_possible(call: ShardCall, path: str) -> None:
@@ -335,15 +444,31 @@ def _marshal_if_possible(call: ShardCall, path: str) -> None:
         call.encode = dumps_atoms
 
 
+def _explain_error(error: Exception, call: ShardCall, env: int, is_from_worker: bool) -> None:
+    """Add to an env's error which env and which command it is from."""
+    if type(error) is SerializationError and str(call) not in str(error):
+        error.args = (f"{error} (for {call})",)
+        if call.is_single and is_from_worker:
+            suggest_references(error, call)
+    add_note(error, f"Raised by env {env} during {call}.")
+
+
 def _make_repeatable(call: ShardCall) -> None:
-    """A step that came by the table must go to a new worker by message."""
-    if call.path == "collect":  # No env there is running, so none needs its action.
-        # One statement, so that Ctrl-C cannot leave a step with the arguments of a `collect`.
-        call.path, call.arguments = "step", ((call.ids, [None] * len(call.ids), NO_SLOT), {})
+    """Let `call` be sent to a new worker, which has no step of the table's to `collect`."""
+    if call.path == "collect":
+        actions = [None] * len(call.ids)  # None of the envs is running, so none needs its action.
+        # Ctrl-C: no call may come between these lines, or a step would have `collect`'s arguments.
+        call.path = "step"
+        call.arguments = (call.ids, actions, NO_SLOT), {}
 
 
-def _is_real_work(call: ShardCall) -> bool:
-    """Whether its success ends a run of restarts. For a step, the rows say so instead."""
-    if call.commands:  # A look-up through `live` comes before each call, which may always crash.
+def _has_real_step(rows: Rows) -> bool:
+    return any(was_stepped(flags & ~COUNTED) for flags in rows.data[FLAGS_COLUMN])
+
+
+def _proves_worker_good(call: ShardCall) -> bool:
+    """Whether the call's success ends a run of restarts. For a step, its rows say so instead."""
+    if call.commands:
+        # With `live`, a look-up comes before each call. It proves nothing if the call then crashes.
         return call.commands[0].verb not in ("read", "operate")
     return call.path in ("reset", "seed")

@@ -49,6 +49,7 @@ from remoteobj._step.messages import (
     EnvState,
     Report,
     ResetArguments,
+    Stepped,
     Values,
     thaw_arguments,
 )
@@ -183,19 +184,21 @@ class EnvShard:
 
     # Steps.
 
-    def step(self, ids: list[int], actions: Frozen, slot: int) -> Rows | Report:
+    def step(self, ids: list[int], actions: Frozen, slot: int) -> Stepped | Report:
         """Take a step that has come by message."""
         self._check_not_nested()
         runners = self._runners_of(ids)
         out = self.take_step(thaw(actions), slot, runners)
         return self.answer_step(out, runners)
 
-    def collect(self, sequence: int) -> Rows | Report:
+    def collect(self, sequence: int) -> Stepped | Report:
         """Answer by message for a step that has come by the table."""
         listener = self._host.listener
         assert isinstance(listener, TableListener)
         out = listener.collect(sequence)
-        return self.answer_step(out) if out else join([])
+        if not out:
+            return Stepped(tuple(join([])))
+        return self.answer_step(out)
 
     def take_step(self, actions: Any, slot: int, runners: Runners | None = None) -> RowWriter:
         """Step the envs of `runners`, by default all. The `actions` are copies already."""
@@ -218,7 +221,7 @@ class EnvShard:
             self._keep_latest(self._rows_of_step(out, runners))
         return out
 
-    def answer_step(self, out: RowWriter, runners: Runners | None = None) -> Rows | Report:
+    def answer_step(self, out: RowWriter, runners: Runners | None = None) -> Stepped | Report:
         """The message for the outcome of `take_step`."""
         if out.errors:  # They will lead to the user's frames, which the shard must not keep alive.
             self._last_writer = RowWriter(out.is_local)
@@ -226,7 +229,9 @@ class EnvShard:
             return self._report_spent()
         runners = runners or self._all_runners
         rows = self._rows_of_step(out, runners)
-        return self._report(out, rows, runners) if out.needs_report else rows
+        if out.needs_report:
+            return self._report(out, rows, runners)
+        return Stepped(tuple(rows))
 
     # Other commands.
 

@@ -169,7 +169,7 @@ class BatchAccess:
         slots = rows.data[SLOT_COLUMN]
         if slots.count(slots[0]) < len(ids):
             return join(map(self._reader.latest_of, ids))
-        buffer = self._reader._buffer_of(slots[0])
+        buffer = self._reader.buffers.of_slot(slots[0])
         if buffer is None:
             return rows
 

@@ -3,10 +3,13 @@
 The caller's `ShardProxy` calls methods of the worker's `EnvShard`:
 
     method                                          answer
-    step; or collect, for a step by the table       `Rows`, or a `Report` if more has happened
+    step; or collect, for a step by the table       `Stepped`, or a `Report` if more has happened
     query                                           `Values`, or a `Report` if any env failed
     reset, seed, reseed, run, resume, describe,     `Report`
     take_over
+
+An answer is marshalled if it can be, and so arrives as a bare tuple. Its last field, `kind`, says
+which of the three classes it was.
 
 Every value of the user's in a message is frozen (see `frozen.py`), so a message can be kept.
 """
@@ -29,6 +32,9 @@ EFFECTS = frozenset(get_args(Effect))
 
 # Something that a shard has found, and that the caller warns of once.
 Finding = Literal["overdue"]
+
+AnswerKind = Literal["stepped", "values", "report"]
+KIND_AT = -1  # The index of an answer's `kind`.
 
 
 class Phase(Enum):
@@ -94,6 +100,15 @@ class Report(NamedTuple):
     progress: dict[int, Progress]
     # An env that keeps failing. The caller replaces the worker, as if it had crashed.
     broken_env: int | None = None
+    kind: AnswerKind = "report"
+
+
+@atoms_only
+class Stepped(NamedTuple):
+    """The answer to a step of which there is nothing to tell but its rows."""
+
+    rows: tuple[Any, ...]  # `Rows`, as a bare tuple.
+    kind: AnswerKind = "stepped"
 
 
 @atoms_only
@@ -101,6 +116,7 @@ class Values(NamedTuple):
     """The answer to a query that went well in every env."""
 
     by_env: dict[int, Frozen]
+    kind: AnswerKind = "values"
 
 
 class EnvCommand(NamedTuple):

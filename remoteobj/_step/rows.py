@@ -30,7 +30,6 @@ from numpy.typing import NDArray
 
 from remoteobj._step.frozen import SCALAR_TYPES, Frozen, thaw
 from remoteobj._step.obs_buffer import NO_SLOT
-from remoteobj._wire.serialize import atoms_only
 
 # The bits of a row's flags. An ordinary step has none.
 DONE = 1  # The episode is over.
@@ -134,7 +133,6 @@ class Extras(TypedDict, total=False):
     crash: Frozen  # The error with which the env's worker was lost.
 
 
-@atoms_only
 class Rows(NamedTuple):
     """A result for each of some envs. It is never changed once it is made.
 

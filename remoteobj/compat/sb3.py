@@ -147,7 +147,7 @@ class SubprocVecEnv(subproc_vec_env.SubprocVecEnv, BatchMethods):
             return self._each(
                 indices, lambda envs: envs.call("reset", *method_args, **method_kwargs)
             )
-        self._batch.note_call(method_name, has_arguments=bool(method_args or method_kwargs))
+        self._batch.record_call(method_name, has_arguments=bool(method_args or method_kwargs))
         return self._each(
             indices, lambda envs: envs.apply(call, method_name, *method_args, **method_kwargs)
         )

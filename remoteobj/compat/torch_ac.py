@@ -93,7 +93,7 @@ class ParallelEnv(Env[Any, Any], BatchMethods):
         """Call the method `name` of each env, with `args` and `kwargs`."""
         if name == "reset":  # Which the batch must know of.
             return self._batch.call(name, *args, **kwargs)
-        self._batch.note_call(name, has_arguments=bool(args or kwargs))
+        self._batch.record_call(name, has_arguments=bool(args or kwargs))
         return self._batch.apply(call_inner, name, *args, **kwargs)
 
     def get_mission(self) -> list[Any]:

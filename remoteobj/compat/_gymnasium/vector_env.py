@@ -258,7 +258,7 @@ class AsyncVectorEnv(_Original[ObsType, ActType], BatchMethods):
         self._check_idle("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use {name}() itself, not call({name!r})")
-        self._batch.note_call(name, has_arguments=bool(args or kwargs))
+        self._batch.record_call(name, has_arguments=bool(args or kwargs))
         self._pending = "call", self._batch.start_apply(call_or_get, name, *args, **kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
