@@ -1,13 +1,18 @@
-"""`isolated`, for the `environment_factory` of TRL's GRPO trainers. It needs nothing of TRL."""
+"""`isolated`, which puts each env of TRL's GRPO trainers in a worker.
+
+A tool that crashes or hangs then costs one rollout, and not the training. This module does not
+import TRL. `_trl/__init__.py` describes the parts.
+"""
 
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from remoteobj import CallTimeout, WorkerDied
 from remoteobj._batch.drop_in import Backend, check_limit, choose_backend
-from remoteobj.compat._trl.driver import Recipe, Rollouts, Scores
-from remoteobj.compat._trl.stand_in import IsolatedEnv, look_alike
+from remoteobj.compat._trl.driver import EnvDriver
+from remoteobj.compat._trl.scores import Scores
+from remoteobj.compat._trl.stand_in import IsolatedEnv, stand_in_class
+from remoteobj.compat._trl.worker import WORKER_LOST, IsolationConfig
 
 __all__ = ["isolated"]
 
@@ -27,25 +32,28 @@ def isolated(
     backend: Backend | None = None,
     failed_reward: float = _ZERO,
 ) -> Callable[[], Any]:
-    """An `environment_factory` whose envs each run in a worker.
+    """Return an `environment_factory` for TRL, whose envs each run in a worker.
 
-    TRL finds the same tools and attributes as on the env. A method is a coroutine only if the
-    class's own is. The `async def` tools of different rollouts run at the same time, even if their
-    bodies block. Attributes and results are copies.
+    TRL finds the same tools and attributes as on the real env. A method is a coroutine function
+    only if the real method is. The `async def` tools of different rollouts run at the same time,
+    even if their bodies block. Attributes and results are copies.
 
-    A crash fails one rollout. Until the next `reset`, `env.failed` is then true, the attributes are
-    as after the last completed call, and methods raise one line, which TRL shows to the model. Only
-    a crash while the very first env is built ends the training.
+    A crash fails one rollout. Until the next `reset`, `env.failed` is then true, attributes have
+    the values that they had after the last completed call, and methods raise a one-line error,
+    which TRL shows to the model. Only a crash while the very first env is built ends the training.
 
     Args:
-        env_class: The env's class, or any function of no arguments that builds one.
-        timeout: Seconds after which any call fails its rollout, as a crash does.
-        soft_timeout: Seconds after which a tool is interrupted, and the rollout goes on. If it does
-            not stop, `timeout` ends it; without one, it has five more seconds.
-        backend: Where the workers run. By default, `ProcessBackend()`.
-        failed_reward: What `get_reward()` and `reward` are in a failed rollout. The default is for
-            rewards that are never negative. If one is, and a rollout fails, scoring raises a
-            `ValueError` that asks for this argument.
+        env_class: This is what you would give TRL as `environment_factory`: the env's class, or
+            any function of no arguments that builds an env. The other arguments are remoteobj's.
+        timeout: A call that takes more than this many seconds fails its rollout, as a crash does.
+            By default there is no limit.
+        soft_timeout: A tool that takes more than this many seconds is interrupted, and the rollout
+            goes on. If the tool does not stop, `timeout` ends it. Without a `timeout`, the tool
+            has five more seconds to stop.
+        backend: The backend says where the workers run. The default is `ProcessBackend()`.
+        failed_reward: In a failed rollout, `get_reward()` and `reward` give this number. The
+            default, 0, suits rewards that are never negative. If a reward is negative and a rollout
+            fails, scoring raises a `ValueError` that asks for this argument.
     """
     if not callable(env_class):
         raise TypeError(
@@ -59,24 +67,38 @@ def isolated(
     backend = choose_backend(backend)
     if soft_timeout is not None and not backend._can_interrupt:
         raise ValueError("Ray cannot interrupt a tool, as soft_timeout would; pass only timeout=")
-    scores = Scores(float(failed_reward), is_default=failed_reward is _ZERO)
-    return _Factory(Recipe(env_class, timeout, soft_timeout, backend, scores))
+
+    config = IsolationConfig(
+        make_env=env_class,
+        timeout=timeout,
+        soft_timeout=soft_timeout,
+        backend=backend,
+        scores=Scores(float(failed_reward), is_default=failed_reward is _ZERO),
+    )
+    return _Factory(config)
 
 
 class _Factory:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._class: type[IsolatedEnv] | None = None  # That of its latest env.
+    """What `isolated` returns. Each call builds an env in a new worker, and returns a stand-in."""
+
+    def __init__(self, config: IsolationConfig) -> None:
+        self._config = config
+        # The stand-in class of the latest env that was built. An env whose worker is lost before
+        # it can be described gets this class too.
+        self._latest_class: type[IsolatedEnv] | None = None
 
     def __call__(self) -> IsolatedEnv:
-        rollouts = Rollouts(self._recipe)
+        driver = EnvDriver(self._config)
         try:
-            self._class = look_alike(rollouts.start(), self._recipe.make_env)
-        except (WorkerDied, CallTimeout) as error:
-            if self._class is None:  # So the tools are not known.
+            description = driver.start()
+        except WORKER_LOST as error:
+            if self._latest_class is None:  # No env was ever built, so the tools are not known.
                 raise
-            rollouts.fail(error)  # TRL builds more envs in the middle of a training.
-        return self._class(rollouts)
+            # TRL builds more envs in the middle of a training, which an error here would end.
+            driver.fail(error)
+        else:
+            self._latest_class = stand_in_class(description, self._config.make_env)
+        return self._latest_class(driver)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Factory, (self._recipe,)  # Without the class, which cannot be pickled.
+        return _Factory, (self._config,)  # Without the stand-in class, which cannot be pickled.

@@ -1,7 +1,8 @@
-"""Copies of an isolated env's attributes, which answer for the env once its worker is lost.
+"""Copies an isolated env's attributes, so that the caller can read them after a crash.
 
-The worker pickles the attributes after every call. Each has a pickle of its own, so that one which
-cannot be copied does not cost the others. The caller unpickles only those that are read.
+The worker pickles the attributes after every call. Each attribute gets a separate pickle, so that
+an attribute which cannot be copied does not spoil the others. The caller unpickles only those that
+are read: see `saved_attributes.py`.
 """
 
 from __future__ import annotations
@@ -19,9 +20,11 @@ from remoteobj._wire.serialize import PICKLING_ERRORS, CarefulPickler, Sealed, s
 
 _MIB = 2**20
 # This bounds the time that a model or a data set in the env adds to every call.
-_LARGEST_ATTRIBUTE = 4 * _MIB
+_MAX_ATTRIBUTE_BYTES = 4 * _MIB
 # The descriptors that give their value without running any of the env's code.
 _PLAIN_DESCRIPTORS = (FunctionType, classmethod, staticmethod, MemberDescriptorType)
+# The containers that can shrink, and whose `len` runs none of the env's code.
+_RESIZABLE_TYPES = (list, dict, set, deque, bytearray)
 
 
 class Copy(NamedTuple):
@@ -29,7 +32,8 @@ class Copy(NamedTuple):
 
     sealed: Sealed
 
-    def open(self) -> Any:
+    def load(self) -> Any:
+        """Return the value. The message of a `SerializationError` fits after "because"."""
         try:
             return unseal(self.sealed)
         except PICKLING_ERRORS as error:
@@ -39,91 +43,112 @@ class Copy(NamedTuple):
 class NoCopy(NamedTuple):
     """Takes the place of a value that could not be copied."""
 
-    reason: str
+    reason: str  # A clause that fits after "because".
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         raise SerializationError(self.reason)
 
 
-class Uncalled(NamedTuple):
-    """Takes the place of a method, which would arrive bound to a copy of its env."""
+class MethodPlaceholder(NamedTuple):
+    """Takes the place of a method, or of any other callable that is not a class.
+
+    A pickled method would arrive bound to a copy of its env, where calling it changes nothing.
+    """
 
     is_async: bool
 
 
-Attribute = Union[Copy, NoCopy, Uncalled]
+AttributeCopy = Union[Copy, NoCopy, MethodPlaceholder]
+
 COMPUTED = NoCopy("the env computes it on each read, as it does a property")
-_TOO_LARGE = NoCopy(f"it has taken more than {_LARGEST_ATTRIBUTE // _MIB} MiB")
+_TOO_LARGE = NoCopy(f"it has taken more than {_MAX_ATTRIBUTE_BYTES // _MIB} MiB")
+
+
+class AttributeCopies(NamedTuple):
+    """All attributes of an env at one moment."""
+
+    by_name: dict[str, AttributeCopy]
+    has_getattr: bool  # An env with a `__getattr__` may also have names that are not listed.
 
 
 class _LargeValue(NamedTuple):
+    """A value that was too large to copy."""
+
     value: Any
-    length: int
+    length: int  # Its length at that time, or 0 if it is not one of `_RESIZABLE_TYPES`.
 
 
-# To find that a value is too large can take a second, so the worker remembers it by its name.
+# Finding that a value is too large can take a second, so the worker remembers such values, by the
+# name of their attribute. It tries again only when the value has been replaced, or has shrunk.
 _large_values: dict[str, _LargeValue] = {}
 
 
-class Attributes(NamedTuple):
-    by_name: dict[str, Attribute]
-    has_getattr: bool  # If so, the env may also have names that are not listed.
-
-
-def read(env: Any, name: str) -> Any:
+def read_attribute(env: Any, name: str) -> Any:
+    """Return an attribute of the env, or a `MethodPlaceholder` if it is a method."""
     value = getattr(env, name)
     if callable(value) and not isinstance(value, type):
-        return Uncalled(inspect.iscoroutinefunction(value))
+        return MethodPlaceholder(is_async=inspect.iscoroutinefunction(value))
     return value
 
 
-def is_special(name: str) -> bool:
+def is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
-def copy_attributes(env: Any) -> Attributes:
-    """Copy what the env holds in its `__dict__`, its slots and its class."""
-    by_name: dict[str, Attribute] = {}
+def copy_attributes(env: Any) -> AttributeCopies:
+    """Copy what the env has in its `__dict__`, its slots and its class."""
+    by_name: dict[str, AttributeCopy] = {}
     for name in object.__dir__(env):
-        if is_special(name):
+        if is_dunder(name):
             continue
         try:
             by_name[name] = _copy_attribute(env, name)
         except AttributeError:  # A slot that is empty.
             continue
-    for name in _large_values.keys() - by_name.keys():  # The env has deleted these.
+
+    deleted_names = _large_values.keys() - by_name.keys()
+    for name in deleted_names:
         del _large_values[name]
-    return Attributes(by_name, has_getattr=hasattr(type(env), "__getattr__"))
+    return AttributeCopies(by_name, has_getattr=hasattr(type(env), "__getattr__"))
 
 
-def _copy_attribute(env: Any, name: str) -> Attribute:
+def _copy_attribute(env: Any, name: str) -> AttributeCopy:
     # A property may be slow, have effects or crash, so it runs only when the user reads it.
     if _is_computed(env, name):
         return COMPUTED
-    value = read(env, name)
-    if isinstance(value, Uncalled):
+    value = read_attribute(env, name)
+    if isinstance(value, MethodPlaceholder):
         return value
-    length = len(value) if isinstance(value, (list, dict, set, deque, bytearray)) else 0
-    large = _large_values.get(name)
-    if large and large.value is value and length >= large.length:
+    return _copy_unless_large(name, value)
+
+
+def _is_computed(env: Any, name: str) -> bool:
+    """Whether reading the attribute would run a descriptor's code, as for a property."""
+    cls = type(inspect.getattr_static(env, name))
+    return hasattr(cls, "__get__") and cls not in _PLAIN_DESCRIPTORS
+
+
+def _copy_unless_large(name: str, value: Any) -> Copy | NoCopy:
+    length = 0
+    if isinstance(value, _RESIZABLE_TYPES):
+        length = len(value)
+    known = _large_values.get(name)
+    if known is not None and known.value is value and length >= known.length:
         return _TOO_LARGE
+
     _large_values.pop(name, None)
-    copy = copy_value(value, _LARGEST_ATTRIBUTE)
+    copy = copy_value(value, _MAX_ATTRIBUTE_BYTES)
     if copy is _TOO_LARGE:
         _large_values[name] = _LargeValue(value, length)
     return copy
 
 
-def _is_computed(env: Any, name: str) -> bool:
-    kind = type(inspect.getattr_static(env, name))
-    return hasattr(kind, "__get__") and kind not in _PLAIN_DESCRIPTORS
-
-
-def copy_value(value: Any, most_bytes: int = sys.maxsize) -> Copy | NoCopy:
-    output = _LimitedOutput(most_bytes)
+def copy_value(value: Any, max_bytes: int = sys.maxsize) -> Copy | NoCopy:
+    """Pickle `value`. If that fails, or takes more than `max_bytes`, return the reason."""
+    output = _LimitedOutput(max_bytes)
     try:
         bundle = _DataPickler(output=output).bundle(value)
-        for buffer in bundle.buffers:
+        for buffer in bundle.buffers:  # The data of arrays travels outside the pickle itself.
             output.count(buffer)
     except PICKLING_ERRORS as error:
         if output.is_over_limit():
@@ -133,17 +158,18 @@ def copy_value(value: Any, most_bytes: int = sys.maxsize) -> Copy | NoCopy:
 
 
 class _LimitedOutput(io.BytesIO):
-    """Stops a pickler as soon as it has written too much."""
+    """A pickler's output file, which stops the pickler as soon as it has written too much."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
         super().__init__()
-        self._bytes_left = most_bytes
+        self._bytes_left = max_bytes
 
     def write(self, data: Any) -> int:
         self.count(data)
         return super().write(data)
 
     def count(self, data: Any) -> None:
+        """Count `data` towards the limit, and raise if that is passed."""
         self._bytes_left -= memoryview(data).nbytes
         if self.is_over_limit():
             raise OverflowError("the pickle is too large")
