@@ -533,6 +533,10 @@ def test_a_worker_that_is_lost_in_init_is_raised_only_for_the_first_env(tmp_path
     trouble.write_text(how)
     second = factory()
     assert type(second) is type(first) and second.reset() is None and second.get_reward() == -1
+    trouble.write_text("raise")
+    with pytest.raises(KeyError, match="no such door"):
+        second.reset()
+    assert second.failed and second.get_reward() == -1
     trouble.unlink()
     assert second.reset() == " Reach 3." and use(second.add, amount=1) == "1"
 

@@ -121,8 +121,10 @@ class EnvDriver:
         if not self._worker.is_alive():
             try:
                 self._worker.start()
-            except WORKER_LOST as error:
-                self._rollout.fail(error)
+            except Exception as error:
+                self._rollout.fail(error)  # Whatever the error, this rollout has no worker.
+                if not isinstance(error, WORKER_LOST):
+                    raise
 
     @contextmanager
     def _suppress_failure(self) -> Iterator[None]:
