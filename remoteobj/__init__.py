@@ -1,4 +1,13 @@
-"""Any object in another process, and batches of environments built on that."""
+"""Run any object in another process, and run batches of environments on the same workers.
+
+- `ChildProxy` runs one object in a worker process, and `ProxyPool` runs several replicas of one.
+- `AsyncBatch` steps many environments in workers, and `SyncBatch` steps them in your own process.
+- `Episodes` plays a pool of games on a batch.
+- The modules of `remoteobj.compat` have drop-ins for the vector envs of other libraries.
+
+Every worker imports this package too, and should start quickly. So each public name, apart from the
+errors, is imported only when it is first used.
+"""
 
 import importlib as _importlib
 import sys as _sys
@@ -14,6 +23,7 @@ from remoteobj._errors import (
     WorkerDied,
 )
 
+# To add a public name, list it three times: here, in `__all__`, and in `_MODULE_OF`.
 if _typing.TYPE_CHECKING:
     from remoteobj._backends.process import ProcessBackend
     from remoteobj._backends.ray import RayBackend
@@ -69,40 +79,49 @@ __all__ = [
     "wait",
 ]
 
-# Imported on first use, because a worker needs neither asyncio nor, for many objects, NumPy.
-_MODULES = {
-    "_workers.backend": ["Backend"],
-    "_backends.process": ["ProcessBackend"],
-    "_backends.ray": ["RayBackend"],
-    "_batch.batches": ["AsyncBatch", "SyncBatch"],
-    "_batch.results": ["Reset", "Step"],
-    "_batch.snapshots": ["Snapshot"],
-    "_batch.stats": ["Stats"],
-    "_envs.dialects": ["Dialect"],
-    "_episodes.episodes": ["Episode", "Episodes"],
-    "_copying.copy_hooks": ["register_at_copy"],
-    "_proxy.future": ["Future", "as_completed", "wait"],
-    "_pool.pool": ["ProxyPool"],
-    "_proxy.proxies": ["ChildProxy", "LocalProxy"],
-    "_proxy.interface": ["Proxy", "Ref"],
-    "_proxy.stream": ["Stream"],
-    "_wire.named": ["by_name"],
-    "_proxy.loans": ["lend"],
+# The module of each name that is imported on first use. Importing them all would load asyncio and
+# NumPy, which many workers never need.
+_MODULE_OF = {
+    "AsyncBatch": "_batch.batches",
+    "Backend": "_workers.backend",
+    "ChildProxy": "_proxy.proxies",
+    "Dialect": "_envs.dialects",
+    "Episode": "_episodes.episodes",
+    "Episodes": "_episodes.episodes",
+    "Future": "_proxy.future",
+    "LocalProxy": "_proxy.proxies",
+    "ProcessBackend": "_backends.process",
+    "Proxy": "_proxy.interface",
+    "ProxyPool": "_pool.pool",
+    "RayBackend": "_backends.ray",
+    "Ref": "_proxy.interface",
+    "Reset": "_batch.results",
+    "Snapshot": "_batch.snapshots",
+    "Stats": "_batch.stats",
+    "Step": "_batch.results",
+    "Stream": "_proxy.stream",
+    "SyncBatch": "_batch.batches",
+    "as_completed": "_proxy.future",
+    "by_name": "_wire.named",
+    "lend": "_proxy.loans",
+    "register_at_copy": "_copying.copy_hooks",
+    "wait": "_proxy.future",
 }
 
-# A worker in another environment may use these on Python 3.9.
+# A worker in another environment may use these names on Python 3.9. The others need 3.11.
 _FOR_WORKERS = ("Dialect", "by_name", "register_at_copy")
 
-if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
+if not _typing.TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> object:
-        for module, names in _MODULES.items():
-            if name in names:
-                if _sys.version_info < (3, 11) and name not in _FOR_WORKERS:
-                    raise ImportError(f"remoteobj.{name} is for the caller, and needs Python 3.11")
-                globals()[name] = getattr(_importlib.import_module(f"remoteobj.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module 'remoteobj' has no attribute {name!r}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'remoteobj' has no attribute {name!r}")
+        if _sys.version_info < (3, 11) and name not in _FOR_WORKERS:
+            raise ImportError(f"remoteobj.{name} is for the caller, and needs Python 3.11")
+        module = _importlib.import_module(f"remoteobj.{_MODULE_OF[name]}")
+        value = getattr(module, name)
+        globals()[name] = value  # So that this function is not called for the name again.
+        return value
 
 
 def __dir__() -> list[str]:

@@ -30,7 +30,7 @@ IS_CONTEXT_AWARE = bool(getattr(sys.flags, "context_aware_warnings", False))
 
 
 class _ByName(type):
-    """The metaclass of a stand-in for a warning category, which matches by name.
+    """The metaclass of a substitute for a warning category, which matches by name.
 
     So a worker can filter a category without importing the module that defines it.
     """

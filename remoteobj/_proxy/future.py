@@ -1,4 +1,8 @@
-"""`Future`, `wait` and `as_completed`: the user's view of calls that may not be done yet."""
+"""`Future`, `wait` and `as_completed`: how users get the replies to calls that are not done yet.
+
+A future is a thin wrapper around a `Call`. No thread completes it in the background: its methods
+read the worker's replies themselves, by `_workers/wait.py` or `_workers/aio.py`.
+"""
 
 import asyncio
 import math
@@ -27,7 +31,15 @@ else:
 
 
 class Future(Unique, Generic[T]):
-    """The reply to one command. It can be collected any number of times, or awaited."""
+    """The reply to one command, which may not have come yet. Commands such as `call` return one.
+
+    `result`, `exception` and `await` each *collect* the reply, and you may do so any number of
+    times. If a command fails and nobody collects its reply, the failure is logged.
+
+    `await future` gives what `result()` would, without blocking the event loop. If the awaiting
+    task is cancelled, the command goes on running, unless the proxy has `cancel_with_task=True`.
+    This class is not an `asyncio.Future`, so for `asyncio.wait`, wrap it in `ensure_future`.
+    """
 
     def __init__(
         self,
@@ -37,28 +49,46 @@ class Future(Unique, Generic[T]):
         entry: Entry | None = None,
     ) -> None:
         self._call = call
-        self._keep_alive = keep_alive
+        self._keep_alive = keep_alive  # The workers must run on, even if the proxy is dropped.
+        # If `proxy.result()` can collect the call too: its thread's list, and its place there.
         self._uncollected = uncollected
-        self._entry = entry  # The call's place in `uncollected`.
+        self._entry = entry
         self._convert = entry.convert if entry else None
-        call.line = users_line()
+        call.line = users_line()  # For the warnings that the command may give.
         call.has_future = True
-        if entry is None:  # There is no other way to collect it.
+        if entry is None:  # There is no other way to collect the call.
             log_when_unwanted(call, weakref.ref(self))
         elif entry.future is None:
             entry.future = weakref.ref(self)
 
     def result(self, timeout: float | None = None) -> T:
-        """Return the command's value or raise its error.
+        """Wait for the command, and return its value or raise its error.
 
-        After `timeout` seconds raise `TimeoutError`; the reply can still be collected later.
+        The error is the object's own exception, or one of those that are listed under `Proxy`.
+
+        Args:
+            timeout: The seconds to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: The command has not finished within `timeout`. It goes on running, and you
+                can still collect its reply later.
         """
         self.exception(timeout)
         value = self._call.collect()
-        return self._convert(value) if self._convert else value  # type: ignore[no-any-return]
+        if self._convert:
+            value = self._convert(value)
+        return value  # type: ignore[no-any-return]
 
     def exception(self, timeout: float | None = None) -> Exception | None:
-        """Like `result`, but return the command's error, or `None`."""
+        """Wait for the command, and return its error, or `None` if it has succeeded.
+
+        Args:
+            timeout: The seconds to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: The command has not finished within `timeout`. It goes on running, and you
+                can still collect its reply later.
+        """
         call = self._call
         block((call,), 1, deadline_after(timeout))
         if not call.done:
@@ -70,36 +100,50 @@ class Future(Unique, Generic[T]):
         return call.error
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once. This collects nothing."""
+        """Return whether `result` would return or raise at once.
+
+        This neither waits nor collects the reply. It does run a callback that you have lent to the
+        command, if the worker is waiting for that.
+        """
         if not self._call.done:
             self._call.worker.catch_up()
             answer_blocking(self._call.worker, [self._call])
         return self._call.done
 
     def cancel(self) -> bool:
-        """Drop the command if it is queued, or interrupt it as Ctrl-C would.
+        """Drop the command if it is queued, or interrupt it as Ctrl-C would if it is running.
 
-        Return whether that was in time. If so, the result is `CallCancelled`, and counts as
-        collected. This does not wait for the interrupted command to unwind.
+        The object lives on, and no other command is affected. This does not wait for an interrupted
+        command to unwind.
+
+        Returns:
+            `True` if the command is cancelled. Its reply then counts as collected, and `result`
+            raises `CallCancelled`. `False` if it was too late, or the command cannot be cancelled.
         """
-        if in_time := self._call.worker.cancel(self._call):
-            self.exception()
-        return in_time
+        is_cancelled = self._call.worker.cancel(self._call)
+        if is_cancelled:
+            self.exception()  # Collects the reply.
+        return is_cancelled
 
     def __await__(self) -> Generator[Any, None, T]:
-        call = self._call
         try:
-            yield from aio.block([call], 1, math.inf).__await__()
+            yield from aio.block([self._call], 1, math.inf).__await__()
         except asyncio.CancelledError:
-            if not (call.options.cancel_with_task and self.cancel()):
-                weakref.finalize(
-                    self, _abandon, call, self._uncollected, self._entry
-                ).atexit = False
+            self._on_task_cancelled()
             raise
         return self.result()
 
+    def _on_task_cancelled(self) -> None:
+        if self._call.options.cancel_with_task and self.cancel():
+            return
+        # The user may await this future again. Once it is dropped, nobody wants the reply, and
+        # `proxy.result()` must not give it in place of a later one.
+        finalizer = weakref.finalize(self, _abandon, self._call, self._uncollected, self._entry)
+        finalizer.atexit = False
+
     def __repr__(self) -> str:
-        return f"<Future of {self._call}: {'done' if self._call.done else 'pending'}>"
+        state = "done" if self._call.done else "pending"
+        return f"<Future of {self._call}: {state}>"
 
 
 def _abandon(call: Call, uncollected: Uncollected | None, entry: Entry | None) -> None:
@@ -111,31 +155,59 @@ def _abandon(call: Call, uncollected: Uncollected | None, entry: Entry | None) -
 def wait(
     futures: Iterable[Future[T]], count: int | None = None, timeout: float | None = None
 ) -> tuple[list[Future[T]], list[Future[T]]]:
-    """Wait until `count` of the `futures` (by default all) are done, or for `timeout` seconds.
+    """Block until enough of the futures are done, or until the time is up.
 
-    Return the done and the pending ones, each in the order given. This collects nothing.
+    A future whose command has failed is done too. This collects no reply, and it does not raise
+    when the time is up.
+
+    Args:
+        futures: The futures, which may come from any proxies and pools.
+        count: How many of them must be done. By default all of them must be.
+        timeout: The seconds to wait. By default there is no limit.
+
+    Returns:
+        A list of the futures that are done, and a list of the others, each in the order given.
+
+    Raises:
+        TypeError: An item of `futures` is not a remoteobj `Future`.
+        ValueError: `count` is negative, or more than the number of futures.
     """
     futures = _list_futures("wait", futures)
     if count is None:
         count = len(futures)
     elif not 0 <= count <= len(futures):
         raise ValueError(f"cannot wait for {count} of {len(futures)} futures")
-    deadline, calls = deadline_after(timeout), [future._call for future in futures]
-    while True:
+    deadline = deadline_after(timeout)
+    calls = [future._call for future in futures]
+    while True:  # `block` also returns early when a worker is lost.
         read_ready(calls)
-        finished = [call.done for call in calls]
-        pending = [future for future, done in zip(futures, finished, strict=True) if not done]
-        missing = count - sum(finished)
+        done = []
+        pending = []
+        for future in futures:  # Each is looked at only once, as another thread may finish it.
+            if future._call.done:
+                done.append(future)
+            else:
+                pending.append(future)
+        missing = count - len(done)
         if missing <= 0 or monotonic() >= deadline:
-            return [future for future, done in zip(futures, finished, strict=True) if done], pending
+            return done, pending
         block([future._call for future in pending], missing, deadline)
 
 
 def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> Iterator[Future[T]]:
-    """Yield each of the `futures` once, as soon as it is done. This collects nothing.
+    """Return an iterator that gives each of the futures once, as soon as it is done.
 
-    If some are not done `timeout` seconds after this call, the iterator raises `TimeoutError`.
-    Their commands go on, and can still be collected.
+    The iterator blocks while it waits, and collects no reply.
+
+    Args:
+        futures: The futures, which may come from any proxies and pools.
+        timeout: The seconds that all of them may take, counted from this call. By default there is
+            no limit.
+
+    Raises:
+        TypeError: An item of `futures` is not a remoteobj `Future`.
+        TimeoutError: The iterator raises this if some futures are not done within `timeout`. Their
+            commands go on running, and you can still collect them.
 
     Examples:
         >>> from remoteobj import ProxyPool
@@ -145,12 +217,15 @@ def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> 
         [('m', 1), ('p', 2)]
     """
     deadline = deadline_after(timeout)
-    pending = dict.fromkeys(_list_futures("as_completed", futures))
+    pending = dict.fromkeys(_list_futures("as_completed", futures))  # An ordered set.
     return _completing(pending, deadline)
 
 
 def _completing(pending: dict[Future[T], None], deadline: float) -> Iterator[Future[T]]:
-    """No variable holds a future that has been yielded, so that its result can be freed."""
+    """Yield each future in `pending` when it is done.
+
+    No variable here may refer to a future that has been yielded, so that its result can be freed.
+    """
     total = len(pending)
     read_ready([future._call for future in pending])
     while pending:
@@ -164,6 +239,7 @@ def _completing(pending: dict[Future[T], None], deadline: float) -> Iterator[Fut
 
 
 def _list_futures(function: str, futures: Iterable[Future[T]]) -> list[Future[T]]:
+    """Check the `futures` that a user has passed to `function`, and return them as a list."""
     listed = []
     for future in futures:
         if not isinstance(future, Future):

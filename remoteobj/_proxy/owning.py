@@ -83,6 +83,7 @@ class Closing:
 
         Raises:
             WorkerDied: A worker has died, and no earlier error has told you so.
+            CallTimeout: An object's own `close` method did not finish in time.
             ClosedError: Some commands did not finish in time, and were dropped.
         """
         OrderlyClose(self._group, CloseLimits(close=timeout)).run()

@@ -1,4 +1,9 @@
-"""`Stream`: the items of an iterator that stays in its worker."""
+"""`Stream`: iterates over an iterator that stays in its worker.
+
+A "stream" command keeps the iterator, each "next" command fetches one item, and an "end" command
+closes the generator. Python does not tell an iterable when a loop over it is left early. So each
+loop gets its own `_Loop` as its iterator, which closes the stream when Python drops it.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +24,10 @@ from remoteobj._workers.worker import Call
 
 
 def collect_in_loop(call: Call) -> Any:
-    """A method's own `StopIteration` must not pass for the end of the loop."""
+    """Collect a call for an iterator's `__next__`, which must not let a `StopIteration` escape.
+
+    A method's own `StopIteration` would be taken for the end of the user's loop.
+    """
     try:
         return call.collect()
     except StopIteration as error:
@@ -27,20 +35,28 @@ def collect_in_loop(call: Call) -> Any:
 
 
 class Stream(Unique):
-    """Asks for one item at a time, in `for`, `async for`, `next` or `anext`.
+    """The items of an iterator in a worker. You get a stream from `Proxy.stream`.
 
-    Leaving a loop early closes the generator in the worker, as `close()` and `with` do.
+    Use it in `for` or `async for`, or with `next` or `anext`. Each item is one command, and nothing
+    is read ahead. If the iterator raises an exception, you get it in place of the item. If a wait
+    for an item is interrupted, the next wait gets that item.
+
+    Leaving a loop early closes the generator in the worker, as `close` and the end of a `with`
+    block do. To take some items now and more later, use `next`.
+
+    Asking for an item can raise the errors that any command can: see `Proxy`. It raises
+    `ClosedError` if a loop over the stream was left early, or if the worker was restarted.
     """
 
     def __init__(
-        self, hold: Hold, opening: Call, open_item: Callable[[Call], Operation[Any]]
+        self, hold: Hold, first_call: Call, open_item: Callable[[Call], Operation[Any]]
     ) -> None:
-        self._hold = hold
-        self._path = opening.path
-        self._open_item = open_item  # Makes a live value of an item that has stayed.
-        self._opening: Call | None = opening
-        self._unread: deque[Call] = deque()  # Items that were asked for by an interrupted wait.
-        self._was_left = False
+        self._hold = hold  # On the iterator. It is released when the stream ends.
+        self._path = first_call.path
+        self._open_item = open_item  # Makes a live value of an item that has stayed in the worker.
+        self._first_call: Call | None = first_call  # The "stream" command, until it is collected.
+        self._unread: deque[Call] = deque()  # The "next" commands whose waits were interrupted.
+        self._was_left_early = False
         self._is_local = not hold.worker.is_remote
 
     def __iter__(self) -> "_Loop":
@@ -50,13 +66,16 @@ class Stream(Unique):
         return _Loop(self)
 
     def __next__(self) -> Any:
-        if (item := drive(self._next(keeps=True))) is EndOfStream:
+        item = drive(self._next(may_keep=True))
+        if item is EndOfStream:
             raise StopIteration
         return item
 
     async def __anext__(self) -> Any:
-        item = await aio.drive(self._next(keeps=not self._is_local))
-        if type(item) is CoroutineType:  # From a local generator, which belongs on this loop.
+        # An async generator in this process belongs on the user's event loop. Without `may_keep`,
+        # its host returns the coroutine for the item, and does not await it.
+        item = await aio.drive(self._next(may_keep=not self._is_local))
+        if type(item) is CoroutineType:
             item = await item
         if item is EndOfStream:
             self._hold.release()
@@ -64,7 +83,12 @@ class Stream(Unique):
         return item
 
     def close(self) -> None:
-        """Close the generator, and raise any error from that."""
+        """Close the generator in the worker, and wait until its `finally` clauses have run.
+
+        If the generator raises an exception as it closes, you get that exception. If it is still
+        working on an item, it is interrupted, and this does not wait. Afterwards the stream gives
+        no more items. Closing twice is harmless.
+        """
         drive(self._closing())
 
     def __enter__(self) -> Self:
@@ -80,73 +104,93 @@ class Stream(Unique):
         await aio.drive(self._closing())
 
     def __repr__(self) -> str:
-        return f"<Stream of {self._path}(): {'closed' if self._hold.is_released else 'open'}>"
+        state = "closed" if self._hold.is_released else "open"
+        return f"<Stream of {self._path}(): {state}>"
 
-    def _next(self, keeps: bool) -> Operation[Any]:
-        """A local host awaits a coroutine only for a command that `keeps`."""
+    def _next(self, may_keep: bool) -> Operation[Any]:
+        """Return the next item, or `EndOfStream`.
+
+        With `may_keep`, an item that cannot be pickled stays in the worker.
+        """
         hold = self._hold
-        if self._was_left:
+        if self._was_left_early:
             raise ClosedError(
                 "this stream was closed when a loop over it was left early; to take only some "
                 "items and go on later, use next()"
             )
         if hold.is_released:
             return EndOfStream
-        if opening := self._opening:
-            yield Wait([opening])
-            self._opening = None
-            if opening.error is not None:
+
+        first_call = self._first_call
+        if first_call is not None:
+            yield Wait([first_call])
+            self._first_call = None
+            if first_call.error is not None:
                 hold.release()
-                collect_in_loop(opening)
+                collect_in_loop(first_call)  # Raises the error.
+
         if self._unread:
             call = self._unread.popleft()
         else:
-            call = send_to_kept(hold, "next", self._path, (), {}, keeps and new_number())
+            keep = new_number() if may_keep else 0
+            call = send_to_kept(hold, "next", self._path, (), {}, keep)
         try:
             yield Wait([call])
-        except BaseException:
+        except BaseException:  # Such as Ctrl-C or a cancel. The item must not be lost.
             self._unread.appendleft(call)
             raise
-        if (item := call.collect()) is EndOfStream:
+
+        item = call.collect()
+        if item is EndOfStream:
             hold.release()
         elif type(item) is Reply:
-            return (yield from self._open_item(call))
+            item = yield from self._open_item(call)
         return item
 
     def _closing(self) -> Operation[None]:
-        is_behind = any(not call.done for call in self._unread)  # Then Ctrl-C must not be held up.
-        if (call := self._end()) and not is_behind:
-            yield Wait([call])
-            if call.state is not LOST:
-                call.collect()
-            call.mark_read()
+        # If the generator is still working on an item, a Ctrl-C or a cancel has ended the wait for
+        # that item. Waiting for the generator now would hold that exception up.
+        is_busy = any(not call.done for call in self._unread)
+        call = self._send_end()
+        if call is None or is_busy:
+            return
+        yield Wait([call])
+        if call.state is not LOST:  # If the worker is gone, so is the generator.
+            call.collect()
+        call.mark_read()
 
-    def _end(self) -> Call | None:
+    def _send_end(self) -> Call | None:
+        """Send the command that closes the generator. Return `None` if there is no need to."""
         hold = self._hold
-        if hold.is_released or hold.connection.exit or hold.connection.ending or hold.group.closed:
+        if hold.is_released or hold.group.closed:
             return None
-        if hold.is_replaced():  # Closing its process closes the generator.
-            return None
+        if hold.connection.exit or hold.connection.ending or hold.is_replaced():
+            return None  # Closing its process closes the generator.
         try:
-            for call in self._unread:  # It may be waiting for an item that never comes.
+            for call in self._unread:  # The generator may be waiting for an item that never comes.
                 hold.worker.cancel(call)
             return send_to_kept(hold, "end", self._path, (), {})
         finally:
             hold.release()
             while self._unread:
-                if (call := self._unread.pop()).keep:
+                call = self._unread.pop()
+                if call.keep:  # Its item may have stayed in the worker.
                     Hold(hold.group, hold.keep_alive, call, call.keep).release()
 
-    def _leave(self) -> None:
-        with suppress(RuntimeError):  # In the middle of a message. The release then closes it.
-            self._was_left |= self._end() is not None
+    def _on_loop_left(self) -> None:
+        # This runs in a finalizer, so it may come in the middle of a message, and then cannot send.
+        # The hold is released even so, which also closes the generator.
+        with suppress(RuntimeError):
+            if self._send_end() is not None:
+                self._was_left_early = True
 
 
 class _Loop:
-    """One loop's iterator. Python drops it at once when the loop is left."""
+    """The iterator of one loop over a stream. Python drops it as soon as the loop is left."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._has_begun = stream, False
+        self._stream = stream
+        self._has_begun = False  # A mere `iter(stream)` must not close the stream.
 
     def __iter__(self) -> Self:
         return self
@@ -167,4 +211,4 @@ class _Loop:
 
     def __del__(self) -> None:
         if self._has_begun:
-            self._stream._leave()
+            self._stream._on_loop_left()
