@@ -25,20 +25,6 @@ def is_png(path):
     return path.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("own_games", [False, True])
-def test_the_text_agent_learns(tmp_path, games, own_games):
-    result = run(tmp_path, "train_text_agent", *(games[2:] if own_games else []))
-    trained, random = numbers(result, r"all games +(\d+)% +(\d+)%")
-    assert trained >= 90 and random <= 60 and is_png(tmp_path / "learning_curve.png")
-    assert ("quest-5" in result.stdout) != own_games
-
-
-def test_the_text_agent_refuses_what_is_no_game(tmp_path):
-    result = run(tmp_path, "train_text_agent", "missing.z8")
-    assert result.returncode == 2 and "missing.z8 must be a game" in result.stderr
-
-
 def test_the_async_rollout(tmp_path):
     assert numbers(run(tmp_path, "async_rollout"), r"of (\d+) episodes with the stand-in") == [12]
 

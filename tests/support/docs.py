@@ -18,7 +18,8 @@ def snippets(page):
 
 def is_extended(snippet):
     """Whether it needs a library that only the extended suite has."""
-    return any(name in snippet for name in ("compat.sb3", "textarena", "by_name"))
+    names = "compat.sb3", "textarena", "by_name", "textworld_express", "scienceworld"
+    return any(name in snippet for name in names)
 
 
 def run_snippets(folder, blocks):
