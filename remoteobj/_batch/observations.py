@@ -115,7 +115,7 @@ class Collator:
             obs = self._read_buffer(buffer, rows, should_stack and can_stack, space, on_mixed)
             should_stack = should_stack and not can_stack  # It is done, if it could be.
         elif slots.count(NO_SLOT) == len(ids):
-            obs = tuple(thaw([rows.obs.get(env) for env in ids]))
+            obs = tuple(thaw(list(map(rows.obs.get, ids))))
         else:
             env_slots = zip(ids, slots, strict=True)
             obs = tuple([self.read_one(rows, env, slot) for env, slot in env_slots])
@@ -157,7 +157,7 @@ class Collator:
         # For each piece of the layout that a slot cannot store, such as text, every env's value.
         carried: Iterator[Any] = iter(())
         if rows.obs:
-            carried = zip(*thaw([rows.obs.get(env) for env in ids]), strict=True)
+            carried = zip(*thaw(list(map(rows.obs.get, ids))), strict=True)
 
         if stacked:
             return buffer.read(index, must_copy, carried, partial(stack, on_mixed=on_mixed), space)

@@ -123,7 +123,7 @@ class Stepper:
         is_array = type(actions) is not list
         actions_by_share = selection.split(actions)
         if is_array:  # This copies them, so the user may change the array during the wait below.
-            actions_by_share = [freeze_array(array) for array in actions_by_share]
+            actions_by_share = list(map(freeze_array, actions_by_share))
 
         for shard in selection.shards:
             if shard.needs_reset or shard.deciding_calls:
