@@ -33,6 +33,7 @@ from remoteobj._proxy.loans import Loan, collecting_loans
 from remoteobj._proxy.owning import WORKER_HOOKS
 from remoteobj._step.frozen import Frozen, map_distinct
 from remoteobj._step.messages import EFFECTS, EnvCommand, ResetArguments
+from remoteobj._system.modules import users_line
 from remoteobj._system.root_seeds import derive_seed, new_root_seeds
 from remoteobj._workers.backend import Backend, Factory
 from remoteobj._workers.call import NEW
@@ -44,8 +45,6 @@ from remoteobj._workers.wait import Operation, drive
 
 _MOST_SELECTIONS = 64
 _RESTART_ADVICE = 'Pass on_crash="restart" to carry on with a new worker.'
-# From `_gather_seeded`, the frames are: it, `reset` or `seed`, `drive`, the batch, and the user.
-_USERS_STACK_LEVEL = 5
 
 
 class Commands(NamedTuple):
@@ -198,11 +197,12 @@ class Scheduler:
         if not self._has_warned_of_seeds and any(shard.unseedable for shard in selection.shards):
             self._has_warned_of_seeds = True
             ids = sorted(env for shard in self.shards for env in shard.unseedable)
-            warnings.warn(
+            message = (
                 f"{name_envs(ids)} cannot take a seed, by reset(seed=...) or seed(...), "
-                "and will ignore it; seed it in its factory",
-                stacklevel=_USERS_STACK_LEVEL,
+                "and will ignore it; seed it in its factory"
             )
+            line = users_line()
+            warnings.warn_explicit(message, UserWarning, line.filename, line.lineno, line.module)
 
     # Generic commands.
 

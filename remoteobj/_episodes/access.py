@@ -26,7 +26,9 @@ from remoteobj._step.rows import SLOT_COLUMN, Rows, join, rows_from
 from remoteobj._workers.wait import Operation
 
 Setting = EnvCommand  # A `broadcast`, `call_each`, `set` or `load`, as the batch remembers it.
-Mark = Rows  # Those with an env's latest result. With each new result, it is another object.
+# An env's *version* is the `Rows` object that has its latest result. Each new result comes in a new
+# object, so comparing two versions by identity tells whether the env has had a result in between.
+Version = Rows
 
 
 class BatchAccess:
@@ -59,7 +61,7 @@ class BatchAccess:
         scheduler = self._scheduler
         selection = scheduler.select(list(starts))
         if has_games:
-            self._note_first_load(starts)
+            self._record_first_load(starts)
             games = [start.game for start in starts.values()]
             arguments: list[Arguments] = [(_load_arguments(game), {}) for game in games]
             yield from scheduler.run(selection, scheduler.commands("call", "load", arguments))
@@ -81,7 +83,7 @@ class BatchAccess:
                 selection, "set", path, ((setting["value"], True), {}), is_setting=True
             )
         if setting["kind"] == "load":
-            self._note_first_load(ids)
+            self._record_first_load(ids)
         arguments = tuple(setting["args"]), setting["kwargs"]
         return self._scheduler.run_same(selection, "call", path, arguments, is_setting=True)
 
@@ -104,14 +106,14 @@ class BatchAccess:
     def check_open(self) -> None:
         self._scheduler.group.check_open()
 
-    def marks(self, ids: Iterable[int]) -> list[Mark]:
+    def versions(self, ids: Iterable[int]) -> list[Version]:
         """`Latest.holding` for each env. Every step asks twice, so this makes no call for each."""
         latest = self._reader.latest
         return list(map(latest._newer.get, ids, repeat(latest._whole)))
 
-    def have_marks(self, ids: Iterable[int], marks: Iterable[Mark]) -> bool:
-        """Whether the envs have had no result since `marks` were taken."""
-        return all(map(is_, self.marks(ids), marks))
+    def have_versions(self, ids: Iterable[int], versions: Iterable[Version]) -> bool:
+        """Whether the envs have had no result since `versions` were taken."""
+        return all(map(is_, self.versions(ids), versions))
 
     def latest(self, env: int) -> Rows:
         return readable(self._reader.latest_of(env))
@@ -150,7 +152,7 @@ class BatchAccess:
         # The sort is stable: first the early settings, then the load, then the other settings.
         return sorted(commands, key=lambda each: (id(each) not in early, not _is_load(each)))
 
-    def _note_first_load(self, ids: Iterable[int]) -> None:
+    def _record_first_load(self, ids: Iterable[int]) -> None:
         for env in ids:
             if env not in self._settings_before_games:
                 early = takewhile(lambda each: not _is_load(each), self.settings(env))
@@ -214,7 +216,7 @@ def plain_setting(setting: Setting) -> dict[str, Any]:
 
 
 def _is_load(setting: Setting) -> bool:
-    return setting.topic == setting.path  # See `Journal.note_command`.
+    return setting.topic == setting.path  # See `Journal.record_command`.
 
 
 def _load_arguments(game: Any) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from remoteobj._workers.wait import Operation, drive
 
 T = TypeVar("T")
 
-_NOT_BEGUN = Progress(rows.join([]), recordings={}, marks=[], next_number=0, ended=[])
+_NOT_BEGUN = Progress(rows.join([]), recordings={}, versions=[], next_number=0, ended=[])
 
 
 class Episodes:
@@ -55,7 +55,7 @@ class Episodes:
         self._resuming: Transition | None = None  # That of a `load_state_dict` under way.
         self._unreported: list[Episode] = []  # They have ended, and `play` has yet to yield them.
         self._is_busy = False
-        self._listener = weakly(self._note_setting)  # The batch calls it only while we keep it.
+        self._listener = weakly(self._record_setting)  # The batch calls it only while we keep it.
         self._batch = BatchAccess(batch, self._listener)
 
     def reset(self) -> Reset:
@@ -211,7 +211,7 @@ class Episodes:
         finally:
             self._is_busy = False
 
-    def _note_setting(self, env: int, setting: Setting) -> None:
+    def _record_setting(self, env: int, setting: Setting) -> None:
         recordings = []
         if env in self._progress.recordings:
             recordings.append(self._progress.recordings[env])
@@ -219,4 +219,4 @@ class Episodes:
             if transition:
                 recordings += transition.recordings_of(env)
         for recording in recordings:
-            recording.note_setting(setting, self._batch.steps_taken(env))
+            recording.record_setting(setting, self._batch.steps_taken(env))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from remoteobj._episodes import rows
-from remoteobj._episodes.access import Mark, Setting
+from remoteobj._episodes.access import Setting, Version
 from remoteobj._episodes.plan import Start
 from remoteobj._episodes.rows import Rows
 from remoteobj._step.frozen import Frozen, thaw
@@ -56,7 +56,7 @@ class Recording:
     later_settings: list[tuple[int, Setting]] = field(default_factory=list)  # After so many steps.
     _shown_actions: list[Any] = field(default_factory=list)
 
-    def note_setting(self, setting: Setting, steps_taken: int) -> None:
+    def record_setting(self, setting: Setting, steps_taken: int) -> None:
         # After Ctrl-C, the batch may report the same setting again.
         if not self.later_settings or self.later_settings[-1][1] is not setting:
             self.later_settings.append((steps_taken - self.steps_before, setting))
@@ -93,7 +93,7 @@ class Progress(NamedTuple):
 
     results: Rows  # A row for each env in use, as the user was given it.
     recordings: dict[int, Recording]  # By env, for those that are running, in the rows' order.
-    marks: list[Mark]  # For each of those envs.
+    versions: list[Version]  # For each of those envs.
     next_number: int
     ended: list[Episode]
 

@@ -99,7 +99,7 @@ class Replay:
         ]
         if not ids:
             return
-        marks = self._batch.marks(ids)
+        versions = self._batch.versions(ids)
         try:
             step = yield from self._batch.step(ids, [self._episodes[e].actions[place] for e in ids])
             if not step.dones.any():
@@ -107,8 +107,8 @@ class Replay:
         except Exception as error:  # An env that has gone another way may refuse the action.
             self.error = error
             yield from self._batch.catch_up(ids)
-        for env, mark in zip(ids, marks, strict=True):
-            if self._batch.have_marks([env], [mark]):
+        for env, version in zip(ids, versions, strict=True):
+            if self._batch.have_versions([env], [version]):
                 self.differences[env] = f"its step {place + 1} raised {self.error!r:.200}"
             elif rows.is_done(self._batch.latest(env), env):
                 self.differences[env] = f"it ended at step {place + 1}"

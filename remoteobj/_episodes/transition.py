@@ -5,9 +5,9 @@ not, or when a game is half loaded. Two rules keep every game from being lost or
 
 1. A `Progress` is replaced only when the work is complete. Until then `running`, `ended` and
    `state_dict` tell of the former one.
-2. A `Transition` that was stopped is kept, and the next call finishes it. It notes each thing that
-   is done in one assignment, and whatever it has not noted can be done again. The exception is an
-   env's step, so it asks the batch which envs have had a new result.
+2. A `Transition` that was stopped is kept, and the next call finishes it. It records each finished
+   piece of work in one assignment, and whatever it has not recorded can be done again. The
+   exception is an env's step, so it asks the batch which envs have had a new result.
 """
 
 import logging
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.results import Step
 from remoteobj._episodes import rows
-from remoteobj._episodes.access import BatchAccess, Mark, freeze_actions
+from remoteobj._episodes.access import BatchAccess, Version, freeze_actions
 from remoteobj._episodes.plan import Plan, Start
 from remoteobj._episodes.records import Episode, Progress, Recording, crashed_at_start
 from remoteobj._episodes.replay import Replay
@@ -36,7 +36,7 @@ class _Begun(NamedTuple):
     recording: Recording
     first: Rows
     # If either of these changes before the transition is complete, the episode begins again.
-    mark: Mark
+    version: Version
     restarts: int  # Those of its worker.
 
 
@@ -53,7 +53,7 @@ class Transition:
         self._has_tried_step = False
         self._may_be_mid_step = False  # Ctrl-C may have stopped an env in this process.
         self._to_replay: set[int] = set()
-        self._marks_after_replay: dict[int, Mark] = {}
+        self._versions_after_replay: dict[int, Version] = {}
         self._replay: Replay | None = None
 
         # The episodes that begin.
@@ -77,15 +77,15 @@ class Transition:
         is_usual = (
             not self._has_tried_step
             and len(self._recordings) == len(ids)
-            and batch.have_marks(ids, before.marks)
+            and batch.have_versions(ids, before.versions)
             and not batch.needs_reset(ids)
         )
         if is_usual:
             step = yield from self._take_step(ids, actions)
             results = batch.rows_of(step)
             if rows.are_ordinary(results):
-                marks = batch.marks(ids)
-                return step, Progress(results, self._recordings, marks, before.next_number, [])
+                versions = batch.versions(ids)
+                return step, Progress(results, self._recordings, versions, before.next_number, [])
             self._results = dict.fromkeys(ids, results)
         else:
             yield from self._step_the_rest(actions)
@@ -169,18 +169,18 @@ class Transition:
     def _find_results(self, is_strict: bool) -> None:
         """Find the envs that a stopped step has reached, and those that have lost their place."""
         batch = self._batch
-        marks = dict(zip(self._before.recordings, self._before.marks, strict=True))
-        marks |= self._marks_after_replay
+        versions = dict(zip(self._before.recordings, self._before.versions, strict=True))
+        versions |= self._versions_after_replay
         for env in self._unstepped():
             if env in self._to_replay:
                 continue
-            if batch.have_marks([env], [marks[env]]):
+            if batch.have_versions([env], [versions[env]]):
                 may_be_mid_step = self._may_be_mid_step and batch.runs_in_caller(env)
                 if may_be_mid_step or batch.needs_reset([env]):
                     self._to_replay.add(env)
                 continue
             latest = batch.latest(env)
-            if self._has_tried_step and rows.is_one_step_on(marks[env], latest, env):
+            if self._has_tried_step and rows.is_one_step_on(versions[env], latest, env):
                 self._results[env] = latest
             elif is_strict:
                 raise _moved_error(env)
@@ -203,7 +203,7 @@ class Transition:
         for env in replay.differences:
             self._begin_again(env, replay)
         self._recordings = self._recordings | replay.recordings
-        self._marks_after_replay |= zip(envs, self._batch.marks(envs), strict=True)
+        self._versions_after_replay |= zip(envs, self._batch.versions(envs), strict=True)
         self._to_replay = set()
 
     def _begin_again(self, env: int, replay: Replay) -> None:
@@ -239,14 +239,14 @@ class Transition:
                 lost = [env for env in ids if batch.restarts(env) != restarts[env]]
                 if not lost:
                     raise
-                suspects.update(self._note_crashes(lost))
+                suspects.update(self._record_crashes(lost))
                 crashed = list(self._crashed.values())[earlier_crashes:]
                 crashes_by_env = Counter(episode.env for episode in crashed)
                 if max(crashes_by_env.values(), default=0) > batch.max_restarts:
                     add_note(error, f"Gave up after max_restarts={batch.max_restarts}.")
                     raise
 
-    def _note_crashes(self, lost: list[int]) -> list[int]:
+    def _record_crashes(self, lost: list[int]) -> list[int]:
         """Blame each game that began alone in its lost worker, and return the other envs."""
         games_by_worker = Counter(map(self._batch.worker_of, lost))
         others = []
@@ -280,7 +280,7 @@ class Transition:
         if begun is None or begun.recording.start is not self._starts[env]:
             return False
         return (
-            self._batch.have_marks([env], [begun.mark])
+            self._batch.have_versions([env], [begun.version])
             and self._batch.restarts(env) == begun.restarts
             and not self._batch.needs_reset([env])
         )
@@ -295,9 +295,9 @@ class Transition:
         except Exception as error:
             add_note(error, _beginning_note(starts, self._plan.has_games))
             raise
-        for env, mark in zip(ids, batch.marks(ids), strict=True):
+        for env, version in zip(ids, batch.versions(ids), strict=True):
             recording = Recording(starts[env], batch.settings(env), batch.steps_taken(env))
-            self._begun[env] = _Begun(recording, firsts.only(env), mark, batch.restarts(env))
+            self._begun[env] = _Begun(recording, firsts.only(env), version, batch.restarts(env))
 
     # The outcome.
 
@@ -341,7 +341,7 @@ class Transition:
         return Progress(
             results=rows.gather(ids, results),
             recordings=recordings,
-            marks=self._batch.marks(recordings),
+            versions=self._batch.versions(recordings),
             next_number=self._next_number(),
             ended=ended + [self._crashed[number] for number in sorted(self._crashed)],
         )

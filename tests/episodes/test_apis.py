@@ -139,3 +139,16 @@ def test_a_raw_textworld_env_resumes_although_its_state_has_objects(make_async, 
         state["envs"][0]["episode"]["actions"] = ["wait"]
         with pytest.raises(RuntimeError, match="env 0 did not repeat"):
             resumed.load_state_dict(state)
+
+
+def test_the_warning_about_an_env_that_takes_no_seed_names_the_users_line():
+    class Unseeded:
+        def reset(self):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0.0, True, False, {}
+
+    with SyncBatch([Unseeded]) as batch, pytest.warns(match="cannot take a seed") as caught:
+        Episodes(batch, seed=0).reset()
+    assert caught[0].filename == __file__
