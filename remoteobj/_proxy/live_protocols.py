@@ -36,6 +36,11 @@ def members_for(description: Description) -> dict[str, Any]:
     members = {name: _PROTOCOLS[name] for name in names & _PROTOCOLS.keys()}
     if "__array_interface__" in names:  # That gives an address, which is no use in this process.
         members["__array__"] = _array
+    if "__sympy__" in names:
+        # SymPy compares values by their types, so it must not take a stand-in for its own. It
+        # converts a foreign value with `_sympy_`. Its values are immutable, so a copy is exact.
+        members["__sympy__"] = None
+        members["_sympy_"] = _local_copy
 
     local_class = description.local_class()
     if dataclasses.is_dataclass(local_class):
@@ -80,6 +85,8 @@ def class_for(frame: FrameType, stand_in: Any) -> type:
     if frame.f_code is json.JSONEncoder.default.__code__:
         # The encoder is building its error, which would say that a dict cannot be JSON.
         raise _needs_copy(description, "encode it as JSON")
+    if "__sympy__" in description.special_names and _is_in_sympy(frame):
+        return type(stand_in)  # So that SymPy converts it: see `members_for`.
     use = current_use(frame)
     if use == "isinstance":  # The nearest base class that this process has will do.
         class_names = description.lineage
@@ -198,6 +205,17 @@ def _pandas_priority(self: Any) -> int:
             raise _needs_copy(self._remoteobj_description, "use it in an in-place operator")
         frame = frame.f_back
     return _ABOVE_ANY_PANDAS_PRIORITY
+
+
+# SymPy.
+
+
+def _is_in_sympy(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("sympy.")
+
+
+def _local_copy(self: Any) -> Any:
+    return copy.deepcopy(self)
 
 
 # A stand-in class gets each of these members if the real class has a member of that name.

@@ -52,6 +52,12 @@ PROGRAMS = {
         a in (a + b).free_symbols
         isinstance(a, lib.Symbol), isinstance(a, local.Symbol), isinstance(a + 1, local.Symbol)
         a == local.Symbol("a"), hash(b) == hash(local.Symbol("b"))
+        own = local.Symbol("a")
+        own == a, own != b, own - a, own * a, {own: "found"}[a], a in {own}, [own].index(a)
+        local.diff(own**2, a), local.solve(own**2 - 4, a), local.integrate(own, (a, 0, 2))
+        (own + 1).subs(a, 2), (own + 1).subs({a: b}), (own + 1).has(a), local.simplify(a / own)
+        local.Eq(own, a), local.Poly(own**2, a).degree(), local.limit(1 / own, a, lib.oo)
+        local.Matrix([a, own]).T.diff(own), (own + 1).xreplace({a: 3}), local.expand((a + own) ** 2)
         lib.lambdify(a, a**2)(3)
         lib.integrate(a, (a, 0, 2)) > 1
         bool(a > 0)
