@@ -54,23 +54,27 @@ A step that meets a crash
 
 Suppose that a worker dies during a step, in a batch with `on_crash="restart"`.
 
-1. The dead worker never writes its ack to the table, so `Lockstep.wait` gives up after 50 ms.
-   `Lockstep.end` finds the step unfinished, and makes it *fall back* to messages: each shard is
-   sent a `collect` call. A step by message, such as a view's, has calls from the start.
+1. The dead worker never writes its ack to the table, so `Lockstep.wait` gives up, after 50 ms at
+   most. `Lockstep.end` finds the step unfinished, and makes it *fall back* to messages: each shard
+   is sent a `collect` call. A step by message, such as a view's, has calls from the start.
 2. `gather` waits for those calls. The living workers answer with their rows, and
-   `ShardProxy.take_answer` records them. The dead worker's connection is found closed, so its call
-   is LOST. The same happens to a worker that hangs, once it is killed for its `timeout`.
-3. `gather` passes the lost call to `ShardProxy.recover`, which has the `Worker` start a new
-   process. The factories build the shard's envs again there.
-4. `ShardProxy._prepare_after_crash` fills in the new process's "setup" call, which is
-   `EnvShard.take_over`. Each env gets its latest result from `Latest`, its game, settings and a
-   seed from its `Journal`, and the error that says how the worker was lost.
-   `_envs/takeover.py` has the details.
-5. `recover` sends `resume`, which waits behind "setup", and which takes the lost call's place in
-   `gather`. The actions are not sent again. Instead each env answers with a row that ends its
-   episode: the last observation, reward 0, and the flags `truncated` and `crashed`.
-6. `Reader.make_step` makes one `Step` from all the rows. Later steps go by message until an env of
-   the new worker has taken a real step, which resets the count for `max_restarts`.
+   `ShardProxy.take_answer` records them. `RemoteConnection.poll` finds the dead worker's process
+   gone, and makes its call LOST. The same happens to a worker that hangs, once it is killed for its
+   `timeout`.
+3. `gather` passes the lost call to `ShardProxy.recover`, which calls `Worker.restart_if_lost`. That
+   queues a `Replacement`.
+4. `Worker._take_over` has `ShardProxy._prepare_after_crash` fill in the "setup" call, and then
+   starts a new process. There "build" runs the factories, and "setup" is `EnvShard.take_over`. Each
+   env gets its latest result from `Latest`, its game, settings and a seed from its `Journal`, and
+   the error that says how the worker was lost. `_envs/takeover.py` has the details.
+5. `recover` calls `EnvShard.resume`, which waits behind "setup", and which takes the lost call's
+   place in `gather`. The actions are not sent again. Instead each env answers with a row that ends
+   its episode: the last observation and info, reward 0, and the flags `truncated` and `crashed`.
+   That holds even for an episode that had already ended. With "same_step", a reset follows in the
+   same row.
+6. `Reader.make_step` makes one `Step` from all the rows. Later steps go by message until the new
+   worker has done real work, such as a step. That clears `restarts_in_a_row`, and only an answer
+   can show it.
 
 With `on_crash="raise"`, or after `max_restarts`, `recover` starts nothing in stage 3. `gather` then
 raises the lost call's error, and the other envs' results are in `batch.last`. For a step from
@@ -84,11 +88,14 @@ A restore
    the batch is unchanged.
 2. The envs' steps in flight are discarded. `ShardProxy.restore` then queues a `Replacement` in each
    env's own `Worker`. Like any command, this suspends lockstep.
-3. When the former process has no calls left, the worker runs `ShardProxy._prepare_copy`. This makes
-   the snapshot's result the env's latest, and the snapshot's journal the env's. The two workers
-   then swap their connections, so the temporary one gets the former process, which is closed.
+3. If the former process is still running a call, it is closed first, which interrupts the call
+   after two seconds. The env's `Worker`, in the caller, then runs `ShardProxy._prepare_copy`. This
+   makes the snapshot's result the env's latest, and the snapshot's journal the env's. The two
+   `Worker` objects then swap their connections, so the temporary one gets the former process, which
+   is closed.
 4. The copy's "setup" call is `EnvShard.take_over`. The copy still believes that it is the env of
    which the snapshot was taken, so this gives it its id, its row, the buffer and the table.
-5. Once all "setup" calls are done, the copies are reseeded if `seed=` was given. `restore` returns
-   the envs' latest results, which are now the snapshot's.
+5. Once all "setup" calls are done, `Seeder.seed_now` reseeds each copy if `seed=` was given. An
+   error there does not undo the restore. `restore` returns the envs' latest results, which are now
+   the snapshot's.
 """

@@ -116,9 +116,10 @@ class Batch(Unique):
         return drive(snapshots.take(self._scheduler, self._selection))
 
     def restore(self, snapshot: Snapshot, *, seed: Any = None) -> Step:
-        """Replace these envs by copies of a snapshot's, and return what `last` was at the snapshot.
+        """Replace these envs by copies of a snapshot's, and return the snapshot's latest `Step`.
 
-        Steps in flight are discarded. The snapshot is unchanged, and can be restored again.
+        The results of steps in flight are discarded. A step that is still running gets two seconds
+        to finish, and is then interrupted. The snapshot is unchanged, and can be restored again.
 
         Args:
             snapshot: A snapshot from this batch. It has either as many envs as are to be replaced,

@@ -11,7 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from remoteobj._batch.arguments import name_envs
 from remoteobj._batch.results import Step
@@ -53,6 +53,12 @@ class Snapshot(Unique):
         self._envs = envs
         self._finalizer = weakref.finalize(self, _begin_closing, [env.worker for env in envs])
         self._finalizer.atexit = False  # At exit, closing the batch ends them.
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "a Snapshot cannot be pickled or copied, because it is a set of processes. To resume "
+            "a run in another process, use Episodes and its state_dict()"
+        )
 
     def close(self) -> None:
         """End the snapshot's processes. It cannot be restored afterwards."""

@@ -18,9 +18,11 @@ Taking a snapshot
    the process, and sends the source a "copy" command.
 2. In the source, the `Copier` (`forking.py`) has each resource `pause`, `check` and `prepare`. The
    user's `before` hooks run first. If a check refuses, nothing is forked.
-3. The source forks twice, so that the copy becomes a child of the supervisor, like any worker.
-4. In the copy, each resource runs `set_up_copy`, which replaces what is shared with the source.
-   The copy then gets its pipes from the supervisor, and waits for commands.
+3. The source forks twice, and the process in between exits. The supervisor adopts orphans, so the
+   copy becomes its child, like any worker.
+4. In the copy, each resource runs `set_up_copy`, which replaces what is shared with the source. The
+   copy then gets its pipes from the supervisor, and waits for commands: see
+   `_backends/posix/child.py`, and `Supervisor._adopt_copy`.
 5. The source has each resource `resume_source`, and replies with the copy's pid. The caller keeps
    the new `Worker` in a `Snapshot`, together with what the batch knew about the env.
 

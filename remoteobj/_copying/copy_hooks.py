@@ -45,7 +45,8 @@ def register_at_copy(
 
     Call it in the worker, as from your env's `__init__`. Outside a worker that can be copied, it
     does nothing. The functions take no arguments, and may be `async def`. If one of them raises,
-    that snapshot, restore or clone fails with its error.
+    that snapshot, restore or clone fails with its error. A restore runs only `after_in_copy`,
+    because `before` ran when the snapshot was taken.
 
     As with `os.register_at_fork`, the `before` functions run in the reverse order of their
     registration, and the others in the order of their registration.

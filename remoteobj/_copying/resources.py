@@ -46,11 +46,12 @@ class Resource:
     def set_up_copy(self) -> None:
         """In the new copy: replace what it shares with its source. An error fails the copy.
 
-        The copy has one thread, and its source waits for it. So this must not block.
+        This runs in a snapshot, and again in each copy of that snapshot. The copy has one thread,
+        and its source waits for it. So this must not block.
         """
 
     def resume_copy(self) -> None:
-        """In a copy that is to run: undo `pause`.
+        """In a copy that is to run, exactly once: undo `pause`, and start what the fork lost.
 
         This is the copy's first command. So it has a time limit, and its logs reach the caller.
         """
@@ -65,6 +66,8 @@ class Resource:
 
 def refuse(finding: str, remedy: str, harm: str = _HARM_OF_SHARING) -> NoReturn:
     """Raise the error that tells the user why the worker cannot be copied.
+
+    The message is "cannot copy a worker that has {finding}: {harm}. {remedy}, or replay ...".
 
     Args:
         finding: What the worker has, such as "child processes (pids [12])".

@@ -110,9 +110,14 @@ class Seeder:
             np_random = get_path(self._env, "np_random")
         for index, generator in enumerate(_generators_of(self._env)):
             _seed_in_place(generator, derive_seed(seed, index))
+        if has_path(self._env, "action_space.seed"):  # A random opponent may sample from it.
+            get_path(self._env, "action_space.seed")(derive_seed(seed, "action_space") % 2**31)
         if isinstance(np_random, _GENERATOR_TYPES):
             # Its `seed` is not called as well, because some begin the game again, as Atari's does.
             _seed_in_place(np_random, seed)
+            innermost = layers(self._env)[-1]
+            if hasattr(innermost, "_np_random_seed"):  # Gymnasium shows it as `np_random_seed`.
+                innermost._np_random_seed = seed
         elif has_seed_method(self._env):
             return self._call_seed_method()
         return None

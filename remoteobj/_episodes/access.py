@@ -23,6 +23,7 @@ from remoteobj._step.layout import Leaf
 from remoteobj._step.messages import EnvCommand, thaw_arguments
 from remoteobj._step.obs_buffer import NO_SLOT, SLOTS, ObsBuffer
 from remoteobj._step.rows import SLOT_COLUMN, Rows, join, rows_from
+from remoteobj._wire.exceptions import add_note
 from remoteobj._workers.wait import Operation
 
 Setting = EnvCommand  # A `broadcast`, `call_each`, `set` or `load`, as the batch remembers it.
@@ -162,7 +163,13 @@ class BatchAccess:
 
     def split_actions(self, actions: Any, count: int) -> Any:
         """An array or a list, with an item for each env."""
-        return per_env(actions, count, self._reader.action_space)
+        try:
+            return per_env(actions, count, self._reader.action_space)
+        except ValueError as error:
+            if count < len(self.ids):
+                unused = f"There are so few episodes that only {count} of the envs are used."
+                add_note(error, f"{unused} Give one action for each row of the latest result.")
+            raise
 
     def rows_of(self, result: Reset | Step) -> Rows:
         """The rows of the latest result, with observations that later steps do not overwrite."""

@@ -129,7 +129,9 @@ def _source(argument: str, given: Any) -> Source:
         f"{argument} must be {'an integer, ' if argument == 'seed' else ''}a sequence with an item "
         f"for each episode, or a function of the episode's number, not {given!r:.80}"
     )
-    if is_one_item and argument != "seed":
+    if isinstance(given, Mapping) and argument == "games":
+        problem += ". Put the games in one list, or pass a function that picks one"
+    elif is_one_item and argument != "seed":
         problem += f". To give every episode the same, pass {argument}=lambda number: ..."
     elif hasattr(kind, "__iter__") and not is_one_item:
         problem += ". Put its items in a list, in an order that is the same in every run"

@@ -352,7 +352,13 @@ def _beginning_note(starts: dict[int, Start], has_games: bool) -> str:
     for env, start in starts.items():
         game = f" (the game {start.game!r:.200})" if has_games else ""
         parts.append(f"episode {start.number}{game} in env {env}")
-    return f"Raised while beginning {', '.join(parts)}. The next call tries the same again."
+    note = f"Raised while beginning {', '.join(parts)}. The next call tries the same again."
+    if not has_games:
+        return f"{note} If the env needs a game, pass games= to Episodes."
+    return (
+        f"{note} To get past a game that cannot be loaded, make a new Episodes with other games, "
+        "and call new.load_state_dict(old.state_dict() | {'upcoming': []})."
+    )
 
 
 def _moved_error(env: int) -> RuntimeError:

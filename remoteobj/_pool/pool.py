@@ -80,8 +80,8 @@ class ProxyPool(Unique, Closing, Generic[T]):
         backend: Where the workers run. By default, `ProcessBackend()`.
         on_crash: With `"restart"`, a replica whose worker was lost is built again. With `"raise"`,
             the pool goes on without that replica until `restart()`.
-        max_restarts: How often in a row a replica may be built again without a command that
-            succeeds; or `None`.
+        max_restarts: How many times in a row a replica may be built again, with no successful
+            command in between. `None` means no limit.
         soft_timeout: Seconds after which a command is only interrupted, as by Ctrl-C.
         cancel_with_task: Whether a command is cancelled when the task that awaits it is.
         recycle_after: A replica is closed and built again in a new process after exactly this many

@@ -56,10 +56,13 @@ def start_group(
 def _advice_after_loss(max_restarts: float) -> str:
     """Return the sentence that ends the error for a worker that has died or was killed."""
     if max_restarts == 0:
-        return "Call restart() to carry on with a new worker."
+        return 'Call restart() to carry on with a new worker, or pass on_crash="restart".'
     if max_restarts == math.inf:
         return "The next command gets a new worker."
-    return f"It is replaced up to max_restarts={max_restarts} times in a row; then call restart()."
+    return (
+        f"It is replaced up to max_restarts={max_restarts} times in a row. After that, every "
+        "command fails until you call restart(); max_restarts=None removes the limit."
+    )
 
 
 class Closing:

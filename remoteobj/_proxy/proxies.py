@@ -164,7 +164,8 @@ class ChildProxy(WorkerProxy[T], Closing):
         same factory and options, and you close it separately.
 
         Raises:
-            RuntimeError: The worker cannot be forked, as on Ray or outside Linux.
+            RuntimeError: The worker cannot be forked, as on Ray or outside Linux; or it has
+                something that cannot be copied, such as a thread or a socket.
             ClosedError: The proxy is closed.
             WorkerDied: The worker has died.
         """

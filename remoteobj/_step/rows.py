@@ -8,14 +8,18 @@ To add a column:
 
 1. Add a field to the end of `Row`, and its type to `_COLUMN_TYPES`. The packing follows from these
    two. Eight bytes are free; beyond those, raise `ROW_BYTES` by 64, here and in `loop_c.c`.
-2. Add the same field to `Row` in `loop_c.c`, and take its bytes from `unused`.
+2. Add the same field to `Row` in `loop_c.c`, and take its bytes from `unused`. Delete `unused` if
+   none are left.
 3. Give it an index like `STEPS_AT` below, and write it in `loop_py.py`: in `add_row`, and in the
-   short cut in `step_rows`. Write it in `count` in `loop_c.c` too, and rebuild the extension.
+   short cut in `step_rows`. Write it in the function `count` in `loop_c.c` too, and rebuild with
+   `pip install --editable .`. An old build would still load, and leave the column at 0.
    `tests/step/test_loop.py` checks that the two agree on every column.
 4. Read it in the caller as `rows.row(env).name`, or as `np.frombuffer(rows.data, ROW_DTYPE)[name]`.
+5. To show it to users, add it to `Stats`, to the end of its `__repr__` and to `gather_stats`, all
+   in `_batch/stats.py`. Then run `make reference`.
 
 A restart keeps an env's whole row. A restore takes the snapshot's row, except for the lifetime
-counts: if the column is one of those, add it to them in `_batch/shard_proxy.py`.
+counts: if the new column is such a count, copy it from `present` in `ShardProxy._prepare_copy`.
 """
 
 from __future__ import annotations

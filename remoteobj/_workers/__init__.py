@@ -10,7 +10,7 @@ Proxies, pools and batches are all built on four classes:
 - A `WorkerGroup` starts and ends the workers of one proxy, pool or batch.
 
 There is no background thread. A thread or task that waits for a call *polls* the call's worker,
-which reads everybody's replies and enforces the time limits. So nothing happens while nobody waits,
+which reads everybody's replies and enforces the time limits. So nothing happens while nobody polls,
 and Ctrl-C can arrive in any of this code: read docs/ctrl-c.md before you change it.
 
 The life of a call

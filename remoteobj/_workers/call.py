@@ -38,7 +38,6 @@ class CallState(Enum):
 
 NEW, SENT, DONE, FAILED, CANCELLED, LOST = CallState  # Hot path: looking a member up is slow.
 NO_ARGUMENTS: Arguments = (), {}
-START_VERBS = ("build", "setup")  # The commands that make a new process ready for use.
 
 # The report of each error that nobody has collected yet, under a key that its call has.
 UnreadErrors = dict[object, str]
@@ -176,7 +175,7 @@ class BaseCall:
         raise self.error
 
     def raise_once(self) -> NoReturn:
-        """Raise the error, and forget it. Its traceback leads here, which would make a cycle."""
+        """Raise the error and clear `self.error`, because the traceback refers to this call."""
         assert self.error is not None
         self.mark_read()
         try:

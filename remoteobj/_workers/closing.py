@@ -11,9 +11,10 @@ from time import monotonic
 from typing import NamedTuple
 
 from remoteobj._errors import ClosedError
+from remoteobj._host.verbs import STARTUP_VERBS
 from remoteobj._wire.exceptions import add_note
 from remoteobj._workers import aio
-from remoteobj._workers.call import START_VERBS, BaseCall
+from remoteobj._workers.call import BaseCall
 from remoteobj._workers.connection import FINISH_SECONDS, CloseLimits
 from remoteobj._workers.group import WorkerGroup, log_problems
 from remoteobj._workers.wait import Operation, Wait, deadline_after, drive
@@ -130,6 +131,6 @@ class _Patience:
         # If nothing is running, the owed calls wait for a pool's lease that nobody is using.
         if call is None or call.done or call.is_given_up:
             return FINISH_SECONDS
-        if call.verb in START_VERBS:  # These have limits of their own.
+        if call.verb in STARTUP_VERBS:  # These have limits of their own.
             return math.inf
         return self._seconds

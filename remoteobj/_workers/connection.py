@@ -26,10 +26,11 @@ from remoteobj._errors import ClosedError, WorkerDied
 from remoteobj._host.host import Host
 from remoteobj._host.protocol import Question
 from remoteobj._host.running import running
+from remoteobj._host.verbs import STARTUP_VERBS
 from remoteobj._wire.exceptions import Failure
 from remoteobj._wire.serialize import Sealed
 from remoteobj._workers.backend import ExitInfo
-from remoteobj._workers.call import FAILED, LOST, START_VERBS, BaseCall, quiet
+from remoteobj._workers.call import FAILED, LOST, BaseCall, quiet
 
 
 class State(Enum):
@@ -184,7 +185,7 @@ class Connection(ABC):
         if self.ending is not None:
             call.logs_if_unread = False
         call.connection = self
-        if call.verb in START_VERBS:
+        if call.verb in STARTUP_VERBS:
             self.has_failed_to_start = True
         call.fail(error, LOST)
 
@@ -204,7 +205,7 @@ class Connection(ABC):
     def _finish(self, call: BaseCall, result: Any) -> None:
         if type(result) is not Failure:
             call.succeed(result)
-        elif call.verb in START_VERBS:  # The process is of no use, so this counts as its loss.
+        elif call.verb in STARTUP_VERBS:  # The process is of no use, so this counts as its loss.
             self.has_failed_to_start = True
             call.fail(result.error, LOST)
         else:

@@ -83,6 +83,8 @@ def advice_after(connection: Connection, call: BaseCall) -> str:
     is_about_to_be_killed = connection.exit is None
     if connection.is_loss_expected or (call.may_crash and is_about_to_be_killed):
         return ""
+    if call.verb == "build":  # A restart would only run the same factory again.
+        return ""
     return connection.label.advice
 
 

@@ -20,7 +20,7 @@ from typing import Any
 from remoteobj._errors import CallCancelled
 from remoteobj._host import protocol
 from remoteobj._host.protocol import SIDE_ID, Noticed, Skipped
-from remoteobj._host.verbs import LIVE_VERBS
+from remoteobj._host.verbs import LIVE_VERBS, STARTUP_VERBS
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
@@ -31,7 +31,7 @@ from remoteobj._wire.serialize import (
     serialization_error,
 )
 from remoteobj._workers.backend import Transport
-from remoteobj._workers.call import CANCELLED, NEW, SENT, START_VERBS, BaseCall, quiet
+from remoteobj._workers.call import CANCELLED, NEW, SENT, BaseCall, quiet
 from remoteobj._workers.connection import (
     USUAL_LIMITS,
     CloseLimits,
@@ -240,7 +240,7 @@ class RemoteConnection(Connection):
     def _on_failure(self, call: BaseCall, failure: Failure) -> None:
         """Add to an error what only the caller knows: the worker's name, and the command."""
         add_note(failure.error, f"Raised by {self.describe()} during {call}.")
-        if call.verb in START_VERBS:
+        if call.verb in STARTUP_VERBS:
             self._loss.reason = f"its start-up raised {failure.error!r}"
             # A host that could not unpickle the command does not know that it has failed to start.
             if failure.attempt:

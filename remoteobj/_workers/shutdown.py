@@ -9,8 +9,8 @@ import logging
 import math
 from time import monotonic
 
+from remoteobj._host.verbs import STARTUP_VERBS
 from remoteobj._workers.backend import Transport
-from remoteobj._workers.call import START_VERBS
 from remoteobj._workers.connection import FINISH_SECONDS, CloseLimits, Connection, State
 
 log = logging.getLogger("remoteobj")
@@ -90,4 +90,4 @@ class Shutdown:
 def _is_starting_for_futures(connection: Connection) -> bool:
     """Return whether the object is still being built, with calls behind it that the user awaits."""
     pending = connection.pending
-    return pending[0].verb in START_VERBS and any(call.is_owed() for call in pending)
+    return pending[0].verb in STARTUP_VERBS and any(call.is_owed() for call in pending)

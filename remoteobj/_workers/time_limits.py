@@ -1,7 +1,7 @@
 """Enforces `timeout` and `soft_timeout` on the command that a process is running.
 
 Only the caller can do that, because the worker may be stuck in native code. The caller has no timer
-thread, so it checks the limits whenever somebody waits.
+thread, so it checks the limits whenever somebody waits for the worker or checks on it.
 
 A call with a `timeout`
 -----------------------
@@ -9,11 +9,15 @@ A call with a `timeout`
 1. `RemoteConnection.send` sets `since`, which starts the clock. If the call waits behind others,
    the clock starts when the reply before it arrives.
 2. The waiter sleeps no longer than until `next_deadline`, and then polls.
-3. The poll finds no reply, and calls `enforce`. That sees that the limit has passed.
+3. The poll finds no reply, so `_check_silence` calls `enforce`. That sees that the limit has
+   passed.
 4. `_time_out` makes sure that the worker has not just gone on to a later command, and calls
    `RemoteConnection.kill_for_timeout`. The connection is now KILLING, and ignores replies.
+   `Shutdown.abort` has the backend send a signal, at which the worker writes its stack and dies. If
+   it lives on for a second, it is killed.
 5. A later poll finds that the process has ended. The call is LOST, with a `CallTimeout` from
-   `losses.py`. The calls behind it get `WorkerDied`, or go back to their pool.
+   `losses.py`. `BaseProxy._run` or `Future.result` raises that error. The calls behind it get
+   `WorkerDied`, or go back to their pool.
 
 A call with a `soft_timeout`
 ----------------------------
@@ -30,9 +34,9 @@ worker's half of all this is in `_host/timed_sections.py`.
 What does not count
 -------------------
 
-The clock restarts whenever bytes move, so time that the caller spends elsewhere is never held
-against a command. The clock stands still while the worker waits for the answer to a question, and
-while the whole job is suspended.
+The clock runs while the caller is elsewhere. But a poll reads before it enforces, so a reply that
+has arrived is never late, and the clock restarts whenever a poll moves bytes. The clock stands
+still while the worker waits for the answer to a question, and while the whole job is suspended.
 """
 
 import math
@@ -101,7 +105,7 @@ class TimeLimits:
     def __init__(self, transport: Transport, timeout: float) -> None:
         self._transport = transport
         self._timeout = timeout
-        # The running command has been running since this time at the latest.
+        # When the running command's clock was last started or restarted.
         self.since = monotonic()
         self.progress = NO_PROGRESS
         self.signalled_at = self.since  # When the worker was last signalled to stop a command.
@@ -203,7 +207,7 @@ class TimeLimits:
         elif call.may_crash:  # It has ignored the interrupt, and would delay the calls behind it.
             self._time_out(connection, call)
         else:
-            call.fail(soft_timeout_error(connection, call, reply=None))
+            call.fail(_ignored_interrupt_error(connection, call))
 
     def _interrupt(self, connection: TimedConnection, call: BaseCall, section_id: int) -> bool:
         """Return whether the overdue code is still running, so that the worker is to be signalled.
@@ -276,3 +280,12 @@ def soft_timeout_error(connection: TimedConnection, call: BaseCall, reply: Any) 
     )
     error.__cause__ = reply.error.__cause__ if type(reply) is Failure else None
     return error
+
+
+def _ignored_interrupt_error(connection: TimedConnection, call: BaseCall) -> CallTimeout:
+    return CallTimeout(
+        f"{connection.describe()} did not finish {call} within its soft_timeout of "
+        f"{call.soft_timeout:g} s, and has ignored the interrupt. It is still busy, so later "
+        "commands will wait. Pass timeout= too, to have such a worker killed.",
+        killed=False,
+    )

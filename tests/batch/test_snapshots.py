@@ -1,5 +1,6 @@
 import asyncio
 import os
+import pickle
 import random
 import signal
 import time
@@ -295,3 +296,19 @@ def test_a_view_has_its_own_size_and_the_batchs_ids(closing):
     view = batch[[2, 0]]
     assert (view.num_envs, view.ids) == (2, (2, 0))
     assert view.reset().ids.tolist() == list(view.ids)
+
+
+def test_a_branchs_seed_reaches_its_action_space_and_shows_in_gymnasium(closing):
+    batch = closing(AsyncBatch(echoes(9, 9)))
+    batch.reset(seed=0)
+    batch.call("action_space.seed", 0)
+    batch.restore(batch[0].snapshot(), seed=[5, 6])
+    first, second = batch.apply(lambda env: [env.action_space.sample() for _ in range(9)])
+    assert first != second
+    assert batch.get("np_random_seed") == [5, 6]
+
+
+def test_a_snapshot_refuses_to_be_pickled_and_names_the_way_to_save_a_run(closing):
+    batch = closing(AsyncBatch(echoes(9)))
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(batch.snapshot())

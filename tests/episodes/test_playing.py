@@ -11,7 +11,7 @@ from textworld.envs.wrappers import Filter, GenericEnvironment, Limit
 from remoteobj import Episode, Episodes, SyncBatch
 from tests.episodes.support import Quest, by_number, game_of, policy
 from tests.support.compare import assert_same, fields
-from tests.support.envs import Echo, Recorder
+from tests.support.envs import Echo, Recorder, echoes
 
 
 @pytest.mark.contract
@@ -246,3 +246,12 @@ def test_bad_batches_and_calls_are_refused():
         with pytest.raises(ValueError, match="expected 2 actions"):
             episodes.step([0])
         assert episodes.step([0, 0]).infos["time"] == [1, 1]
+
+
+def test_too_many_actions_for_few_episodes_say_that_some_envs_are_unused():
+    with SyncBatch(echoes(9, 9)) as batch:
+        episodes = Episodes(batch, count=1)
+        episodes.reset()
+        with pytest.raises(ValueError, match="only 1 of the envs"):
+            episodes.step([0, 0])
+        assert episodes.step([0]).ids.tolist() == [0]

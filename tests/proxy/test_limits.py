@@ -70,7 +70,7 @@ def test_a_command_that_does_not_stop_is_killed_by_timeout_or_else_left_behind()
         with pytest.raises(CallTimeout, match="killed") as hard:
             proxy.with_options(timeout=0.6).apply_sync(swallow_interrupts)
         proxy.restart()
-        with pytest.raises(CallTimeout, match="interrupted") as soft:
+        with pytest.raises(CallTimeout, match="ignored the interrupt") as soft:
             proxy.apply_sync(swallow_interrupts)
         for error, killed in (hard.value, True), (soft.value, False):
             copy = pickle.loads(pickle.dumps(error))
