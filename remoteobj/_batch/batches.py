@@ -112,7 +112,8 @@ class AsyncBatch(_WholeBatch):
             `"restart"`, its envs are rebuilt with their games and settings, and a step reports
             their episodes as `crashed`.
         max_restarts: How often in a row a worker may be restarted while no command succeeds. The
-            default is 5, and `None` means no limit.
+            default is 5, and `None` means no limit. Even then, one step raises after it has tried
+            five new workers.
         copy: Whether each result has its own copy of the observations, which is the default. With
             `False`, they are read-only, and valid only until their env's next step.
         use_caller: Whether your own process steps a share of the envs too, while the workers step

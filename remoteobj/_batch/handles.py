@@ -35,7 +35,10 @@ class EnvHandle(Proxy[Any]):
         raise TypeError(f"env {self._env} belongs to a batch; close the batch instead")
 
     def restart(self) -> NoReturn:
-        raise TypeError(f'env {self._env} belongs to a batch; give the batch on_crash="restart"')
+        raise TypeError(
+            f"env {self._env} belongs to a batch; call the batch's recycle(), or give it "
+            'on_crash="restart" to have lost workers replaced'
+        )
 
     def _name(self) -> str:
         return f"env {self._env} of a batch"

@@ -5,7 +5,7 @@ A command is a verb, a dotted path and arguments: see `protocol.py`. To add a ve
 1. Add its name to `Verb`.
 2. Write its function, and add a row to `HANDLERS`.
 3. In `_proxy/interface.py`, add a method that sends it and a `_sync` twin, as `hasattr` has.
-4. Describe them in docs/proxies.md, and run `make reference`.
+4. List them in `Proxy`'s docstring and in docs/proxies.md, and run `make reference`.
 
 A verb that acts on an `OBJECT` then also works on a `Ref`, on `pool[i]` and on `batch.envs[i]`. A
 whole pool or batch needs a method of its own.

@@ -268,10 +268,9 @@ class Worker:
     def unanswered(self) -> list[Call]:
         """Return the pending calls, and then the queued ones. A replacement counts as its setup."""
         with self.mutex.lock:
-            calls = self._pending()
-            for entry in self.queue:
-                calls.append(entry.setup if isinstance(entry, Replacement) else entry)
-            return calls
+            # The queue is read first, because a signal handler may send its calls meanwhile.
+            queued = [each.setup if isinstance(each, Replacement) else each for each in self.queue]
+            return self._pending() + queued
 
     def cancel(self, call: Call) -> bool:
         """Drop or interrupt a call if it is not too late. Return whether it is CANCELLED."""
