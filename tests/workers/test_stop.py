@@ -96,7 +96,9 @@ def test_everything_ends_when_the_caller_is_killed(tmp_path, start):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("ending", ["", "del batch, future", "batch.close(); batch.close()"])
+@pytest.mark.parametrize(
+    "ending", ["", "del batch, future", "future.cancel(); batch.close(); batch.close()"]
+)
 def test_each_env_is_closed_once_and_quietly(tmp_path, ending):
     source = f"""
         import remoteobj
