@@ -169,7 +169,9 @@ def test_a_coroutine_is_not_charged_for_others_or_for_callbacks(make_async):
 
 
 @pytest.mark.posix
-def test_a_process_that_another_envs_task_started_is_spared(make_async):
+def test_a_process_that_another_envs_task_started_is_spared(closing):
+    """Only Linux can tell whose process it is."""
+
     async def start():
         await asyncio.sleep(0.05)
         return os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "100")
@@ -177,7 +179,7 @@ def test_a_process_that_another_envs_task_started_is_spared(make_async):
     async def serve():
         return await asyncio.ensure_future(start())
 
-    batch = make_async([AsyncTool] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1)
+    batch = closing(AsyncBatch([AsyncTool] * 2, soft_timeout=LIMIT, on_error="truncate", workers=1))
     batch.reset()
     step = batch.step([poll, serve])
     assert step.truncated[0] and not is_gone(step.infos["said"][1])
