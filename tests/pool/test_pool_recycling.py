@@ -90,8 +90,10 @@ def test_streams_references_and_blocks_outside_a_lease_end_with_an_error(is_busy
         unused = pool[0].stream("numbers")
         assert next(numbers) == next(unused) == 0
         with pytest.raises(ClosedError, match="replaced inside"), pool[0].live:
-            last = pool.call("count")
+            # The last call waits, or the replica could be recycled before `own` is sent.
+            last = pool.apply(lambda _: eventually((tmp_path / "sent").exists))
             own = pool[0].call("sleep", 0.3 * is_busy, "finished")
+            (tmp_path / "sent").touch()
             last.result()
             if not is_busy:
                 own.result()

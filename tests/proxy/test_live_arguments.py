@@ -117,6 +117,7 @@ def test_a_closure_changes_the_callers_variables(make_proxy):
     assert (seen, calls) == ([3, 1], 2)
 
 
+@pytest.mark.posix
 def test_a_scripts_function_changes_the_scripts_globals(run):
     script = """
         from remoteobj import ChildProxy
