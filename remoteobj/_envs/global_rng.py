@@ -32,6 +32,7 @@ from remoteobj._system.random_streams import (
     numpy_memory,
     numpy_stream,
     python_memory,
+    seeded_memory,
     torch_memory,
 )
 from remoteobj._system.root_seeds import Seeds, derive_seed, new_root_seeds
@@ -54,8 +55,8 @@ class Streams:
         "torch_seed",
     )
 
-    def __init__(self, views: tuple[memoryview, ...]) -> None:
-        self.saved = memoryview(bytearray(b"".join(views)))  # Python's and NumPy's, end to end.
+    def __init__(self, memory: bytes) -> None:
+        self.saved = memoryview(bytearray(memory))  # Python's and NumPy's, end to end.
         # The `__dict__` of Python's generator, where a normal number may be waiting.
         self.python_attributes: dict[str, Any] = {}
         self.torch: Any = None  # torch's state. Until there is one, `torch_seed` gives it.
@@ -77,7 +78,7 @@ class Switchboard:
         # The program's own bit generator, while an MT19937 stands in for it.
         self._displaced_generator: Any = None
         self._find_numpy_memory()
-        self.own = Streams(self.views)  # The streams of the process itself.
+        self.own = Streams(b"".join(self.views))  # The streams of the process itself.
         self.loaded = self.own  # Whose states are in `random` and `numpy.random`.
         self.with_torch = self.own  # Whose state is in torch's generator.
         self._torch_generator: Any = None  # Until torch is imported.
@@ -192,16 +193,23 @@ class IsolatedStreams:
     def create(self, env: int) -> Streams:
         """Make and load an env's streams. Until the env gets a seed, they follow from the roots."""
         switchboard = self.switchboard
-        streams = switchboard.own
+        if self._roots is None:
+            return switchboard.own
+        seeds = {name: derive_seed(root, env) for name, root in self._roots.items()}
+        numpy_seed = divmod(seeds["numpy.random"], 2**32)  # NumPy takes 32-bit words.
         if self.must_switch:
-            streams = Streams(switchboard.views)
+            # Seeded before they are loaded, or another thread's batch could load its own streams
+            # in between, and those would get these seeds.
+            streams = Streams(seeded_memory(seeds["random"], numpy_seed))
+            streams.python_attributes = {"gauss_next": None}  # As `random.seed` leaves it.
             streams.thread = self._thread
-        if self._roots is not None:
-            seeds = {name: derive_seed(root, env) for name, root in self._roots.items()}
+            switchboard.load(streams)
+        else:
+            streams = switchboard.own
             switchboard.load(streams)
             random.seed(seeds["random"])
-            np.random.seed(divmod(seeds["numpy.random"], 2**32))  # It takes 32-bit words.
-            switchboard.seed_torch(seeds.get("torch", seeds["random"]))
+            np.random.seed(numpy_seed)
+        switchboard.seed_torch(seeds.get("torch", seeds["random"]))
         return streams
 
     def begin(self) -> Streams:

@@ -73,6 +73,19 @@ def numpy_gaussian_memory() -> memoryview:
     return _memory_at(id(stream) + offset, GAUSSIAN.size)
 
 
+def seeded_memory(python_seed: int, numpy_seed: tuple[int, ...]) -> bytes:
+    """What the memory of `random` and of `numpy.random` would hold after those seeds, end to end.
+
+    This does not touch the global streams, which another thread may be using.
+    """
+    _, twister_state, _ = random.Random(python_seed).getstate()
+    *words, position = twister_state
+    python = _PYTHON_TWISTER.pack(position, *words)
+    _, key, position, *_ = imported("numpy.random").RandomState(numpy_seed).get_state()
+    numpy = _NUMPY_TWISTER.pack(*key.tolist(), position)
+    return python + numpy + GAUSSIAN.pack(0, 0.0)
+
+
 def torch_memory(torch: Any) -> memoryview | None:
     """The state of torch's global stream. Only compare it: torch guards its writes with a mutex.
 

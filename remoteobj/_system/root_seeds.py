@@ -11,9 +11,11 @@ import math
 import pickle
 import random
 import struct
+import threading
 from typing import Any
 
 from remoteobj._system.modules import imported
+from remoteobj._system.processes import after_fork
 from remoteobj._system.random_streams import (
     GAUSSIAN,
     PYTHON_STREAM,
@@ -86,10 +88,18 @@ class _RequestCounter:
 
 
 _requests = _RequestCounter()
+# Without this, two threads that build batches at once could get equal counts, and so equal seeds.
+_lock: Any = threading.RLock()
+after_fork(lambda: _lock._at_fork_reinit())  # Whoever held it is not in the fork.
 
 
 def new_root_seeds() -> Seeds:
     """A new root seed for each global stream whose module the program has imported."""
+    with _lock:
+        return _derive_root_seeds()
+
+
+def _derive_root_seeds() -> Seeds:
     python_count = _requests.count_for_python()
     roots = {"random": derive_seed(python_count, random.getstate())}
     if imported("numpy.random"):

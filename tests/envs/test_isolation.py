@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 from remoteobj import ChildProxy, RemoteError, SyncBatch
+from remoteobj._system.random_streams import numpy_memory, python_memory, seeded_memory
+from remoteobj._system.root_seeds import new_root_seeds
 from remoteobj.compat.gymnasium import AsyncVectorEnv
 from tests.support.compare import assert_same
 from tests.support.envs import EPISODE, TIME, OldGym, echoes
@@ -135,6 +137,26 @@ def test_with_isolation_off_envs_share_the_processs_streams():
     random.seed(1)
     expected = random.Random(1)
     assert batch.reset().obs[:, 0].tolist() == [expected.random(), expected.random()]
+
+
+def test_streams_that_are_seeded_in_private_equal_those_that_are_seeded_in_place():
+    random.seed(2**40 + 5)
+    np.random.seed((3, 2**32 - 1))
+    in_place = b"".join([python_memory(), *numpy_memory()[1:]])
+    assert seeded_memory(2**40 + 5, (3, 2**32 - 1)) == in_place
+
+
+def test_threads_that_ask_at_once_get_different_root_seeds():
+    np.random.seed(0)
+    np.random.randn()  # With a normal number waiting, NumPy's count is shared with Python's.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            roots = list(threads.map(lambda _: new_root_seeds()["numpy.random"], range(200)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(roots)) == len(roots)
 
 
 def test_no_thread_draws_a_number_twice():
