@@ -70,13 +70,15 @@ def check_count(found: int, count: int, what: str) -> None:
 
 
 def game_paths(files: Any, count: int) -> list[Any]:
-    """Each env's game. A path becomes a plain string, which is what games expect."""
-    games = []
-    for game in one_per_env(files, count, "game files"):
-        if isinstance(game, os.PathLike | str):
-            game = str(os.fsdecode(game))
-        games.append(game)
-    return games
+    """Each env's game, as `plain_path` gives it."""
+    return [plain_path(game) for game in one_per_env(files, count, "game files")]
+
+
+def plain_path(value: Any) -> Any:
+    """A path as a plain string, which is what games expect. Any other value is left alone."""
+    if isinstance(value, os.PathLike | str):
+        return str(os.fsdecode(value))
+    return value
 
 
 def options_for(options: Any, count: int) -> list[Any]:

@@ -3,7 +3,6 @@
 The commands are `Operation`s, so that the blocking and the async methods share them.
 """
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, repeat, takewhile
 from operator import is_
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from remoteobj._batch.actions import per_env
+from remoteobj._batch.arguments import plain_path
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.reader import readable
 from remoteobj._batch.results import Reset, Step
@@ -229,7 +229,4 @@ def _is_load(setting: Setting) -> bool:
 def _load_arguments(game: Any) -> tuple[Any, ...]:
     """Paths become plain strings, as in `Batch.load`."""
     arguments = game if isinstance(game, tuple) else (game,)
-    return tuple(
-        str(os.fsdecode(each)) if isinstance(each, os.PathLike | str) else each
-        for each in arguments
-    )
+    return tuple(plain_path(each) for each in arguments)
