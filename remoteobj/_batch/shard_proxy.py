@@ -37,7 +37,15 @@ from remoteobj._step.messages import (
     SeedState,
 )
 from remoteobj._step.obs_buffer import NO_SLOT
-from remoteobj._step.rows import COUNTED, FLAGS_COLUMN, Rows, rows_from, was_stepped
+from remoteobj._step.rows import (
+    COUNTED,
+    DONE,
+    FLAGS_COLUMN,
+    WAS_RESET,
+    Rows,
+    rows_from,
+    was_stepped,
+)
 from remoteobj._step.table import TableAccess
 from remoteobj._wire.exceptions import Failure, add_note
 from remoteobj._wire.serialize import dumps_atoms
@@ -248,6 +256,8 @@ class ShardProxy:
         self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
     ) -> None:
         """Remember a generic command that has succeeded in `env`, in case the env is rebuilt."""
+        if effect == "reset" and env not in call.rows.ids:
+            self._record_inner_reset(env)
         can_be_repeated = not call.loans  # A loan ends with its call.
         if can_be_repeated:
             self.journals[env].record_command(command, effect)
@@ -258,6 +268,12 @@ class ShardProxy:
         is_followed = can_be_repeated and bool(effect or command.topic)
         if command.verb == "call" and command.arguments and not is_followed:
             self.worker.unrepeated_calls.add(command.path)
+
+    def _record_inner_reset(self, env: int) -> None:
+        """A reset of an inner layer gives the env no row, but its episode is no longer over."""
+        latest = self._reader.latest_of(env)
+        running = latest.row(env)._replace(flags=0)
+        self._latest.record(latest.with_row(running))
 
     def _outcome(
         self, call: ShardCall, frozen: dict[int, Frozen], failures: dict[int, Failure]
@@ -365,24 +381,29 @@ class ShardProxy:
         return None
 
     def _prepare_after_crash(self, setup: Call) -> None:
-        """The new envs hear that their episodes were running, and so report them as crashed."""
         crash = freeze(self.worker.connection.explain_loss())
-        self._prepare_rebuilt(self._assumed_progress(Phase.RUNNING), crash, setup)
+        progress = {env: self._assumed_progress(env, self._phase_at_crash(env)) for env in self.ids}
+        self._prepare_rebuilt(progress, crash, setup)
 
     def _prepare_after_recycle(self, setup: Call) -> None:
-        self._prepare_rebuilt(self._assumed_progress(Phase.NEEDS_RESET), None, setup)
+        progress = {env: self._assumed_progress(env, Phase.NEEDS_RESET) for env in self.ids}
+        self._prepare_rebuilt(progress, None, setup)
 
-    def _assumed_progress(self, phase: Phase) -> dict[int, Progress]:
-        """The progress of envs that have reported none. An env that needed a reset still does."""
-        progress = {}
-        for env, journal in self.journals.items():
-            progress[env] = Progress(
-                phase=Phase.NEEDS_RESET if env in self.needs_reset else phase,
-                ending=None,
-                kept_options=journal.kept_options,
-                seconds=0,
-            )
-        return progress
+    def _phase_at_crash(self, env: int) -> Phase:
+        """The phase in which the env was lost. A RUNNING env's episode is reported as crashed."""
+        if env in self.needs_reset:
+            return Phase.NEEDS_RESET
+        deciding_call = self.deciding_calls.get(env)
+        if deciding_call and deciding_call.state is LOST:  # Its next episode was to begin.
+            return Phase.RUNNING
+        flags = self._latest.holding(env).row(env).flags
+        if flags & DONE and not flags & WAS_RESET:
+            return Phase.ENDED
+        return Phase.RUNNING
+
+    def _assumed_progress(self, env: int, phase: Phase) -> Progress:
+        """The progress of an env that has reported none."""
+        return Progress(phase, ending=None, kept_options=self.journals[env].kept_options, seconds=0)
 
     def _prepare_rebuilt(self, progress: dict[int, Progress], crash: Frozen, setup: Call) -> None:
         """For envs that their factories build again. `crash` is the error that lost the former."""

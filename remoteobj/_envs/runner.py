@@ -328,6 +328,10 @@ class EnvRunner:
 
     # Endings.
 
+    def replays_endings(self) -> bool:
+        """Whether a step leaves the env alone once its episode has ended."""
+        return not self._config.auto_reset and not isinstance(self.dialect, DropInGymnasium)
+
     def report_ending(self, out: RowWriter) -> Any:
         """Answer a step without calling the env: report the ending that waits, or replay it."""
         ending = self.ending

@@ -6,7 +6,8 @@ stages, each in all its envs:
 
 1. `adopt_result` gives the env its latest row, and with that its counts.
 2. `repeat_setting` loads its game again, and applies each remembered setting.
-3. `restore_progress` gives it a seed and its phase. An episode that was running has been lost.
+3. `restore_progress` gives it a seed and its phase. An episode that was running has been lost,
+   and an ending that was being replayed is replayed as before.
 
 A snapshot's copy is not built again, and has its own past. Only the first stage changes it.
 
@@ -19,12 +20,12 @@ from typing import Any
 
 from remoteobj._envs.awaiting import then
 from remoteobj._envs.commands import effect_of, run_command
-from remoteobj._envs.runner import ENDING, RUNNING, EnvRunner
+from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvRunner
 from remoteobj._envs.writer import RowWriter
 from remoteobj._errors import WorkerDied
 from remoteobj._host.paths import set_path
-from remoteobj._step.messages import EnvCommand, EnvState, thaw_arguments
-from remoteobj._step.rows import CRASHED, SECONDS_AT
+from remoteobj._step.messages import Ending, EnvCommand, EnvState, thaw_arguments
+from remoteobj._step.rows import COUNTED, CRASHED, SECONDS_AT, Extras, Rows
 from remoteobj._wire.exceptions import add_note
 
 
@@ -72,17 +73,34 @@ def restore_progress(runner: EnvRunner, out: RowWriter, state: EnvState) -> None
     runner.floats[SECONDS_AT] = max(runner.floats[SECONDS_AT], progress.seconds)
     (last_reward,) = state.latest.own_rewards()
     runner.freeze_reward(last_reward)  # Only so that a reward of 0 has the right shape.
-    if progress.phase is RUNNING:  # The episode was lost with its process.
+    if state.crash is None or progress.phase is NEEDS_RESET:
+        runner.set_phase(progress.phase, progress.ending)
+    elif progress.phase is ENDED and runner.replays_endings():  # The crash has cost it nothing.
+        runner.set_phase(ENDED, _ending_in(state.latest, runner))
+    else:  # Its episode, or the one that it was about to begin, was lost with its process.
         ending = runner.cut_short(state.latest, CRASHED, state.tells_truncation)
         ending.extras["crash"] = state.crash
         runner.set_phase(ENDING, ending)
-    else:
-        runner.set_phase(progress.phase, progress.ending)
+
+
+def _ending_in(latest: Rows, runner: EnvRunner) -> Ending:
+    """The ending that the env's latest result has reported or replayed."""
+    env = runner.id
+    (reward,) = latest.own_rewards()
+    extras = latest.extras.get(env, Extras()).copy()
+    extras.pop("reward", None)  # An `Ending` has even an unusual reward in its own field.
+    return Ending(
+        obs=latest.obs.get(env),
+        reward=runner.freeze_reward(reward),
+        flags=latest.row(env).flags & ~COUNTED,
+        info=latest.infos.get(env, {}),
+        extras=extras,
+    )
 
 
 def resume_step(runner: EnvRunner, out: RowWriter, _argument: Any) -> Any:
     """After the three stages, answer for a step that was lost with the former worker."""
     runner.raise_rebuild_errors()
-    if runner.phase is not ENDING:
+    if runner.phase not in (ENDING, ENDED):
         raise WorkerDied(f"env {runner.id} lost this step with its worker", ids=[runner.id])
     return runner.report_ending(out)

@@ -76,6 +76,87 @@ def test_a_crash_is_replayed_until_reset(make):
     assert batch.step([2] * 4).obs[:, ACTION].tolist() == [2] * 4
 
 
+@pytest.mark.parametrize("replay_rewards", [True, False])
+@pytest.mark.parametrize("replays", [0, 1])
+def test_an_ended_env_keeps_its_ending_through_crashes(make, replays, replay_rewards):
+    batch = make(env_fns=echoes(2, 1000), workers=1, replay_rewards=replay_rewards)
+    batch.reset()
+    batch.step([1, 1])
+    ending = batch.step([2, 2])
+    for _ in range(replays):
+        batch.step([3, 3])
+
+    steps = [batch.step([4, kill_self]), batch.step([5, 5])]
+    batch[1].reset()
+    steps.append(batch.step([6, kill_self]))
+    for step in steps:
+        assert step.crashed.tolist() == step.truncated.tolist() == [False, True]
+        assert step.terminated[0] and step.replayed[0]
+        assert step.rewards[0] == (2 if replay_rewards else 0)
+        assert_same(step.obs[0], ending.obs[0])
+        assert step.infos["times"][0] == [0, 1, 2]
+    assert batch.stats().episodes[0] == 1
+    batch.reset()
+    assert batch.step([7, 7]).obs[:, ACTION].tolist() == [7, 7]
+
+
+class RewardForEachGoal(Echo):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, [reward, -reward], *rest
+
+
+@pytest.mark.parametrize(("replay_rewards", "expected"), [(True, [1, -1]), (False, [0, 0])])
+def test_an_ending_with_a_vector_reward_outlives_a_crash(make, replay_rewards, expected):
+    env_fns = [partial(RewardForEachGoal, length=length) for length in (1, 1000)]
+    batch = make(env_fns=env_fns, workers=1, replay_rewards=replay_rewards)
+    batch.reset()
+    batch.step([1, 1])
+    assert batch.step([2, kill_self]).rewards.tolist() == [expected, [0, 0]]
+
+
+class DiesInReset(Echo):
+    def reset(self, *, seed=None, options=None):
+        if options:
+            kill_self()
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("is_collected", [True, False])
+def test_an_old_ending_is_not_replayed_after_a_reset_that_crashed(make, is_collected):
+    batch = make(env_fns=[partial(DiesInReset, length=1)])
+    batch.reset()
+    assert batch.step([1]).terminated[0]
+    if is_collected:
+        with pytest.raises(WorkerDied):
+            batch.reset(options={"die": True})
+        step = batch.step([2])
+    else:
+        future = batch.envs[0].call("reset", options={"die": True})
+        step = batch.step([2])
+        with pytest.raises(WorkerDied):
+            future.result()
+    assert step.crashed[0] and not step.terminated[0] and step.rewards[0] == 0
+
+
+def test_an_old_ending_is_not_replayed_after_a_reset_of_an_inner_layer(make):
+    batch = make(env_fns=echoes(1))
+    batch.reset()
+    assert batch.step([1]).terminated[0]
+    batch.call("unwrapped.reset")
+    assert not batch.last.dones[0]
+    step = batch.step([kill_self])
+    assert step.crashed[0] and not step.terminated[0] and step.rewards[0] == 0
+
+
+def test_a_crash_between_episodes_is_reported_with_auto_reset(make):
+    batch = make(True, env_fns=echoes(1, 1000), workers=1)
+    batch.reset()
+    batch.step([1, 1])
+    assert batch.step([2, kill_self]).crashed.tolist() == [True, True]
+    assert batch.step([3, 3]).was_reset.all()
+
+
 def test_a_crash_resets_in_the_same_step(make):
     batch = make("same_step")
     batch.reset()
