@@ -65,6 +65,7 @@ class ShardCall(Call):
     Messages call it by its `name`, such as "step()", which is the command that the user gave.
     """
 
+    can_keep_result = False  # The result is the shard's answer, and not a value of the user's.
     rows: Rows  # The new results that its answer has brought.
     # The error of each env that failed. The call's own `error` is the first of them. This default
     # is shared, so the dict is replaced and never changed.

@@ -176,9 +176,7 @@ class _Instance(_Variables):
 
     def read(self, value: Any) -> Any:
         attributes = dict(getattr(value, "__dict__", {}))
-        for cls in type(value).__mro__:
-            if "__slots__" in vars(cls):
-                attributes.update(_read_slots(value, cls))
+        attributes.update(slots_of(value))
         return attributes
 
     def write(self, value: Any, change: Any) -> None:
@@ -193,12 +191,16 @@ class _Instance(_Variables):
             object.__delattr__(value, name)
 
 
-def _read_slots(value: Any, cls: type) -> dict[str, Any]:
+def slots_of(value: Any) -> dict[str, Any]:
+    """Return what an object has in its slots, without running any code of its class."""
     slots = {}
-    for name, member in vars(cls).items():
-        if type(member) is MemberDescriptorType:
-            with suppress(AttributeError):  # The slot is empty.
-                slots[name] = member.__get__(value)
+    for cls in type(value).__mro__:
+        if "__slots__" not in vars(cls):
+            continue
+        for name, member in vars(cls).items():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):  # The slot is empty.
+                    slots[name] = member.__get__(value)
     return slots
 
 

@@ -22,8 +22,12 @@ _MOST_CLASSES = 256
 
 def check_path(path: object) -> None:
     """Raise `TypeError` unless the user's `path` is a string."""
-    if not isinstance(path, str):
-        raise TypeError(f'a path is a string such as "unwrapped.level", not {path!r}')
+    if isinstance(path, str):
+        return
+    message = f'a path is a string such as "unwrapped.level", not {path!r}'
+    if callable(path):
+        message += ". Give the name of a method of the object, or use apply() to run a function"
+    raise TypeError(message)
 
 
 def layers(obj: Any) -> list[Any]:

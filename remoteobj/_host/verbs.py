@@ -78,7 +78,13 @@ class WorkerActions(Protocol):
 
 
 def _call(obj: Any, path: str, args: Args, kwargs: Kwargs) -> Any:
-    return get_path(obj, path)(*args, **kwargs)
+    method = get_path(obj, path)
+    if not callable(method):
+        raise TypeError(
+            f"{path} is not callable: it is an attribute of type {type(method).__name__}. "
+            "Use get() to read it, or set() to write it"
+        )
+    return method(*args, **kwargs)
 
 
 def _get(obj: Any, path: str, args: Args, kwargs: Kwargs) -> Any:

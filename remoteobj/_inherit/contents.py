@@ -9,8 +9,10 @@ from __future__ import annotations
 import collections
 import enum
 from contextlib import suppress
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+
+from remoteobj._host.kinds import slots_of
 
 MUTABLE_CONTAINERS = (dict, list, set, collections.deque)
 
@@ -101,7 +103,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {name: each for name, each in found.items() if not _is_bookkeeping(name, each)}
     if cls is collections.defaultdict:
         found["default_factory"] = value.default_factory
-    found.update(_slots_of(value))
+    found.update(slots_of(value))
     return found
 
 
@@ -115,18 +117,6 @@ def _dict_of(value: Any) -> dict[str, Any]:
         return {name: each for name, each in stored.copy().items() if type(name) is str}
     except AttributeError:
         return {}
-
-
-def _slots_of(value: Any) -> dict[str, Any]:
-    found = {}
-    for base in type(value).__mro__:
-        if "__slots__" not in vars(base):
-            continue
-        for name, slot in vars(base).items():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # The slot is empty.
-                    found[name] = slot.__get__(value)
-    return found
 
 
 def _is_bookkeeping(name: str, value: object) -> bool:

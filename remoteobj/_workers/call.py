@@ -79,6 +79,7 @@ class BaseCall:
     time_limit: float | None = None  # Overrides the worker's timeout.
     soft_timeout = math.inf
     can_cancel = True
+    can_keep_result = True  # Whether the user could have asked to leave the result in the worker.
     logs_if_unread = True
     # Whether the sender expects crashes. If the call ends its process, the process is replaced
     # whatever `max_restarts` says.

@@ -248,7 +248,7 @@ class RemoteConnection(Connection):
         if failure.attempt:  # It was pickling or unpickling that failed.
             self.log_settings = None  # They may have been in the message that failed.
             failure.error = serialization_error(f"{failure.attempt} of {call}", failure.error)
-        if failure.attempt == "pickle the result":
+        if failure.attempt == "pickle the result" and call.can_keep_result:
             suggest_references(failure.error, call)
 
     def _on_side_message(self, message: protocol.SideMessage) -> None:

@@ -22,6 +22,24 @@ def test_commands_give_a_row_per_env(make_batch):
     assert batch.apply(lambda env, factor: env.id * factor, factor=2) == [0, 2, 4]
 
 
+def test_a_broadcast_to_an_attribute_names_set(make_batch):
+    batch = make_batch(echoes())
+    with pytest.raises(TypeError, match=r"level is not callable.* type int.*set\(\)"):
+        batch.broadcast("level", 3)
+    batch.set("level", 3)
+    assert batch.get("level") == [3] * 4
+
+
+def test_a_function_in_place_of_a_path_names_apply(make_batch):
+    def level_of(env):
+        return env.level
+
+    batch = make_batch(echoes())
+    with pytest.raises(TypeError, match=r"use apply\(\) to run a function"):
+        batch.call(level_of)
+    assert batch.apply(level_of) == [0] * 4
+
+
 def test_a_path_may_come_from_an_array_of_names(make_batch):
     batch = make_batch(echoes(9, 9))
     (path,) = np.array(["level"])

@@ -235,8 +235,9 @@ def test_an_info_that_there_is_no_memory_to_send_fails_only_its_step(closing):
     batch.reset()
     for _ in range(5):
         batch.step([0, 0])
-    with pytest.raises(SerializationError, match="MemoryError"):
+    with pytest.raises(SerializationError, match="MemoryError") as caught:
         batch.step([1, 0])
+    assert "ref()" not in str(caught.value)  # A step's result cannot stay in the worker.
     assert batch.step([0, 0]).obs.tolist() == [[7], [7]]
 
 
