@@ -107,7 +107,7 @@ test-core: $(VENV)/.test-core
 # The caller on the newest Python, with and without the GIL. Both need micromamba.
 NEWEST := .venv-3.14
 NEWEST_TESTS := tests/pool tests/proxy tests/step tests/backends/test_systems.py \
-	--ignore=tests/proxy/test_lxml.py
+	tests/workers/test_interrupts.py::TestOtherThreadsGoOn --ignore=tests/proxy/test_lxml.py
 test-newest: $(NEWEST)/.made
 	$(MAKE) test-core VENV=$(NEWEST) CORE_TESTS='$(NEWEST_TESTS)'
 

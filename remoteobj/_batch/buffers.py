@@ -10,7 +10,6 @@ when most observations of a step are carried, which is called a *miss*, the batc
 buffer. Older buffers stay mapped, since they may still contain an env's latest result.
 """
 
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +18,7 @@ from remoteobj._step.frozen import thaw
 from remoteobj._step.layout import Layout
 from remoteobj._step.obs_buffer import NO_SLOT, SLOTS, ObsBuffer, learn_layout
 from remoteobj._step.rows import FLAGS_COLUMN, SLOT_COLUMN, WAS_RESET, Rows
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._wire.shm import Memory
 
 _MOST_BUFFERS = 4
@@ -37,7 +37,7 @@ class ObsBuffers:
         self._all: list[ObsBuffer] = []  # Buffer i has the slots from i * SLOTS on.
         self._memory: Memory | None = None  # It is `None` if the workers share no memory with us.
         self._offset = 0
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
 
     def use_memory(self, memory: Memory | None, offset: int) -> None:
         """Put the buffers in `memory`, from `offset` on."""

@@ -11,7 +11,6 @@ it. So each look at `InFlight` comes after `fall_back_if_sent`.
 """
 
 import math
-import threading
 from itertools import groupby
 from time import monotonic
 from typing import Any, cast
@@ -24,6 +23,7 @@ from remoteobj._batch.shard_proxy import ShardCall
 from remoteobj._batch.stepper import Stepper
 from remoteobj._errors import SerializationError
 from remoteobj._step.rows import Rows, join
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._workers.call import LOST, quiet
 from remoteobj._workers.group import WorkerGroup
 from remoteobj._workers.wait import Operation, Wait, read_ready
@@ -47,7 +47,7 @@ class FirstReady:
         self._in_flight = in_flight
         self._whole = whole
         self._reader = reader
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         # A step that is sent while a `recv` waits may be the first to finish. So that `recv` also
         # waits for a dummy call, its *waker*, which a `send` to any of its envs ends.
         self._wakers: dict[Call, Selection] = {}

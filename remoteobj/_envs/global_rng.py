@@ -25,6 +25,7 @@ from numpy.random import mtrand
 
 from remoteobj._step.loop import load_streams
 from remoteobj._step.seeds import seed_global_streams
+from remoteobj._system.locks import interrupt_safe
 from remoteobj._system.modules import after_import
 from remoteobj._system.processes import after_fork
 from remoteobj._system.random_streams import (
@@ -155,7 +156,7 @@ class Switchboard:
             memory = numpy_memory()
             assert memory is not None
         self.views = python_memory(), memory.twister, memory.gaussian  # The live streams' memory.
-        self.lock = memory.bit_generator.lock
+        self.lock = interrupt_safe(memory.bit_generator.lock)
         # Ctrl-C: this comes last, so that the next command repeats the work if it was cut short.
         self._bit_generator = memory.bit_generator
 

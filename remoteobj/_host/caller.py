@@ -11,7 +11,6 @@ value remembers the token, and its questions are refused once the line no longer
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections import deque
 from time import monotonic
@@ -26,6 +25,7 @@ from remoteobj._host.protocol import (
     pack_side_message,
     unpack_side_message,
 )
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._system.poll import Poller
 from remoteobj._wire.serialize import (
     PICKLING_ERRORS,
@@ -67,7 +67,7 @@ class CallerLine:
         self._channel = channel
         self._poller = poller
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         self._last_command_id = 0
         self._last_question = 0
         self._answer: Packet | None = None  # It has arrived, and is yet to be read.

@@ -25,10 +25,11 @@ memory fence, which keeps the processor from doing the read ahead of the write.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from time import monotonic, sleep
+
+from remoteobj._system.locks import new_lock
 
 # The places in the row.
 BEGUN = 0  # The id of the last command that the worker has begun.
@@ -68,7 +69,7 @@ class CancelWriter:
         self._read = read
         self._ring = ring
         self._count = 0
-        self._fence = threading.Lock()
+        self._fence = new_lock()
 
     def last_begun(self) -> int:
         """Return the id of the last command that the worker has begun, or may be beginning."""
@@ -126,7 +127,7 @@ class CancelReader:
         self._ring = ring
         self._seen = 0  # How many requests have been read from the ring.
         self._requests: set[int] = set()  # Those for the running command and for later commands.
-        self._fence = threading.Lock()
+        self._fence = new_lock()
 
     def begin(self, call_id: int) -> bool:
         """Record that a command begins. Return False if the command has been withdrawn."""

@@ -14,7 +14,6 @@ from __future__ import annotations
 import logging
 import marshal
 import sys
-import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from remoteobj._logs.warning_filters import (
     keep_only_errors,
     may_show_repeats,
 )
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._system.modules import frames
 from remoteobj._system.processes import after_fork
 from remoteobj._wire.serialize import ATOMS, PICKLING_ERRORS, Sealed, dumps, seal
@@ -114,7 +114,7 @@ class LogCapture:
         self.find_env: Callable[[], int | None] = lambda: None  # Gives the running env's id.
         self._send = send
         self._settings = NO_SETTINGS
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         self._is_sending = False
         self._most_bytes = _MOST_UNREAD_BYTES if send else _MOST_BYTES_BY_REPLY
         self._waiting: deque[bytes] = deque()  # The notices that have not been sent yet.
@@ -171,7 +171,7 @@ class LogCapture:
 
     def _reset_in_fork(self) -> None:
         """The parent will send the waiting notices, and one of its threads may have the lock."""
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         self._is_sending = False
         self._forget()
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import cast
 
+from remoteobj._system.locks import new_lock
 from remoteobj._workers.connection import LocalConnection
 from remoteobj._workers.worker import Call, Worker
 
@@ -29,7 +30,7 @@ async def submit_in_thread(worker: Worker, submit: Callable[[], Call], may_cance
         connection.awaiting_thread = ThreadPoolExecutor(max_workers=1)
     is_running = threading.Event()  # Set while the object runs this command and no other.
     # While this lock is held, the object cannot go on to another command, which a cancel would hit.
-    guard = threading.Lock()
+    guard = new_lock()
 
     def submit_alone() -> Call:
         with worker.mutex.lock:

@@ -20,6 +20,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._workers.worker import Call
 
 Convert = Callable[[Any], Any] | None  # Turns a reply into the future's value, if anything does.
@@ -67,7 +68,7 @@ class Uncollected:
     _is_finalizing = staticmethod(sys.is_finalizing)  # At exit, the name `sys` may be gone.
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # Any thread may collect a future.
+        self._lock = new_reentrant_lock()  # Any thread may collect a future.
         self._let_go = 0  # How many uncollected calls have been let go.
         # These two are ordered sets, oldest first. The calls that are waiting are the newest.
         self._passed_over: OrderedDict[Entry, None] = OrderedDict()

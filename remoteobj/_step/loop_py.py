@@ -317,7 +317,7 @@ def _fence() -> None:
 
     POSIX has a lock's operations order memory, and Python has no other way to ask for that.
     """
-    lock = threading.Lock()
+    lock = threading.Lock()  # noqa: TID251  (Nobody else uses it, so it may stay held.)
     with lock:
         pass
     lock.acquire()

@@ -15,6 +15,7 @@ run on. Nothing here knows about calls, proxies or batches.
     orphans.py            ending the processes that a worker has left behind
     threads.py            listing and stopping native threads
     signals.py            postponing Ctrl-C
+    locks.py              locks that Ctrl-C cannot leave held
     exiting.py            the steps of Python's exit, one at a time
     modules.py            the program's imported modules, and its stack
     random_streams.py     the memory of the global random streams

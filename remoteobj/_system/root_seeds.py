@@ -11,9 +11,9 @@ import math
 import pickle
 import random
 import struct
-import threading
 from typing import Any
 
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._system.modules import imported
 from remoteobj._system.processes import after_fork
 from remoteobj._system.random_streams import (
@@ -89,7 +89,7 @@ class _RequestCounter:
 
 _requests = _RequestCounter()
 # Without this, two threads that build batches at once could get equal counts, and so equal seeds.
-_lock: Any = threading.RLock()
+_lock: Any = new_reentrant_lock()
 after_fork(lambda: _lock._at_fork_reinit())  # Whoever held it is not in the fork.
 
 

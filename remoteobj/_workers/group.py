@@ -12,13 +12,13 @@ A fork of the caller inherits the group, but must leave the workers to the proce
 import atexit
 import logging
 import math
-import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from remoteobj._errors import ClosedError
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._system.processes import after_fork
 from remoteobj._wire.exceptions import add_note
 from remoteobj._wire.shm import Memory, PrivateMemory
@@ -321,7 +321,7 @@ class WorkerGroup:
         workers = [*self.workers, *self.unassigned]
         # The threads that held a lock or waited for a call do not exist in this process.
         for mutex in self.mutex, *(worker.mutex for worker in workers):
-            mutex.lock = threading.RLock()
+            mutex.lock = new_reentrant_lock()
             mutex.is_busy = False
         for worker in workers:
             for call in worker.unanswered():

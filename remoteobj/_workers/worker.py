@@ -14,7 +14,6 @@ A worker's very first process is started in the same way.
 
 import logging
 import math
-import threading
 import traceback
 import weakref
 from collections import deque
@@ -26,6 +25,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from remoteobj._errors import CallCancelled, ClosedError
 from remoteobj._host.protocol import Built
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._workers.call import CANCELLED, LOST, NEW, BaseCall, UnreadErrors, quiet
 from remoteobj._workers.connection import (
     FINISH_SECONDS,
@@ -65,7 +65,7 @@ class Mutex:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_reentrant_lock()
         self.is_busy = False  # Whether a message is being sent or read.
 
 

@@ -4,7 +4,9 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 import time
 from contextlib import nullcontext, suppress
@@ -58,6 +60,51 @@ def interrupted_everywhere(work, stride=1, handler=None):
             assert point > 20
             return
         yield point
+
+
+def finishes_in_another_thread(work):
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(20)
+    return not thread.is_alive()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+class TestOtherThreadsGoOn:
+    """The interrupted thread would not notice a re-entrant lock that it has left held."""
+
+    def test_after_a_call(self):
+        with ChildProxy(Thing) as proxy:
+            call = partial(proxy.call_sync, "echo", 1)
+            for _ in interrupted_everywhere(call):
+                assert finishes_in_another_thread(call)
+
+    def test_after_a_reset_in_the_caller(self):
+        with SyncBatch(echoes(9, 9)) as batch:
+            for _ in interrupted_everywhere(batch.reset):
+                assert finishes_in_another_thread(batch.reset)
+
+    @pytest.mark.posix
+    def test_after_real_signals(self):
+        script = """
+            import signal
+            from remoteobj._system.locks import new_lock
+
+            def spin(lock):
+                signal.setitimer(signal.ITIMER_REAL, 0.0002)
+                while True:
+                    with lock:
+                        pass
+
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            for _ in range(500):
+                lock = new_lock()
+                try:
+                    spin(lock)
+                except KeyboardInterrupt:
+                    assert lock.acquire(blocking=False)
+        """
+        subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -8,7 +8,6 @@ import itertools
 import os
 import socket
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -25,6 +24,7 @@ from remoteobj._inherit.bootstrap import Bootstraps
 from remoteobj._logs.notice_file import NoticeFile
 from remoteobj._system.descriptors import fill_standard_fds
 from remoteobj._system.doorbell import Doorbell
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj._system.platform import on_linux
 from remoteobj._system.poll import LONG_SPIN, FdPoller
 from remoteobj._wire.multiprocessing_internals import SharedFds
@@ -41,7 +41,7 @@ class ProcessLauncher(CopyingLauncher):
         fill_standard_fds()
         self._factories = factories
         self._options = options
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         self._users = 1  # A clone shares its source's launcher.
         self._supervisor: SupervisorHandle | None = None
         self._serials = itertools.count()

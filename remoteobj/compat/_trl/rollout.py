@@ -9,7 +9,6 @@ worker is lost, which the call's own error does not: see `WORKER_LOST`.
 """
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 from remoteobj import CallTimeout, Future, WorkerDied
 from remoteobj._batch.drop_in import Proxy
+from remoteobj._system.locks import new_reentrant_lock
 from remoteobj.compat._trl.attribute_copies import AttributeCopies, NoCopy, copy_attributes
 from remoteobj.compat._trl.saved_attributes import SavedAttributes
 from remoteobj.compat._trl.worker import WORKER_LOST, EnvWorker
@@ -48,7 +48,7 @@ class Rollout:
         self.saved_attributes = SavedAttributes()
         self._failure_type: type[Exception] | None = None  # Of the error that failed the rollout.
         self._pending: deque[SentCall] = deque()  # Calls whose outcome is not yet recorded.
-        self._lock = threading.RLock()  # Keeps `_pending` in the order of the worker's commands.
+        self._lock = new_reentrant_lock()  # Keeps `_pending` in the order of the worker's commands.
 
     @property
     def has_failed(self) -> bool:
