@@ -55,6 +55,7 @@ def test_a_fork_leaves_the_callers_files_and_exit_hooks_alone(run, tmp_path):
         import atexit, tempfile
         log, folder = open("log", "w"), tempfile.TemporaryDirectory()
         log.write("once")
+        atexit.register(log.close)
         atexit.register(log.write, ", at exit")
         rewards(Base, backend=ProcessBackend(start="fork"))
         say(os.path.exists(folder.name))

@@ -246,13 +246,12 @@ def test_snapshots(there):
 
 @pytest.mark.smoke
 def test_the_extension_is_used_where_it_fits(thing):
-    from remoteobj._step.loop import IN_USE
-
     found = thing.live.evaluate("__import__('remoteobj._step.loop')._step.loop.IN_USE")
     # A checkout has a build for each version of Python that it has been installed in.
     suffix = thing.live.evaluate("__import__('sysconfig').get_config_var('EXT_SUFFIX')")
     is_built = (ROOT / "remoteobj" / "_step" / f"loop_c{suffix}").exists()
-    assert found == (IN_USE if is_built else "pure Python")
+    is_wanted = os.environ.get("REMOTEOBJ_PURE_PYTHON") != "1"
+    assert found == ("compiled" if is_built and is_wanted else "pure Python")
 
 
 def test_a_space_that_the_caller_lacks_does_not_stop_a_batch(there, caplog):

@@ -1,6 +1,5 @@
 """Every layout gives the same trajectory, whatever is done in whatever order."""
 
-import random
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from remoteobj import AsyncBatch, ProcessBackend, Reset, Step, SyncBatch
 from tests.support.compare import assert_same, fields
-from tests.support.envs import Echo, echoes
+from tests.support.envs import Echo, draw_from_global_streams, echoes
 from tests.support.processes import ROOT
 
 LENGTHS = 1, 2, 3, 4, 7
@@ -39,7 +38,7 @@ def play(batch, name, ids, number):
             "load": lambda: view.load(actions),
             "send": lambda: view.send(actions),
             "recv": view.recv,
-            "draw": lambda: view.apply(lambda _: (random.random(), np.random.randn())),
+            "draw": lambda: view.apply(draw_from_global_streams),
         }[name]()
     except RuntimeError as refusal:
         return str(refusal)

@@ -82,7 +82,8 @@ def test_each_running_copy_opens_its_own_once(closing):
     batch.reset()
     before = descendants()
     snapshot = batch[0].snapshot()
-    assert len(descendants()) == len(before) + 1 and has_own_shells(batch)
+    # The fork in the middle, and the source's former shell, may still be exiting.
+    assert eventually(lambda: len(descendants()) == len(before) + 1) and has_own_shells(batch)
     assert batch.get("events") == [["before", "after_in_source"], []]
     for _ in range(2):
         shells = batch.get("shell.pid")

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import sysconfig
 import threading
 import time
 from functools import partial
@@ -230,6 +231,10 @@ class Cramped:
 
 
 @pytest.mark.posix
+@pytest.mark.skipif(
+    sysconfig.get_config_var("Py_GIL_DISABLED") == 1,
+    reason="its allocator has reserved a gigabyte before the limit is set",
+)
 def test_an_info_that_there_is_no_memory_to_send_fails_only_its_step(closing):
     batch = closing(AsyncBatch([partial(Cramped, 50, info_bytes=100 * 2**20)] * 2))
     batch.reset()

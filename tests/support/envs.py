@@ -1,5 +1,6 @@
 """Small envs whose every result says where it came from."""
 
+import random
 from functools import partial
 
 import gymnasium
@@ -67,6 +68,10 @@ def echoes(*lengths, **options):
     """Factories of `Echo`s with these episode lengths; by default four long ones."""
     lengths = lengths or [1000] * 4
     return [partial(Echo, index, length, **options) for index, length in enumerate(lengths)]
+
+
+def draw_from_global_streams(_env):
+    return random.random(), np.random.randn()
 
 
 class Scripted(gymnasium.Env):
