@@ -24,8 +24,8 @@ else
 TWIN_TESTS := tests/step tests/batch/test_layouts_agree.py
 endif
 
-.PHONY: demo docs reference test test-all test-rest test-core test-newest test-bounds test-free-threaded \
-	test-windows test-sanitized release-check other-pythons lint soak stress bench bench-ray
+.PHONY: demo docs reference test test-all test-rest test-ray test-core test-newest test-bounds \
+	test-free-threaded test-windows test-sanitized release-check other-pythons lint soak stress bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)
@@ -41,16 +41,19 @@ test: $(VENV)/.test $(OTHERS)/numpy1/.made
 	$(BIN)/python -m compileall -q remoteobj tests # Or each new worker may compile them again.
 	$(PYTEST)
 
-test-all: test test-rest test-sanitized test-newest test-windows
+test-all: test test-rest test-ray test-sanitized test-newest test-windows
 
 # It goes on after a failure, so that one long run reports them all.
 release-check:
-	$(MAKE) --keep-going FULL=1 test lint test-rest test-sanitized test-windows test-bounds \
-		test-free-threaded
+	$(MAKE) --keep-going FULL=1 test lint test-ray test-bounds test-free-threaded test-windows \
+		test-rest test-sanitized
 
 test-rest: $(VENV)/.test-all $(OTHERS)/old-gym/.made $(OTHERS)/newest/.made
 	REMOTEOBJ_PURE_PYTHON=1 $(PYTEST) $(TWIN_TESTS)
 	$(PYTEST) --extended
+
+# It has no network, so every environment that its tests use must be made first.
+test-ray: $(VENV)/.test-all $(addprefix $(OTHERS)/,numpy1/.made old-gym/.made newest/.made)
 	$(HERMETIC) $(BIN)/pytest $(PYTEST_OPTIONS) --ray
 
 # Environments for `ProcessBackend(python=...)`. All but the first need micromamba.
