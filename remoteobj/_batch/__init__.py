@@ -70,8 +70,8 @@ Suppose that a worker dies during a step, in a batch with `on_crash="restart"`.
 5. `recover` calls `EnvShard.resume`, which waits behind "setup", and which takes the lost call's
    place in `gather`. The actions are not sent again. Instead each env answers with a row that ends
    its episode: the last observation and info, reward 0, and the flags `truncated` and `crashed`.
-   With "same_step", a reset follows in the same row. An env that was replaying its ending has lost
-   nothing, and replays that ending again.
+   With "same_step", a reset follows in the same row. An env that was replaying its ending replays
+   it again, with only `crashed` added.
 6. `Reader.make_step` makes one `Step` from all the rows. Later steps go by message until the new
    worker has done real work, such as a step. That clears `restarts_in_a_row`, and only an answer
    can show it.

@@ -29,6 +29,9 @@ class Journal:
         self.settings = Settings[EnvCommand]()  # The last `load` is among them.
         self.kept_options: Frozen = None  # From `reset(keep_options=True)`.
         self.derived_seed: int | None = None  # The last seed that was made up for a rebuild.
+        # A `load` or `reset` was sent, and no row has begun an episode since. So an ending in the
+        # env's latest row is out of date, even if that command was lost or was for an inner layer.
+        self.has_left_episode = False
         self._rebuilds = 0
         self._seed: SeedState | None = None  # The user's last seed, as the worker has reported it.
         self._sent_seed: _SentSeed | None = None

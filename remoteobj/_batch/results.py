@@ -210,7 +210,10 @@ class Step(_Result):
 
     @cached_property
     def crashed(self) -> NDArray[np.bool_]:
-        """Whether each episode ended because its worker was lost, with `on_crash="restart"`."""
+        """Whether each env was lost with its worker, and built again by `on_crash="restart"`.
+
+        That ends a running episode. An ending that was being replayed keeps its other values.
+        """
         return flag_array(CRASHED, self._rows.data)
 
     @cached_property

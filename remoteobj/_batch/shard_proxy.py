@@ -129,6 +129,8 @@ class ShardProxy:
     def submit(self, method: str, ids: list[int], *args: Any, name: str = "") -> ShardCall:
         """Call `EnvShard.method(ids, *args)`. Messages call it `name`, by default `method`."""
         call = ShardCall(self, ids, f"{name or method}()", method, ids, *args)
+        if method == "reset":
+            self._record_leaving(ids)
         self.worker.submit(call)
         if method == "reset":
             self._record_deciding(ids, call)
@@ -161,8 +163,11 @@ class ShardProxy:
         parent, _, name = path.rpartition(".")
         likely_effect = name if names_a_layer(parent) else ""
         call.can_cancel = likely_effect not in ("reset", "step")
+        leaves_episode = likely_effect in ("load", "reset")
+        if leaves_episode:
+            self._record_leaving(ids)
         self.worker.submit(call)
-        if likely_effect in ("load", "reset") or not self.needs_reset.isdisjoint(ids):
+        if leaves_episode or not self.needs_reset.isdisjoint(ids):
             self._record_deciding(ids, call)
         return call
 
@@ -188,6 +193,11 @@ class ShardProxy:
         args = self._reader.buffers.current, table_access
         call = quiet(Call(self.worker, "call", "share", (args, {})))
         return self.worker.submit(call)
+
+    def _record_leaving(self, ids: list[int]) -> None:
+        """Call this before a `load` or `reset` is sent, since any thread may take in its answer."""
+        for env in ids:
+            self.journals[env].has_left_episode = True
 
     def _record_deciding(self, ids: list[int], call: Call) -> None:
         if not call.done:
@@ -221,6 +231,9 @@ class ShardProxy:
             return None
 
         self._record_rows(call, rows_from(report.rows))
+        for env, flags in zip(call.rows.ids, call.rows.data[FLAGS_COLUMN], strict=True):
+            if flags & WAS_RESET:
+                self.journals[env].has_left_episode = False
         for env, command in zip(call.ids, call.commands, strict=False):  # There may be no commands.
             if env not in report.errors:
                 self._record_command(call, env, command, report.effects.get(env))
@@ -257,8 +270,6 @@ class ShardProxy:
         self, call: ShardCall, env: int, command: EnvCommand, effect: Effect | None
     ) -> None:
         """Remember a generic command that has succeeded in `env`, in case the env is rebuilt."""
-        if effect == "reset" and env not in call.rows.ids:
-            self._record_inner_reset(env)
         can_be_repeated = not call.loans  # A loan ends with its call.
         if can_be_repeated:
             self.journals[env].record_command(command, effect)
@@ -269,12 +280,6 @@ class ShardProxy:
         is_followed = can_be_repeated and bool(effect or command.topic)
         if command.verb == "call" and command.arguments and not is_followed:
             self.worker.unrepeated_calls.add(command.path)
-
-    def _record_inner_reset(self, env: int) -> None:
-        """A reset of an inner layer gives the env no row, but its episode is no longer over."""
-        latest = self._reader.latest_of(env)
-        running = latest.row(env)._replace(flags=0)
-        self._latest.record(latest.with_row(running))
 
     def _outcome(
         self, call: ShardCall, frozen: dict[int, Frozen], failures: dict[int, Failure]
@@ -391,11 +396,10 @@ class ShardProxy:
         self._prepare_rebuilt(progress, None, setup)
 
     def _phase_at_crash(self, env: int) -> Phase:
-        """The phase in which the env was lost. A RUNNING env's episode is reported as crashed."""
+        """The phase in which the env was lost, as far as its answers have shown."""
         if env in self.needs_reset:
             return Phase.NEEDS_RESET
-        deciding_call = self.deciding_calls.get(env)
-        if deciding_call and deciding_call.state is LOST:  # Its next episode was to begin.
+        if self.journals[env].has_left_episode:
             return Phase.RUNNING
         flags = self._latest.holding(env).row(env).flags
         if flags & DONE and not flags & WAS_RESET:

@@ -23,7 +23,6 @@ from remoteobj._batch.results import Step
 from remoteobj._batch.selection import Selection
 from remoteobj._batch.shard_proxy import ShardCall, ShardProxy
 from remoteobj._step.frozen import ARRAY_CODES, freeze_array
-from remoteobj._workers.call import LOST
 from remoteobj._workers.group import WorkerGroup
 from remoteobj._workers.wait import Operation, drive, until_done
 
@@ -162,9 +161,7 @@ class Stepper:
 
         unready = []
         for env, shard in shard_of.items():
-            call = shard.deciding_calls.get(env)
-            # Another thread may have sent a newer call. A LOST call stays for the restart to see.
-            if call and call in awaited and call.state is not LOST:
+            if shard.deciding_calls.get(env) in awaited:  # Another thread may have sent a newer.
                 shard.deciding_calls.pop(env, None)
             if env in shard.needs_reset:
                 unready.append(env)

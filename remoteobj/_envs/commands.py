@@ -77,8 +77,10 @@ def run_command(
 
 
 def _prepare(runner: EnvRunner, path: str, effect: Effect) -> None:
-    if effect == "step" and runner.phase is ENDING:
+    if effect == "step" and (runner.phase is ENDING or runner.is_blank()):
         raise RuntimeError(f"env {runner.id} was rebuilt after a crash, and needs a reset()")
+    if effect == "reset":
+        runner.raise_rebuild_errors()
     if path == "reset" or (effect == "load" and has_path(runner.env, path)):
         runner.set_phase(NEEDS_RESET)  # The episode is over, even if the command fails.
         runner.attempt = effect

@@ -322,9 +322,11 @@ class EnvRunner:
 
     def _steps_past_ending(self) -> bool:
         """A drop-in does not replay an ending, unless the env was lost with its worker."""
-        if not isinstance(self.dialect, DropInGymnasium):
-            return False
-        return not (self.ending and self.ending.flags & CRASHED)
+        return isinstance(self.dialect, DropInGymnasium) and not self.is_blank()
+
+    def is_blank(self) -> bool:
+        """Whether the env was rebuilt after a crash, and has not been reset since."""
+        return bool(self.ending and self.ending.flags & CRASHED)
 
     # Endings.
 
@@ -341,9 +343,11 @@ class EnvRunner:
             if ending.flags & CRASHED:
                 self.raise_rebuild_errors()
             return self._end_episode(out, ending)
+        return self.add_ending_row(out, self.as_replay(ending))
+
+    def as_replay(self, ending: Ending) -> Ending:
         reward = ending.reward if self._config.replay_rewards else self._zero_reward
-        replay = ending._replace(reward=reward, flags=ending.flags | REPLAYED)
-        return self.add_ending_row(out, replay)
+        return ending._replace(reward=reward, flags=ending.flags | REPLAYED)
 
     def add_ending_row(self, out: RowWriter, ending: Ending) -> None:
         self._add_row(out, thaw(ending.obs), ending.reward, ending.flags, {}, ending.extras)

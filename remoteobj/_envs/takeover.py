@@ -7,7 +7,7 @@ stages, each in all its envs:
 1. `adopt_result` gives the env its latest row, and with that its counts.
 2. `repeat_setting` loads its game again, and applies each remembered setting.
 3. `restore_progress` gives it a seed and its phase. An episode that was running has been lost,
-   and an ending that was being replayed is replayed as before.
+   and an ending that was being replayed keeps its values.
 
 A snapshot's copy is not built again, and has its own past. Only the first stage changes it.
 
@@ -75,16 +75,17 @@ def restore_progress(runner: EnvRunner, out: RowWriter, state: EnvState) -> None
     runner.freeze_reward(last_reward)  # Only so that a reward of 0 has the right shape.
     if state.crash is None or progress.phase is NEEDS_RESET:
         runner.set_phase(progress.phase, progress.ending)
-    elif progress.phase is ENDED and runner.replays_endings():  # The crash has cost it nothing.
-        runner.set_phase(ENDED, _ending_in(state.latest, runner))
+        return
+    if progress.phase is ENDED and runner.replays_endings():
+        ending = runner.as_replay(_ending_in(state.latest, runner))
     else:  # Its episode, or the one that it was about to begin, was lost with its process.
         ending = runner.cut_short(state.latest, CRASHED, state.tells_truncation)
-        ending.extras["crash"] = state.crash
-        runner.set_phase(ENDING, ending)
+    ending.extras["crash"] = state.crash
+    runner.set_phase(ENDING, ending)
 
 
 def _ending_in(latest: Rows, runner: EnvRunner) -> Ending:
-    """The ending that the env's latest result has reported or replayed."""
+    """The ending in the env's latest result, marked as CRASHED because the env's state is gone."""
     env = runner.id
     (reward,) = latest.own_rewards()
     extras = latest.extras.get(env, Extras()).copy()
@@ -92,7 +93,7 @@ def _ending_in(latest: Rows, runner: EnvRunner) -> Ending:
     return Ending(
         obs=latest.obs.get(env),
         reward=runner.freeze_reward(reward),
-        flags=latest.row(env).flags & ~COUNTED,
+        flags=(latest.row(env).flags & ~COUNTED) | CRASHED,
         info=latest.infos.get(env, {}),
         extras=extras,
     )
@@ -101,6 +102,6 @@ def _ending_in(latest: Rows, runner: EnvRunner) -> Ending:
 def resume_step(runner: EnvRunner, out: RowWriter, _argument: Any) -> Any:
     """After the three stages, answer for a step that was lost with the former worker."""
     runner.raise_rebuild_errors()
-    if runner.phase not in (ENDING, ENDED):
+    if runner.phase is not ENDING:
         raise WorkerDied(f"env {runner.id} lost this step with its worker", ids=[runner.id])
     return runner.report_ending(out)

@@ -42,7 +42,7 @@ TRUNCATED = 4
 REPLAYED = 8  # The row repeats the last one of a finished episode. The env was not called.
 WAS_RESET = 16  # The observation is the first of a new episode.
 RAISED = 32  # The episode was cut short because the env's `step` raised.
-CRASHED = 64  # The episode was cut short because its worker was lost.
+CRASHED = 64  # The env's worker was lost, which cut its episode short unless that had ended.
 COUNTED = 128  # This very row added one to `episodes`.
 
 # The types of reward that a row's float can stand for.

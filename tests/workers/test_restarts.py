@@ -90,7 +90,8 @@ def test_an_ended_env_keeps_its_ending_through_crashes(make, replays, replay_rew
     batch[1].reset()
     steps.append(batch.step([6, kill_self]))
     for step in steps:
-        assert step.crashed.tolist() == step.truncated.tolist() == [False, True]
+        assert step.crashed.all() and step.truncated.tolist() == [False, True]
+        assert isinstance(step.crashes[0], WorkerDied)
         assert step.terminated[0] and step.replayed[0]
         assert step.rewards[0] == (2 if replay_rewards else 0)
         assert_same(step.obs[0], ending.obs[0])
@@ -144,9 +145,65 @@ def test_an_old_ending_is_not_replayed_after_a_reset_of_an_inner_layer(make):
     batch.reset()
     assert batch.step([1]).terminated[0]
     batch.call("unwrapped.reset")
-    assert not batch.last.dones[0]
     step = batch.step([kill_self])
     assert step.crashed[0] and not step.terminated[0] and step.rewards[0] == 0
+    assert batch.stats().episodes[0] == 1
+
+
+def test_a_reset_that_crashed_is_remembered_through_a_second_crash(make):
+    batch = make(env_fns=[partial(DiesInReset, length=1)])
+    batch.reset()
+    batch.step([1])
+    with pytest.raises(WorkerDied):
+        batch.reset(options={"die": True})
+    with pytest.raises(WorkerDied):
+        batch.apply(kill_self)
+    step = batch.step([2])
+    assert step.crashed[0] and not step.terminated[0] and step.rewards[0] == 0
+
+
+def test_an_ending_outlives_a_crash_after_a_neighbours_load(make):
+    batch = make(env_fns=echoes(1, 1), workers=1)
+    batch.reset()
+    batch.step([1, 1])
+    batch[0].load(["other"])
+    with pytest.raises(WorkerDied):
+        batch.broadcast("step", kill_self)
+    step = batch[1].step([2])
+    assert step.terminated[0] and step.rewards[0] == 1
+
+
+@pytest.mark.parametrize("length", [1, 1000])
+def test_a_call_of_step_refuses_a_rebuilt_env_until_its_reset(make, length):
+    batch = make(env_fns=echoes(length))
+    batch.reset()
+    batch.step([1])
+    with pytest.raises(WorkerDied):
+        batch.apply(kill_self)
+    for _ in "before a row has reported the crash", "and after":
+        with pytest.raises(RuntimeError, match="needs a reset"):
+            batch.call("step", 2)
+        assert batch.step([2]).crashed[0]
+    batch.reset()
+    assert batch.call("step", 3)[0][0][ACTION] == 3
+
+
+@pytest.mark.parametrize("name", ["step", "reset"])
+def test_an_ended_env_raises_for_a_setting_that_cannot_be_repeated(make, tmp_path, name):
+    class Reads(Echo):
+        def read(self, path):
+            return path.read_text()
+
+    (tmp_path / "level").touch()
+    batch = make(env_fns=[partial(Reads, length=1)])
+    batch.broadcast("read", tmp_path / "level")
+    batch.reset()
+    batch.step([1])
+    (tmp_path / "level").unlink()
+    with pytest.raises(WorkerDied):
+        batch.apply(kill_self)
+    with pytest.raises(FileNotFoundError):
+        batch.step([2]) if name == "step" else batch.call("reset")
 
 
 def test_a_crash_between_episodes_is_reported_with_auto_reset(make):
