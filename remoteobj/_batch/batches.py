@@ -33,6 +33,8 @@ _MOST_ENVS = 1_000_000
 class _WholeBatch(Batch, Closing):
     """A batch that owns its workers, unlike a view, and so can be closed."""
 
+    _is_drop_in = False
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._group = scheduler.group
@@ -78,7 +80,9 @@ class SyncBatch(_WholeBatch):
     ) -> None:
         factories = _check_factories(env_fns)
         config = _env_config(auto_reset, api, replay_rewards, on_error, isolate_rng)
-        config = replace(config, seeds_globals=True, in_caller=True, returns_references=True)
+        config = replace(
+            config, seeds_globals=not self._is_drop_in, in_caller=True, returns_references=True
+        )
         reader = Reader(len(factories), stack, is_local=True)
         ids_by_shard = [range(len(factories))]
         super().__init__(Scheduler(factories, ids_by_shard, config, reader))
@@ -131,8 +135,6 @@ class AsyncBatch(_WholeBatch):
 
     # A drop-in batches nested observations itself, and an env's seed does not seed the env's
     # global random streams there.
-    _is_drop_in = False
-
     def __init__(
         self,
         env_fns: Iterable[Factory],

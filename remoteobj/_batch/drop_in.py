@@ -10,7 +10,7 @@ from typing import Any
 
 from remoteobj._backends.process import ProcessBackend
 from remoteobj._batch.arguments import is_integer, name_envs, one_per_env
-from remoteobj._batch.batches import AsyncBatch, Workers
+from remoteobj._batch.batches import AsyncBatch, SyncBatch, Workers
 from remoteobj._batch.interface import Batch
 from remoteobj._batch.results import Reset, Step
 from remoteobj._batch.stats import Stats
@@ -40,6 +40,7 @@ __all__ = [
     "DropInBatch",
     "DropInGymnasium",
     "DropInProxy",
+    "DropInSyncBatch",
     "DropInTextWorld",
     "EitherGym",
     "OnCrash",
@@ -90,6 +91,12 @@ class DropInProxy(WorkerProxy[Any], Closing):
         seconds = check_limit("timeout", timeout)
         group = WorkerGroup([factory], [label], backend, WORKER_HOOKS, seconds)
         super().__init__(group, KeepAlive(group), group.workers[0])
+
+
+class DropInSyncBatch(SyncBatch):
+    """The batch inside a drop-in that has no workers."""
+
+    _is_drop_in = True
 
 
 class DropInBatch(AsyncBatch):

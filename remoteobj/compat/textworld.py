@@ -19,6 +19,7 @@ from remoteobj._batch.drop_in import (
     Backend,
     BatchMethods,
     DropInBatch,
+    DropInSyncBatch,
     DropInTextWorld,
     OnCrash,
     Workers,
@@ -185,7 +186,7 @@ class SyncBatchEnv(_BatchEnv):
         use_caller: bool = False,
         isolate_rng: bool = True,
     ) -> None:
-        super().__init__(SyncBatch, env_fns, auto_reset, isolate_rng=isolate_rng)
+        super().__init__(DropInSyncBatch, env_fns, auto_reset, isolate_rng=isolate_rng)
         # The envs themselves, as in the original: a `SyncBatch` does not copy what `apply` returns.
         self.envs = self._batch.apply(lambda env: env)
 

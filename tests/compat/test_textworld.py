@@ -1,4 +1,5 @@
 import gc
+import random
 
 import pytest
 import textworld
@@ -25,6 +26,28 @@ def test_step_for_step(games, name, auto_reset):
     assert ours.seed(1) == theirs.seed(1) and ours.seed(1)[:2] == [5192, 50057]
     assert isinstance(ours, textworld.Environment) and len(ours.envs) == ours.batch_size == 3
     ours.shutdown()
+
+
+class Dice(textworld.Environment):
+    def seed(self, seed=None):
+        pass
+
+    def reset(self):
+        return str(random.random()), {}
+
+
+def test_both_classes_give_the_same_draws_from_the_global_streams():
+    def draws(batch_class):
+        random.seed(0)
+        envs = batch_class([Dice] * 2)
+        found = []
+        for _ in range(2):
+            envs.seed(5)
+            found += envs.reset()[0]
+        envs.shutdown()
+        return found
+
+    assert draws(compat.SyncBatchEnv) == draws(compat.AsyncBatchEnv)
 
 
 @pytest.mark.matrix
