@@ -178,16 +178,24 @@ class TestAtEveryPoint:
         with AsyncBatch(echoes(1), "same_step", backend=backend, **options) as batch:
             batch.reset()
             snapshot = batch.snapshot() if "restore" in name else None
+            taken = []
+
+            def take_and_close():
+                taken.append(batch.snapshot())
+                taken[-1].close()
+
             work = {
                 "a step that recycles": lambda: batch.step([0]),
                 "recycle": batch.recycle,
                 "restart": lambda: batch.step([kill_self]),
-                "snapshot": lambda: batch.snapshot().close(),
+                "snapshot": take_and_close,
                 "restore": lambda: batch.restore(snapshot, seed=0),
             }[name.removesuffix(" files")]
             batch.get("id")  # By then, a worker has reaped the process between it and its copy.
             processes = len(descendants())
             for point in interrupted_everywhere(work, stride=STRIDE):
+                if taken:  # A snapshot stays open if Ctrl-C comes before its `close` has begun.
+                    taken.pop().close()
                 with suppress(WorkerDied) if name == "restart" else nullcontext():
                     batch.get("id")
                 assert batch.reset().obs[0, TIME] == 0
