@@ -348,8 +348,8 @@ if __name__ == "__main__":
 
 
 def test_an_older_gymnasiums_spaces_arrive_as_ours():
-    graph = "s.Graph(s.Discrete(2, start=1), None)"
-    text = f"s.Dict(b={graph}, a=s.MultiDiscrete([2], start=[1]), seed=3)"
+    graph = "s.Graph(s.Discrete(2), None)"  # Gymnasium 1.1 samples a graph's nodes from 0.
+    text = f"s.Dict(b={graph}, a=s.MultiDiscrete([2], start=[1]), c=s.Discrete(2, start=1), seed=3)"
     code = f"(lambda s: {text})(__import__('gymnasium').spaces)"
     with ChildProxy(dict, backend=ProcessBackend(python=environment("numpy1"))) as worker:
         found = worker.apply_sync(by_name("builtins:eval", code))
