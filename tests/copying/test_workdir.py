@@ -358,7 +358,8 @@ def test_a_copy_has_its_own_output_and_never_stands_in_its_sources_folder():
 def test_a_timer_does_not_tick_while_the_files_are_copied():
     def tick(shell):
         def handle(*_):
-            shell.ticks += os.write(log, b"!")
+            os.write(log, b"!")
+            shell.ticks += 1  # Apart from the write, after which the handler may run again.
 
         shell.run("seq 500 | xargs touch")
         shell.ticks, log = 0, os.open("log", os.O_WRONLY | os.O_CREAT)
