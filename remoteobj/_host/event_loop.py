@@ -14,7 +14,7 @@ from __future__ import annotations
 import asyncio
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from inspect import CO_COROUTINE
@@ -32,6 +32,7 @@ T = TypeVar("T")
 Work = Sequence[tuple[Context, Coroutine[Any, Any, Any]]]
 
 _REST_SECONDS = 0.001  # For so long after it has run, an idle loop with nothing ready is skipped.
+_SIGNAL_CHECK_SECONDS = 0.05
 # The modules whose code must not be interrupted.
 _LOOP_MODULES = "asyncio", "remoteobj._host.lasting_task", "remoteobj._host.event_loop"
 # The attributes of a loop that hold its epoll, and the two sockets by which it is woken.
@@ -326,7 +327,12 @@ def _outside_any_loop(function: Callable[..., T], *args: Any) -> T:
     if asyncio._get_running_loop() is None:
         return function(*args)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
+        future = thread.submit(function, *args)
+        # Python handles a signal that comes just before a wait only once that wait has ended. With
+        # one endless wait, such a Ctrl-C would never stop the loop.
+        while not future.done():
+            wait([future], _SIGNAL_CHECK_SECONDS)
+        return future.result()
 
 
 def _loop_of_process() -> asyncio.AbstractEventLoop:

@@ -194,6 +194,27 @@ class Acting(Session):
 
 
 @pytest.mark.posix
+def test_ctrl_c_is_heard_although_it_does_not_wake_the_main_thread():
+    async def press():
+        await asyncio.sleep(0.2)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)  # This is the env's own thread.
+        await busy()
+
+    async def main():
+        with SyncBatch([Acting]) as batch:
+            batch.reset()
+            with pytest.raises(KeyboardInterrupt):
+                batch.step([press])
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(main())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.posix
 @pytest.mark.parametrize("in_a_loop", [False, True])
 def test_ctrl_c_ends_the_step_of_async_envs_in_the_caller(in_a_loop):
     async def press(seconds):
