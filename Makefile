@@ -25,7 +25,8 @@ TWIN_TESTS := tests/step tests/batch/test_layouts_agree.py
 endif
 
 .PHONY: demo docs reference test test-all test-rest test-ray test-core test-newest test-bounds \
-	test-free-threaded test-windows test-sanitized release-check other-pythons lint soak stress bench bench-ray
+	test-free-threaded test-windows test-sanitized release-check other-pythons lint soak stress \
+	bench bench-ray
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_text_agent.py $(GAMES)

@@ -33,6 +33,8 @@ _MOST_ENVS = 1_000_000
 class _WholeBatch(Batch, Closing):
     """A batch that owns its workers, unlike a view, and so can be closed."""
 
+    # A drop-in batches nested observations itself, and an env's seed does not seed the env's
+    # global random streams there.
     _is_drop_in = False
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -133,8 +135,6 @@ class AsyncBatch(_WholeBatch):
             `CallTimeout`. The worker lives on. By default there is no limit.
     """
 
-    # A drop-in batches nested observations itself, and an env's seed does not seed the env's
-    # global random streams there.
     def __init__(
         self,
         env_fns: Iterable[Factory],

@@ -24,6 +24,7 @@ from remoteobj._envs.runner import ENDED, ENDING, NEEDS_RESET, EnvRunner
 from remoteobj._envs.writer import RowWriter
 from remoteobj._errors import WorkerDied
 from remoteobj._host.paths import set_path
+from remoteobj._step.frozen import Frozen
 from remoteobj._step.messages import Ending, EnvCommand, EnvState, thaw_arguments
 from remoteobj._step.rows import COUNTED, CRASHED, SECONDS_AT, Extras, Rows
 from remoteobj._wire.exceptions import add_note
@@ -72,27 +73,26 @@ def restore_progress(runner: EnvRunner, out: RowWriter, state: EnvState) -> None
     runner.kept_options = progress.kept_options
     runner.floats[SECONDS_AT] = max(runner.floats[SECONDS_AT], progress.seconds)
     (last_reward,) = state.latest.own_rewards()
-    runner.freeze_reward(last_reward)  # Only so that a reward of 0 has the right shape.
+    reward = runner.freeze_reward(last_reward)  # This also gives a reward of 0 the right shape.
     if state.crash is None or progress.phase is NEEDS_RESET:
         runner.set_phase(progress.phase, progress.ending)
         return
     if progress.phase is ENDED and runner.replays_endings():
-        ending = runner.as_replay(_ending_in(state.latest, runner))
+        ending = runner.as_replay(_ending_in(state.latest, reward))
     else:  # Its episode, or the one that it was about to begin, was lost with its process.
         ending = runner.cut_short(state.latest, CRASHED, state.tells_truncation)
     ending.extras["crash"] = state.crash
     runner.set_phase(ENDING, ending)
 
 
-def _ending_in(latest: Rows, runner: EnvRunner) -> Ending:
+def _ending_in(latest: Rows, reward: Frozen) -> Ending:
     """The ending in the env's latest result, marked as CRASHED because the env's state is gone."""
-    env = runner.id
-    (reward,) = latest.own_rewards()
+    (env,) = latest.ids
     extras = latest.extras.get(env, Extras()).copy()
     extras.pop("reward", None)  # An `Ending` has even an unusual reward in its own field.
     return Ending(
         obs=latest.obs.get(env),
-        reward=runner.freeze_reward(reward),
+        reward=reward,
         flags=(latest.row(env).flags & ~COUNTED) | CRASHED,
         info=latest.infos.get(env, {}),
         extras=extras,

@@ -32,7 +32,7 @@ T = TypeVar("T")
 Work = Sequence[tuple[Context, Coroutine[Any, Any, Any]]]
 
 _REST_SECONDS = 0.001  # For so long after it has run, an idle loop with nothing ready is skipped.
-_SIGNAL_CHECK_SECONDS = 0.05
+_SIGNAL_CHECK_SECONDS = 0.05  # The longest that a wait for another thread can delay Ctrl-C.
 # The modules whose code must not be interrupted.
 _LOOP_MODULES = "asyncio", "remoteobj._host.lasting_task", "remoteobj._host.event_loop"
 # The attributes of a loop that hold its epoll, and the two sockets by which it is woken.
