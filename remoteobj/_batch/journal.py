@@ -29,9 +29,10 @@ class Journal:
         self.settings = Settings[EnvCommand]()  # The last `load` is among them.
         self.kept_options: Frozen = None  # From `reset(keep_options=True)`.
         self.derived_seed: int | None = None  # The last seed that was made up for a rebuild.
-        # A `load` or `reset` was sent, and no row has begun an episode since. So an ending in the
-        # env's latest row is out of date, even if that command was lost or was for an inner layer.
-        self.has_left_episode = False
+        # A `load`, or a `reset` of an inner layer, leaves an episode but gives no row. So an ending
+        # in the latest row is out of date if the env's count of steps there is below this number.
+        # It is infinite while such a command has no answer.
+        self.first_current_step: float = 0
         self._rebuilds = 0
         self._seed: SeedState | None = None  # The user's last seed, as the worker has reported it.
         self._sent_seed: _SentSeed | None = None

@@ -71,6 +71,7 @@ class ShardCall(Call):
     # is shared, so the dict is replaced and never changed.
     errors: dict[int, Exception] = {}  # noqa: RUF012
     commands: Sequence[EnvCommand] = ()  # For a generic command, that of each env.
+    leaves_episode = False  # Whether it is a generic command that is named `load` or `reset`.
     is_single = False  # Whether the value is one env's, and not a dict by env.
     restarts = 0  # For a "resume", how many new workers it has taken so far to answer the step.
 
@@ -163,11 +164,11 @@ class ShardProxy:
         parent, _, name = path.rpartition(".")
         likely_effect = name if names_a_layer(parent) else ""
         call.can_cancel = likely_effect not in ("reset", "step")
-        leaves_episode = likely_effect in ("load", "reset")
-        if leaves_episode:
+        call.leaves_episode = likely_effect in ("load", "reset")
+        if call.leaves_episode:
             self._record_leaving(ids)
         self.worker.submit(call)
-        if leaves_episode or not self.needs_reset.isdisjoint(ids):
+        if call.leaves_episode or not self.needs_reset.isdisjoint(ids):
             self._record_deciding(ids, call)
         return call
 
@@ -197,7 +198,7 @@ class ShardProxy:
     def _record_leaving(self, ids: list[int]) -> None:
         """Call this before a `load` or `reset` is sent, since any thread may take in its answer."""
         for env in ids:
-            self.journals[env].has_left_episode = True
+            self.journals[env].first_current_step = math.inf
 
     def _record_deciding(self, ids: list[int], call: Call) -> None:
         if not call.done:
@@ -231,9 +232,7 @@ class ShardProxy:
             return None
 
         self._record_rows(call, rows_from(report.rows))
-        for env, flags in zip(call.rows.ids, call.rows.data[FLAGS_COLUMN], strict=True):
-            if flags & WAS_RESET:
-                self.journals[env].has_left_episode = False
+        self._record_new_episodes(call)
         for env, command in zip(call.ids, call.commands, strict=False):  # There may be no commands.
             if env not in report.errors:
                 self._record_command(call, env, command, report.effects.get(env))
@@ -248,6 +247,16 @@ class ShardProxy:
         # Only an env's own `step` ends a run of restarts. A row for a crash or a reset does not.
         if self.worker.restarts_in_a_row and _has_real_step(rows):
             self.worker.restarts_in_a_row = 0
+
+    def _record_new_episodes(self, call: ShardCall) -> None:
+        """Record from which step on an ending belongs to the env's present episode."""
+        if call.leaves_episode:
+            for env in call.ids:
+                steps = self._latest.holding(env).row(env).steps
+                self.journals[env].first_current_step = steps + 1
+        for env, flags in zip(call.rows.ids, call.rows.data[FLAGS_COLUMN], strict=True):
+            if flags & WAS_RESET:
+                self.journals[env].first_current_step = 0
 
     def _record_states(self, ids: list[int], report: Report) -> None:
         """Take in what `report` says of the envs `ids` themselves, whatever its command was."""
@@ -399,10 +408,10 @@ class ShardProxy:
         """The phase in which the env was lost, as far as its answers have shown."""
         if env in self.needs_reset:
             return Phase.NEEDS_RESET
-        if self.journals[env].has_left_episode:
+        row = self._latest.holding(env).row(env)
+        if row.steps < self.journals[env].first_current_step:
             return Phase.RUNNING
-        flags = self._latest.holding(env).row(env).flags
-        if flags & DONE and not flags & WAS_RESET:
+        if row.flags & DONE and not row.flags & WAS_RESET:
             return Phase.ENDED
         return Phase.RUNNING
 
@@ -440,7 +449,9 @@ class ShardProxy:
         )
         latest = saved.latest.with_row(row)
         self._latest.record(latest)
-        self.journals = {env: saved.journal.copy()}
+        journal = saved.journal.copy()
+        journal.first_current_step += present.steps - saved_row.steps  # As the row's count moved.
+        self.journals = {env: journal}
         # The copy has its own game, settings, random state and progress.
         state = EnvState(latest, commands=[], seed=None, progress=None, tells_truncation=False)
         self._fill_setup(setup, [state])

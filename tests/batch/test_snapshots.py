@@ -39,6 +39,18 @@ def test_what_follows_is_what_would_have_followed(closing, env, options, mode):
     assert_branches_are_exact(batch, lambda last: 1, steps_before=2, most_steps=20)
 
 
+def test_a_restore_remembers_that_an_inner_layer_was_reset(closing):
+    batch = closing(AsyncBatch(echoes(1), on_crash="restart"))
+    batch.reset()
+    batch.step([1])
+    batch.call("unwrapped.reset")
+    snapshot = closing(batch.snapshot())
+    batch.step([2])
+    batch.restore(snapshot)
+    step = batch.step([kill_self])
+    assert step.crashed[0] and not step.terminated[0] and step.rewards[0] == 0
+
+
 def test_a_snapshot_holds_the_episode_the_seed_and_the_settings(closing):
     batch = closing(AsyncBatch(echoes(1, 9, 9), on_crash="restart"))
     batch[:2].reset(seed=0)

@@ -150,6 +150,21 @@ def test_an_old_ending_is_not_replayed_after_a_reset_of_an_inner_layer(make):
     assert batch.stats().episodes[0] == 1
 
 
+@pytest.mark.parametrize("is_collected", [True, False])
+def test_an_ending_after_a_reset_of_an_inner_layer_outlives_a_crash(make, is_collected):
+    batch = make(env_fns=echoes(1, 1000), workers=1)
+    batch.reset()
+    batch.step([1, 1])
+    future = batch.envs[0].call("unwrapped.reset")
+    if is_collected:
+        future.result()
+    assert batch.step([2, 2]).terminated[0]
+    step = batch.step([3, kill_self])
+    assert step.crashed[0] and step.terminated[0] and step.rewards[0] == 1
+    assert step.obs[0, ACTION] == 2
+    future.result()
+
+
 def test_a_reset_that_crashed_is_remembered_through_a_second_crash(make):
     batch = make(env_fns=[partial(DiesInReset, length=1)])
     batch.reset()
