@@ -44,9 +44,10 @@ test: $(VENV)/.test $(OTHERS)/numpy1/.made
 
 test-all: test test-rest test-ray test-sanitized test-newest test-windows
 
-# It goes on after a failure, so that one long run reports them all.
+# It goes on after a failure, so that one long run reports them all. The targets that CI does not
+# run come first, because they are the likeliest to fail.
 release-check:
-	$(MAKE) --keep-going FULL=1 test lint test-ray test-bounds test-free-threaded test-windows \
+	$(MAKE) --keep-going FULL=1 test-free-threaded test-bounds test lint test-ray test-windows \
 		test-rest test-sanitized
 
 test-rest: $(VENV)/.test-all $(OTHERS)/old-gym/.made $(OTHERS)/newest/.made
