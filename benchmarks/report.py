@@ -64,7 +64,7 @@ def draw_peers(path: Path, results: list[dict[str, Any]]) -> None:
     ours = (row for row in results if row["ours"] == CALLER)
     ratios = {(row["work"], row["theirs"].partition(" / ")[0]): row["ratio"] for row in ours}
     works = [work for work, theirs in ratios if theirs == PUFFER and (work, SYNC) in ratios]
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(10.5, 3.4), layout="constrained")
     axes = figure.subplots()
     bars = {"remoteobj": "tab:blue", PUFFER: "tab:orange", ASYNC: "tab:grey"}
     for index, (name, colour) in enumerate(bars.items()):
