@@ -29,9 +29,9 @@ class Journal:
         self.settings = Settings[EnvCommand]()  # The last `load` is among them.
         self.kept_options: Frozen = None  # From `reset(keep_options=True)`.
         self.derived_seed: int | None = None  # The last seed that was made up for a rebuild.
-        # A `load`, or a `reset` of an inner layer, leaves an episode but gives no row. So an ending
-        # in the latest row is out of date if the env's count of steps there is below this number.
-        # It is infinite while such a command has no answer.
+        # A row whose `steps` is below this number is from an episode that the env has left. The
+        # latest row can be such a row, because a `load` or a `reset` of an inner layer gives none.
+        # The number is infinite while a `load` or any `reset` is waiting for its answer.
         self.first_current_step: float = 0
         self._rebuilds = 0
         self._seed: SeedState | None = None  # The user's last seed, as the worker has reported it.

@@ -450,7 +450,8 @@ class ShardProxy:
         latest = saved.latest.with_row(row)
         self._latest.record(latest)
         journal = saved.journal.copy()
-        journal.first_current_step += present.steps - saved_row.steps  # As the row's count moved.
+        # The saved row now has the present count of steps, so this mark must move by as much.
+        journal.first_current_step += present.steps - saved_row.steps
         self.journals = {env: journal}
         # The copy has its own game, settings, random state and progress.
         state = EnvState(latest, commands=[], seed=None, progress=None, tells_truncation=False)
